@@ -1,0 +1,140 @@
+"""Every setting of tokenizer.py, prepare.py, train.py and bench.py, with one line of help each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from errors import UserError
+from settings import Settings, parse_with_file, setting
+
+CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
+
+
+@dataclass
+class Config(Settings):
+    # Data
+    corpus: str = setting("", "a file, folder, glob, or hub data set as owner/name[:subset[:split]][@revision]")
+    val_corpus: str = setting("", "validation text; without it, val_fraction of the corpus is held out")
+    val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)
+    corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
+    text_field: str = setting("text", "the column or JSON key that holds the text")
+    max_docs: int | None = setting(None, "read no more documents of the corpus than this", 1)
+    max_tokens: int | None = setting(None, "stop before the document that would take the training split past this", 2)
+    max_doc_tokens: int | None = setting(None, "cut each document to this many tokens, its EOS included", 2)
+    split_seed: int = setting(0, "seeds the validation split and the tokenizer's sample", 0)
+    workers: int | None = setting(None, "threads that tokenize; None uses every core", 1)
+    engine: Literal["auto", "tokenizers", "tiktoken", "gigatoken"] = setting("auto", "the library that encodes")
+    data_dir: str | dict[str, float] = setting("data/default", "the prepared folder, or {path: weight} to mix several")
+    pack: bool = setting(True, "fill each row from the token stream; False trains on one document a row")
+    pad_multiple: int = setting(64, "with pack=False, rows are right-padded to a multiple of this", 1)
+
+    # Tokenizer
+    tokenizer: str = setting("", "a tokenizer.json, folder, hub id or tiktoken:NAME; without it, one is trained")
+    eos_token: str = setting("", "the token that ends a document, where the tokenizer does not say")
+    tokenizer_kind: Literal["bpe", "wordpiece", "unigram"] = setting("bpe", "the kind to train")
+    vocab_size: int = setting(4096, "tokens to train, special ones included", 8, 2**24)
+    min_frequency: int = setting(2, "BPE and WordPiece merge only pairs seen this often", 1)
+    special_tokens: tuple[str, ...] = setting((), "control tokens to reserve; an EOS is added if none is among them")
+    lowercase: bool = setting(False, "train an uncased tokenizer; accents are kept")
+    nfc: bool = setting(False, "train a tokenizer that normalises text to Unicode NFC")
+    tokenizer_docs: int = setting(50_000, "the most documents that the tokenizer trains on", 1)
+    tokenizer_mb: float = setting(300.0, "the most megabytes that the tokenizer trains on", 0.001)
+
+    # Model
+    dim: int = setting(256, "width of the residual stream", 2)
+    n_layers: int = setting(6, "transformer blocks", 1)
+    n_heads: int = setting(8, "query heads", 1)
+    n_kv_heads: int | None = setting(None, "key and value heads; None gives one for each query head", 1)
+    ffn_dim: int = setting(512, "width of the SwiGLU feed-forward", 1)
+    seq_len: int = setting(512, "tokens of context", 2)
+    tie_embeddings: bool = setting(True, "the output head shares the embedding's weights")
+    rope_theta: float = setting(10_000.0, "base of the rotary frequencies", 1)
+    norm_eps: float = setting(1e-6, "epsilon of RMSNorm", 1e-12)
+    vocab_multiple: int = setting(1, "pad the embedding to a multiple of this; 64 suits a GPU", 1)
+    init_std: float = setting(0.02, "standard deviation of the initial matrices", 0)
+    embedding_std: float | None = setting(None, "the same for the embedding and the head; None follows init_std", 0)
+    zero_init_outputs: bool = setting(False, "start each block's two output projections at zero")
+
+    # Optimizer
+    optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
+    lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
+    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's betas")
+    weight_decay: float = setting(0.1, "AdamW's weight decay; norms have none", 0)
+    muon_lr: float = setting(0.02, "Muon's peak learning rate", 0)
+    muon_momentum: float = setting(0.95, "Muon's momentum", 0, 0.999)
+    muon_weight_decay: float = setting(0.0, "Muon's weight decay", 0)
+    muon_bf16: bool = setting(False, "orthogonalise in bf16 on a device that has it natively, else in fp32")
+    grad_clip: float = setting(1.0, "the largest gradient norm; 0 does not clip", 0)
+    schedule: Literal["cosine", "wsd"] = setting("cosine", "after the warm-up: a cosine, or a hold and a cool-down")
+    warmup_steps: int | None = setting(None, "steps of linear warm-up; None follows warmup_fraction", 0)
+    warmup_fraction: float = setting(0.05, "the warm-up as a share of max_steps", 0, 1)
+    cooldown_fraction: float = setting(0.6, "wsd's linear cool-down as a share of max_steps", 0, 1)
+
+    # Run
+    out_dir: str = setting("out/default", "where checkpoints, metrics and final/ go")
+    init_from: str = setting("", "start from this model, with its shape and its tokenizer")
+    objective: Literal["causal"] = setting("causal", "what the model learns to predict")
+    max_steps: int = setting(1000, "optimizer steps", 1)
+    batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1)
+    micro_batch_size: int | None = setting(None, "sequences in a forward pass; None chooses one that fits", 1)
+    seed: int = setting(0, "seeds the initial weights and the order of the data", 0, 2**32 - 1)
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to train")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "of matrix products; weights stay fp32")
+    compile: bool = setting(True, "use torch.compile")
+    cuda_graphs: bool | None = setting(None, "replay CUDA graphs; None does so for small steps on one GPU")
+    activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
+    fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the ranks")
+    timeout_minutes: float = setting(10.0, "how long a rank waits for the others before it gives up", 0.01)
+    dry_run: bool = setting(False, "print the size and cost of the run, and stop")
+    corpus_tokens: int | None = setting(None, "the corpus's rough size, for a dry run before it is prepared", 1)
+    peak_tflops: float | None = setting(None, "a rank's peak, for MFU on a device that hardware.py doesn't list", 0)
+
+    # Cadence
+    log_every: int = setting(10, "steps between training rows of metrics.jsonl", 1)
+    eval_every: int = setting(500, "steps between evaluations; 0 evaluates only the last step", 0)
+    eval_tokens: int | None = setting(None, "the most tokens of an evaluation before the last", 1)
+    save_every: int = setting(1000, "steps between checkpoints; 0 saves by the clock alone", 0)
+    save_every_minutes: float = setting(15.0, "minutes between checkpoints; 0 saves by step alone", 0)
+    keep_checkpoints: int = setting(3, "recent checkpoints to keep, beside the best one", 1)
+    stop_at_step: int | None = setting(None, "save and exit at this step; the schedule still aims at max_steps", 1)
+    max_minutes: float | None = setting(None, "save and exit once this command has run so long", 0)
+    sample_tokens: int = setting(0, "print a sample of this many tokens when the run ends", 0)
+    sample_prompt: str = setting("", "the prompt of that sample")
+
+    def __post_init__(self) -> None:
+        if self.dim % (2 * self.n_heads):
+            raise UserError(
+                f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE turns pairs of channels."
+            )
+        if self.n_heads % (self.n_kv_heads or 1):
+            raise UserError(f"n_heads={self.n_heads} must be a multiple of n_kv_heads={self.n_kv_heads}.")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError(f"betas must be at least 0 and below 1, not {self.betas}.")
+        if not self.data_dirs or min(self.data_dirs.values()) <= 0:
+            raise UserError(f"data_dir needs at least one folder, and weights above 0, not {self.data_dir}.")
+
+    @property
+    def data_dirs(self) -> dict[str, float]:
+        return {self.data_dir: 1.0} if isinstance(self.data_dir, str) else self.data_dir
+
+    @property
+    def warmup(self) -> int:
+        return round(self.warmup_fraction * self.max_steps) if self.warmup_steps is None else self.warmup_steps
+
+
+# The keys that decide a data folder's bytes: which text goes in, and how a tokenizer is trained on it.
+CORPUS_KEYS = ("val_fraction", "corpus_format", "text_field", "max_docs", "max_tokens", "max_doc_tokens", "split_seed")
+TOKENIZER_KEYS = (
+    "tokenizer_kind",
+    "vocab_size",
+    "min_frequency",
+    "special_tokens",
+    "lowercase",
+    "nfc",
+    "tokenizer_docs",
+    "tokenizer_mb",
+)
+DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *TOKENIZER_KEYS)
+
+
+def load_config(argv: list[str], usage: str | None = None) -> Config:
+    return parse_with_file(Config, argv, usage)

@@ -1,0 +1,56 @@
+"""A user's mistake ends a script with a short message; only our own bugs show a traceback."""
+
+import errno
+import os
+import sys
+import time
+from collections.abc import Callable
+
+STARTED = time.monotonic()  # near enough when the command began: every script imports this file first
+
+
+class UserError(Exception):
+    """Names a cause and its remedy, in one or two lines."""
+
+
+class AlreadyReported(UserError):
+    """A child process has printed the message."""
+
+
+def say(message: str) -> None:
+    """Progress and warnings go to stderr, from the first rank only."""
+    if os.environ.get("RANK", "0") == "0":
+        # The escape clears a progress bar that may be drawn on this line.
+        print(("\r\x1b[K" if sys.stderr.isatty() else "") + message, file=sys.stderr, flush=True)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> None:
+    """Call `main` with the command line. An integer that it returns is the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        result = main(sys.argv[1:])
+        if not exit_after:
+            return
+        status = result if isinstance(result, int) else 0
+    except AlreadyReported:
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+        os._exit(141)
+    except (UserError, OSError) as error:
+        disk_full = getattr(error, "errno", None) == errno.ENOSPC
+        remedy = ". Free some space and run the same command again." if disk_full else ""
+        print(f"error: {error}{remedy}", file=sys.stderr)
+        status = 1
+    if "datasets" in sys.modules:
+        # A half-read stream leaves threads behind that hang or crash the interpreter's shutdown.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
