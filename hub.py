@@ -1,0 +1,55 @@
+"""A name is a local path or a Hugging Face hub id. This file tells them apart, and fetches from the hub."""
+
+import logging
+import re
+from pathlib import Path
+
+from errors import UserError, first_line
+
+
+def could_be_hub_id(name: str) -> bool:
+    """False for what can only be a mistyped path, which then fails at once and without the network."""
+    owner, slash, _ = name.partition("/")
+    well_formed = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    return bool(well_formed) and not name.endswith(".json") and not (slash and Path(owner).exists())
+
+
+def local_or_hub_folder(name: str, what: str, patterns: list[str]) -> Path:
+    """The folder `name`, or a cached copy of the files of that hub model that match `patterns`."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    if not could_be_hub_id(name):
+        raise UserError(f"there is no {what} at {name}. Give a folder or a hub id.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    quiet_hub_retries()
+    if "*.safetensors" not in "".join(patterns):
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise hub_error(name, error) from None
+
+
+def quiet_hub_retries() -> None:
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+def hub_error(name: str, error: BaseException) -> UserError:
+    """What went wrong, from the chain of exceptions that the hub's libraries raise."""
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    kinds = " ".join(type(link).__name__ for link in chain)
+    if "GatedRepo" in kinds or "is a gated dataset" in str(error):
+        return UserError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
+        )
+    if "RepositoryNotFound" in kinds or "DatasetNotFound" in kinds:
+        return UserError(f"{name} is neither a local path nor on the hub. If it is private, run `hf auth login`.")
+    if re.search("Connect|Timeout|Offline", kinds):
+        return UserError(
+            f"{name} is not a local path, and the hub can't be reached. Check the network, or use local files."
+        )
+    return UserError(f"{name} is not a local path, and the hub could not supply it: {first_line(error)}")

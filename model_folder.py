@@ -1,0 +1,55 @@
+"""Find the folder that a MODEL argument means, and tell a whole checkpoint from a damaged one."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+from errors import UserError, first_line, say
+from hub import local_or_hub_folder
+from storage import check_version, read_json
+
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def find_model(name: str | Path, files: list[str]) -> Path:
+    """A model folder, a checkpoint, a run's out_dir, or a hub id, of which only `files` are fetched."""
+    folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
+    for candidate in (folder, folder / "final"):
+        if (candidate / "config.json").is_file():
+            return candidate
+    for checkpoint in checkpoints_in(folder):
+        if read_checkpoint_state(checkpoint):
+            return checkpoint
+    raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+
+
+def checkpoint_path(out_dir: Path, step: int) -> Path:
+    return out_dir / "checkpoints" / f"step_{step:08d}"
+
+
+def checkpoints_in(out_dir: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(out_dir.glob("checkpoints/step_" + "[0-9]" * 8), reverse=True)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def read_checkpoint_state(checkpoint: Path) -> dict[str, Any] | None:
+    """Its state.json, or None, with a warning, if any of its files is not as it was written."""
+    state: dict[str, Any] = {}
+    try:
+        state = read_json(checkpoint / "state.json")
+        changed = [name for name, crc in state["crc32"].items() if checksum(checkpoint / name) != crc]
+        damage = changed and f"{changed[0]} does not match its checksum"
+    except (UserError, FileNotFoundError, KeyError) as error:
+        damage = first_line(error)
+    check_version(state, "checkpoint", checkpoint)  # a newer format is refused, never taken for damage
+    if damage:
+        say(f"warning: passing over the damaged checkpoint {checkpoint}: {damage}")
+    return None if damage else state

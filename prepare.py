@@ -1,0 +1,190 @@
+"""Turn documents into train.bin and val.bin, training a tokenizer first if none is given.
+
+    python prepare.py configs/spark_v4.py
+    python prepare.py --corpus=books/ --data_dir=data/books --vocab_size=8192
+    python prepare.py --corpus='web/*.jsonl.zst' --tokenizer=tiktoken:gpt2 --data_dir=data/web
+
+Run the same command again to go on after an interruption. A finished folder is never changed.
+"""
+
+import itertools
+import shutil
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from adopt import adopt
+from bin_writer import DRAFT, BinWriter, Encoded, move_into_place
+from config import CORPUS_KEYS, DATA_KEYS, TOKENIZER_KEYS, Config, load_config
+from corpus import Batch, SplitCorpus
+from data_folder import SPLITS, DataFolder
+from engines import Engine, choose_engine
+from errors import UserError, run_script, say
+from model_folder import find_model
+from prefetch import prefetch
+from records import Document
+from storage import differences, locked
+from tokenizer import TOKENIZER_FILES, Tokenizer, limit_threads, load_tokenizer, tokenizer_for_folder
+
+
+def main(argv: list[str]) -> None:
+    cfg = load_config(argv, __doc__)
+    limit_threads(cfg.workers)
+    if isinstance(cfg.data_dir, dict):
+        if flags := sorted(cfg.flags & set(DATA_KEYS)):
+            raise UserError(f"--{flags[0]} can't apply to a mixture. Prepare each folder first, then mix them.")
+        for path in cfg.data_dir:
+            say(f"using {DataFolder(path).describe()}")
+        return
+    folder = Path(cfg.data_dir)
+    if not (folder / "meta.json").exists():
+        named = named_tokenizer(cfg)
+        corpus = None if any(folder.glob("*.bin")) else SplitCorpus(cfg)  # a wrong path fails before a folder is made
+        with locked(folder, wait=True):
+            move_into_place(folder)
+            if not (folder / "meta.json").exists():  # another process may have finished it while we waited
+                return prepare(cfg, folder, corpus, named) if corpus else adopt_bare_files(cfg, folder, named)
+    finished = DataFolder(folder)
+    check_matches(cfg, finished)
+    say(f"using {finished.describe()}")
+
+
+def named_tokenizer(cfg: Config) -> Tokenizer | None:
+    if cfg.init_from:
+        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
+    return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
+
+
+def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
+    return {
+        "corpus": cfg.corpus,
+        "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
+        "settings": {key: getattr(cfg, key) for key in CORPUS_KEYS + TOKENIZER_KEYS},
+    }
+
+
+def check_matches(cfg: Config, folder: DataFolder) -> None:
+    """A folder that the command line names, with no data flags beside it, is taken as it is."""
+    if "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS):
+        return
+    recorded, recipe = folder.meta["settings"], folder.tokenizer.recipe
+    differing = differences(recorded, {key: getattr(cfg, key) for key in CORPUS_KEYS if cfg.corpus or key in cfg.given})
+    if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
+        differing += differences(folder.meta["sources"], origin_of(cfg, SplitCorpus(cfg))["sources"])
+    if named := named_tokenizer(cfg):
+        differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
+    else:
+        # A config file's value that the folder's own tokenizer overruled at the time is no conflict now.
+        asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.given}
+        differing += differences(
+            recipe, {k: v for k, v in asked.items() if k in cfg.flags or differences(recorded, {k: v})}
+        )
+    if differing:
+        raise UserError(
+            f"{folder.path} was prepared from {folder.meta['corpus']}, and otherwise: {'; '.join(differing)}.\n"
+            f"Choose another --data_dir, or pass --data_dir={folder.path} and no data flags to use it as it is."
+        )
+
+
+def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None:
+    if not named or "corpus" in cfg.flags:
+        raise UserError(
+            f"{folder} holds .bin files but no meta.json. To adopt them, name their --tokenizer and no --corpus; "
+            "to prepare new data, choose another --data_dir."
+        )
+    adopt(folder, tokenizer_for_folder(cfg, folder, named) if (folder / "tokenizer.json").exists() else named)
+    say(f"using {DataFolder(folder).describe()}")
+
+
+def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
+    started = time.perf_counter()
+    next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
+    tokenizer = tokenizer_for_folder(cfg, folder, named)
+    engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
+    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus))
+    train = writer.counts["train"]
+    if train["documents"]:
+        say(f"resuming the preparation after {train['documents']:,} training documents")
+
+    def encode_all(source: str, batches: Iterable[Batch], max_tokens: int | None) -> None:
+        for batch in prefetch(itertools.islice(batches, writer.batches_done[source], None)):
+            encoded = encode(batch.documents, tokenizer, engine, cfg.max_doc_tokens)
+            totals = train["tokens"] + np.cumsum(encoded.lengths * ~batch.held_out)
+            fits = totals <= (max_tokens or np.inf)
+            for_val = batch.held_out & fits
+            if not writer.counts["val"]["documents"] and batch.held_out.any():
+                for_val[batch.held_out.argmax()] = True  # max_tokens must not leave this split empty
+            writer.append("train", encoded, fits & ~batch.held_out)
+            writer.append("val", encoded, for_val)
+            bar.set_postfix_str(f"{train['tokens']:,} tokens", refresh=False)
+            bar.update(len(batch.documents))
+            if not fits.all():
+                if not train["documents"]:
+                    raise UserError(
+                        f"the first document alone is longer than max_tokens={max_tokens}. Raise it, "
+                        "or set max_doc_tokens."
+                    )
+                return
+            writer.batch_done(source, batch.n_empty)
+
+    done = sum(writer.counts[split]["documents"] for split in SPLITS)
+    with tqdm(desc="encoding", unit=" docs", initial=done, total=cfg.max_docs, leave=False, delay=1) as bar:
+        # Validation goes first, because max_tokens ends the corpus in mid-batch, where no progress can be saved.
+        encode_all("val_corpus", corpus.val_batches(), None)
+        encode_all("corpus", corpus.training_batches(), cfg.max_tokens)
+    for split, other in (SPLITS, SPLITS[::-1]):
+        if not writer.counts[split]["documents"]:
+            shutil.rmtree(folder / DRAFT)
+            raise corpus.empty_split_error(split, writer.counts[other]["documents"])
+    writer.finish()
+
+    for split, counts in writer.counts.items():
+        sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
+        say(f"{split}: {sizes}, {counts['bytes'] / counts['tokens']:.2f} bytes per token")
+    seconds = time.perf_counter() - started
+    say(
+        f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
+        f"{writer.n_empty:,} empty documents left out"
+    )
+
+
+def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:
+    ids, lengths = engine([document.text for document in documents]) if documents else (np.zeros(0, int),) * 2
+    n_bytes = np.array([document.n_bytes for document in documents], dtype=np.int64)
+    starts = find_sentences(documents, lengths, tokenizer) if any(d.sentence_starts for d in documents) else None
+    has_bos = tokenizer.bos_id is not None
+    if max_doc_tokens and (lengths > (room := max_doc_tokens - 1 - has_bos)).any():
+        firsts = np.cumsum(lengths) - lengths
+        for row in np.flatnonzero(lengths > room):
+            n_bytes[row] = len(tokenizer.decode(ids[firsts[row] : firsts[row] + room].tolist()).encode())
+        kept = np.arange(len(ids)) - np.repeat(firsts, lengths) < room
+        ids, lengths, starts = ids[kept], np.minimum(lengths, room), None if starts is None else starts[kept]
+
+    # np.insert keeps the given order at equal places, so an EOS stays before the next document's BOS.
+    ends = np.cumsum(lengths)
+    places = np.stack([ends - lengths, ends], axis=1).ravel() if has_bos else ends
+    marks = np.tile([tokenizer.bos_id, tokenizer.eos_id] if has_bos else [tokenizer.eos_id], len(ends))
+    starts = None if starts is None else np.insert(starts, places, False)
+    return Encoded(np.insert(ids, places, marks), lengths + 1 + has_bos, n_bytes, starts)
+
+
+def find_sentences(documents: list[Document], lengths: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """(tokens,) True at the first token of each sentence. Only tokenizers knows where its tokens lie."""
+    starts = np.zeros(lengths.sum(), dtype=bool)
+    encodings = tokenizer.text_pipeline.encode_batch(
+        [document.text for document in documents], add_special_tokens=False
+    )
+    for document, encoding, first in zip(documents, encodings, np.cumsum(lengths) - lengths, strict=True):
+        # The joining space belongs to the sentence after it, also where it is a token of its own.
+        spaces = np.maximum(np.array(document.sentence_starts) - 1, 0)
+        tokens = np.searchsorted([end for _, end in encoding.offsets], spaces, side="right")
+        starts[first + tokens[tokens < len(encoding)]] = True
+    return starts
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,223 @@
+"""Train a tokenizer, or copy an existing one, into a data folder, and report how well it compresses.
+
+    python tokenizer.py --corpus=books/ --data_dir=data/books --vocab_size=8192
+    python tokenizer.py --corpus=books/ --data_dir=data/books_gpt2 --tokenizer=openai-community/gpt2
+
+prepare.py does this step by itself; run it alone to compare tokenizers before encoding a corpus.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from byte_level import from_tiktoken
+from config import TOKENIZER_KEYS, Config, load_config
+from corpus import SplitCorpus
+from errors import UserError, first_line, run_script, say
+from hub import local_or_hub_folder
+from storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
+from tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+# The names by which a role's token is known where no tokenizer_config.json says.
+ROLE_NAMES = {
+    "eos_token": EOS_NAMES,
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>"),
+    "pad_token": ("<pad>", "[PAD]", "<|pad|>"),
+    "unk_token": ("<unk>", "[UNK]"),
+    "mask_token": ("<mask>", "[MASK]"),
+    "cls_token": ("[CLS]",),
+    "sep_token": ("[SEP]",),
+}
+
+
+class Tokenizer:
+    """A tokenizers pipeline, with the tokens that begin and end a document."""
+
+    def __init__(
+        self, pipeline: tokenizers.Tokenizer, roles: dict[str, str], recipe: dict[str, Any] | None = None
+    ) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        self.pipeline = pipeline
+        self.recipe = recipe or {}  # the settings that it was trained with, if it was trained here
+        self.vocab: dict[str, int] = pipeline.get_vocab()
+        self.vocab_size = max(self.vocab.values()) + 1  # ids may have gaps
+        added = {token.content: token.special for token in pipeline.get_added_tokens_decoder().values()}
+        guessed = {role: name for role, names in ROLE_NAMES.items() for name in reversed(names) if name in added}
+        self.roles = guessed | {role: token for role, token in roles.items() if token in self.vocab}
+        if "eos_token" not in self.roles or roles.get("eos_token", self.roles["eos_token"]) not in self.vocab:
+            raise UserError(
+                "the tokenizer has no such EOS to end a document with. Name one of its tokens with --eos_token."
+            )
+        self.eos_id = self.vocab[self.roles["eos_token"]]
+        self.special_tokens = {token for token, special in added.items() if special} | {self.roles["eos_token"]}
+
+        # Llama's tokenizers put a BOS before a text. An encoder's, which wrap it, don't count.
+        probe = pipeline.encode("a")
+        wrapping = [part is None for part in probe.sequence_ids]
+        self.appends_tokens = bool(wrapping) and wrapping[-1]
+        self.bos_id: int | None = probe.ids[0] if any(wrapping[:1]) and not self.appends_tokens else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids mean the same, however their files are laid out."""
+        meaning = json.dumps([sorted(self.vocab.items()), self.eos_id, self.bos_id])
+        return hashlib.sha256(meaning.encode()).hexdigest()[:16]
+
+    @cached_property
+    def text_pipeline(self) -> tokenizers.Tokenizer:
+        """The pipeline without its special tokens, so that text which spells one stays text."""
+        spec = json.loads(self.pipeline.to_str())
+        model, hidden = spec["model"], self.special_tokens
+        # No word holds a space once it is split, so a name with a space in it never matches.
+        rename = lambda token: f"\0 {token}" if token in hidden else token  # noqa: E731
+        # Added tokens join the model's vocabulary, so that dropping the special ones renumbers none.
+        if model["type"] == "Unigram":
+            added = [[token["content"], 0.0] for token in spec["added_tokens"] if token["id"] >= len(model["vocab"])]
+            model["vocab"] = [[rename(token), score] for token, score in model["vocab"] + added]
+        else:
+            model["vocab"] = {rename(token): token_id for token, token_id in self.vocab.items()}
+            model["unk_token"] = rename(model.get("unk_token"))
+            if "merges" in model:
+                model["merges"] = [pair for pair in model["merges"] if hidden.isdisjoint([*pair, "".join(pair)])]
+        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in hidden]
+        return tokenizers.Tokenizer.from_str(json.dumps(spec | {"post_processor": None}))
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """(vocab_size,) the bytes of text that each id stands for: exact for byte-level BPE, else close."""
+        byte_level = isinstance(self.pipeline.decoder, tokenizers.decoders.ByteLevel)
+        lengths = np.zeros(self.vocab_size, dtype=np.int64)
+        for token, token_id in self.vocab.items():
+            if token not in self.special_tokens:
+                lengths[token_id] = (
+                    len(token) if byte_level else len(token.replace("▁", " ").removeprefix("##").encode())
+                )
+        return lengths
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, with no BOS or EOS."""
+        return list(self.text_pipeline.encode(text, add_special_tokens=False).ids)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The text as the start of a document. Without a BOS, an empty one is what follows an EOS."""
+        return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text) or [self.eos_id]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.pipeline.decode(list(ids)))
+
+    def for_generation(self) -> "Tokenizer":
+        """A tokenizer that leaves a prompt open, where this one would close it with [SEP] or </s>."""
+        if not self.appends_tokens:
+            return self
+        spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), self.roles, self.recipe)
+
+    def save(self, folder: Path) -> None:
+        settings = {
+            # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self.roles,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe},
+        }
+        write_json(folder / "tokenizer_config.json", settings)
+        write_file(folder / "tokenizer.json", self.pipeline.to_str().encode())  # last: it marks the tokenizer as whole
+
+
+def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
+    """From a tokenizer.json, a folder, a hub id or `tiktoken:NAME`."""
+    name, roles = str(name), {"eos_token": eos_token} if eos_token else {}
+    if name.startswith("tiktoken:"):
+        return Tokenizer(from_tiktoken(name.removeprefix("tiktoken:")), roles)
+    path = Path(name).expanduser()
+    if not path.is_file():
+        path = local_or_hub_folder(name, "tokenizer", TOKENIZER_FILES) / "tokenizer.json"
+    if not path.is_file():
+        raise UserError(f"{name} has no tokenizer.json. Save it with a fast tokenizer, or name another.")
+    settings: dict[str, Any] = {}
+    for companion in map(path.with_name, TOKENIZER_FILES[1:] if path.name == "tokenizer.json" else []):
+        settings = (read_json(companion) if companion.is_file() else {}) | settings
+    check_version(settings.get("nanospark", {}), "tokenizer", path)
+    try:
+        pipeline = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:
+        raise UserError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
+    named = {
+        role: token["content"] if isinstance(token, dict) else token
+        for role in ROLE_NAMES
+        if (token := settings.get(role))
+    }
+    return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"))
+
+
+def tokenizer_for_folder(
+    cfg: Config, folder: Path, named: Tokenizer | None, texts: list[str] | None = None
+) -> Tokenizer:
+    """The tokenizer that `folder` has, else the named one, else a new one. None is ever overwritten."""
+    if (folder / "tokenizer.json").exists():
+        existing = load_tokenizer(folder, cfg.eos_token)
+        if named and named.fingerprint != existing.fingerprint:
+            raise UserError(f"{folder} already has another tokenizer than the one named. Choose another --data_dir.")
+        asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
+        if differing := differences(existing.recipe, asked):
+            raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
+        return existing
+    tokenizer = named or train_tokenizer(cfg, texts or sample_texts(SplitCorpus(cfg))[0])
+    tokenizer.save(folder)
+    return tokenizer
+
+
+def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
+    say(f"training a {cfg.tokenizer_kind} tokenizer of {cfg.vocab_size:,} tokens on {len(texts):,} documents")
+    roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
+    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, {key: getattr(cfg, key) for key in TOKENIZER_KEYS})
+    if tokenizer.vocab_size < cfg.vocab_size:
+        say(f"warning: the text supplies only {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens asked for")
+    return tokenizer
+
+
+def compression(tokenizer: Tokenizer, texts: list[str]) -> dict[str, float]:
+    n_tokens = sum(
+        len(encoding) for encoding in tokenizer.text_pipeline.encode_batch_fast(texts, add_special_tokens=False)
+    )
+    return {
+        "bytes_per_token": sum(len(text.encode()) for text in texts) / max(n_tokens, 1),
+        "tokens_per_word": n_tokens / max(sum(len(text.split()) for text in texts), 1),
+    }
+
+
+def limit_threads(workers: int | None) -> None:
+    """tokenizers and gigatoken read this when they first encode."""
+    if workers:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)
+
+
+def main(argv: list[str]) -> None:
+    cfg = load_config(argv, __doc__)
+    if not isinstance(cfg.data_dir, str) or not cfg.corpus:
+        raise UserError("give some text with --corpus, and one folder with --data_dir.")
+    limit_threads(cfg.workers)
+    named = load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
+    texts, held_out = sample_texts(SplitCorpus(cfg))
+    with locked(Path(cfg.data_dir), wait=True):
+        tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, texts)
+    report = compression(tokenizer, held_out)
+    say(f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens")
+    print(
+        f"held-out text: {report['bytes_per_token']:.3f} bytes per token, "
+        f"{report['tokens_per_word']:.3f} tokens per word"
+    )
+
+
+if __name__ == "__main__":
+    run_script(main)
