@@ -1,0 +1,111 @@
+"""Put a model on its devices for training: built, sharded or replicated, and compiled."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from config import Config
+from errors import UserError, first_line, say
+from loss import ChunkLoss
+from model import Block, Llama, initial_weights
+from model_folder import WEIGHT_FILES, find_model
+from objectives import Objective
+from pretrained import stored_weights
+from runtime import Runtime
+from shape import shape_for
+from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from weights import fill, materialize
+
+# Below this many tokens x width in a pass, a GPU finishes its kernels faster than Python launches them.
+LAUNCH_BOUND_ELEMENTS = 2**25
+
+
+def plan_objective(cfg: Config, n_tokens: int) -> Objective:
+    """The model inside its objective, on the meta device: every shape, and no memory."""
+    with torch.device("meta"):
+        model = Llama(shape_for(cfg, n_tokens))
+    model.recompute = cfg.activation_checkpointing
+    return Objective(model, cfg)
+
+
+def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
+    """Sharded before it has memory, and filled a tensor at a time, so FSDP never holds the whole model."""
+    objective = plan_objective(cfg, tokenizer.vocab_size)
+    if cfg.fsdp:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(runtime.device.type, (runtime.world_size,))
+        for module in [*modules_of(objective, Block), objective]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    materialize(objective, runtime.device)
+    fill(dict(objective.model.named_parameters()), first_weights(objective.model, cfg, tokenizer))
+    return objective
+
+
+def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
+    if not cfg.init_from:
+        return initial_weights(model, cfg.seed, cfg.init_std, cfg.embedding_std, cfg.zero_init_outputs)
+    if load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)).fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
+        )
+    return stored_weights(find_model(cfg.init_from, WEIGHT_FILES), model.shape)
+
+
+def modules_of(root: nn.Module, *kinds: type[nn.Module]) -> list[nn.Module]:
+    return [module for module in root.modules() if isinstance(module, kinds)]
+
+
+def compile_in_place(objective: Objective, cfg: Config, micro_batch_size: int, runtime: Runtime) -> None:
+    """In place, so that no parameter's name gains a prefix."""
+    if not cfg.compile or not compiler_works(runtime.device):
+        return
+    one_gpu = runtime.device.type == "cuda" and runtime.world_size == 1 and not cfg.fsdp
+    # A replayed graph reuses its buffers, which would overwrite gradients that are still accumulating.
+    can_replay = one_gpu and micro_batch_size >= cfg.batch_size and cfg.pack
+    if cfg.cuda_graphs and not can_replay:
+        raise UserError("cuda_graphs needs one GPU, packed rows and no accumulation. Leave it out.")
+    launch_bound = micro_batch_size * cfg.seq_len * objective.model.shape.dim <= LAUNCH_BOUND_ELEMENTS
+    if can_replay and (launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs):
+        objective.compile(mode="reduce-overhead")
+        return
+    # The blocks share one compilation, and DDP reduces a block's gradients while the next one computes.
+    # The embedding stays eager: compiled, its backward adds in no fixed order, and a resume would not be exact.
+    for module in modules_of(objective, Block, ChunkLoss):
+        module.compile(dynamic=not cfg.pack)
+
+
+def compiler_works(device: torch.device) -> bool:
+    logging.disable(logging.WARNING)
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=device))
+    except Exception as error:
+        say(f"warning: torch.compile does not work here, so this run is eager and slower ({first_line(error)[:120]})")
+        return False
+    finally:
+        logging.disable(logging.NOTSET)
+    return True
+
+
+def replicate(objective: Objective, runtime: Runtime) -> nn.Module:
+    """The module to call in training: DDP around the objective, where there are several ranks and no FSDP."""
+    if runtime.world_size == 1 or runtime.fsdp:
+        return objective
+    return DistributedDataParallel(
+        objective,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+        # DDP otherwise reorders its buckets after its first step, and with them the sums of three or more ranks.
+        find_unused_parameters=runtime.device.type == "cpu" and runtime.world_size > 2,
+    )
+
+
+def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager[Any]:
+    """DDP reduces once a step. FSDP reduces every micro-batch, since it keeps no whole gradient."""
+    return module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext()

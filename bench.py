@@ -1,0 +1,114 @@
+"""Time the real train.py loop on synthetic tokens. It takes train.py's keys.
+
+    python bench.py configs/spark_v4.py --batch_size=16
+    python bench.py configs/spark_v4.py --batch_size=16 --profile
+    torchrun --nproc_per_node=gpu bench.py configs/gpt2_small.py
+
+The last line of stdout is JSON.
+"""
+
+from dataclasses import dataclass
+
+from config import DATA_KEYS, Config
+from errors import UserError, run_script, say
+from settings import parse_with_file, setting, split_flags
+
+
+@dataclass
+class BenchSettings(Config):
+    steps: int = setting(10, "steps to time; a --max_steps flag means the same", 1)
+    profile: bool = setting(False, "run as many steps again under torch's profiler, and print where they go")
+
+
+if __name__ == "__main__":  # --help and a mistyped key answer before torch's slow import
+    run_script(lambda argv: parse_with_file(BenchSettings, argv, __doc__), exit_after=False)
+
+import json
+import runpy
+import shutil
+import statistics
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from hardware import DTYPES, device_name
+from metrics import read_metrics
+from model_folder import find_model
+from runtime import Runtime
+from step_profile import measure_peak_flops, profiled
+from summary import vocabulary_without_download
+from synthetic import write_synthetic_data
+from tokenizer import TOKENIZER_FILES, load_tokenizer
+
+WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of CUDA graphs
+BENCH_KEYS = ("steps", "profile", "dry_run", "stop_at_step", "max_minutes", *DATA_KEYS)  # kept from train.py
+
+
+def main(argv: list[str]) -> None:
+    cfg = parse_with_file(BenchSettings, argv, __doc__)
+    if cfg.dry_run:
+        raise UserError("bench.py always runs. Use train.py --dry_run for an estimate.")
+    with Runtime(cfg) as runtime:
+        # Several nodes need a folder that all of them see.
+        parent = cfg.out_dir if "out_dir" in cfg.flags else None
+        if parent:
+            Path(parent).mkdir(parents=True, exist_ok=True)
+        scratch = Path(runtime.on_leader(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
+        try:
+            result = measure(cfg, argv, scratch, runtime)
+        finally:
+            if runtime.is_leader:
+                shutil.rmtree(scratch)
+    if runtime.is_leader:
+        mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
+        say(
+            f"{result['tokens_per_s']:,.0f} tokens/s, MFU {mfu}, peak {result['peak_memory_mb']:,.0f} MB, "
+            f"compiled in {result['compile_s']:.1f} s"
+        )
+        print(json.dumps(result))
+
+
+def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime) -> dict[str, Any]:
+    steps = cfg.max_steps if "max_steps" in cfg.flags else cfg.steps
+    # A log line waits for the GPU, so it comes only as often as in a real run. A CPU has nothing to wait for.
+    interval = 1 if runtime.device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
+    warm_up = -(-WARM_UP_STEPS // interval) * interval
+    size = cfg.vocab_size if "vocab_size" in cfg.flags else vocabulary_without_download(cfg)
+    tokenizer = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)) if cfg.init_from else size
+    runtime.on_leader(lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1))
+
+    files, flags = split_flags(BenchSettings, argv, __doc__)
+    flags = {key: value for key, value in flags.items() if key not in BENCH_KEYS}
+    flags |= {
+        "data_dir": scratch / "data",
+        "out_dir": scratch / "run",
+        "max_steps": warm_up + steps * (1 + cfg.profile),
+    }
+    flags |= {"log_every": interval, "eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
+    flags |= {"stop_at_step": None, "max_minutes": None}
+    if runtime.device.type == "cpu" and not cfg.peak_tflops:
+        flags["peak_tflops"] = measure_peak_flops(DTYPES[runtime.precision]) / 1e12
+    train = runpy.run_path(str(Path(__file__).with_name("train.py")))["main"]
+    with profiled(warm_up + steps, steps, runtime) if cfg.profile else nullcontext({}) as shares:
+        if train([*files, *(f"--{key}={value}" for key, value in flags.items())]):
+            raise UserError("the benchmark was stopped before its end.")
+
+    rows = [row for row in runtime.on_leader(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
+    warm = next(row for row in rows if row["step"] == warm_up)
+    timed = [row for row in rows if warm_up < row["step"] <= warm_up + steps]
+    speed = statistics.median(row["tokens_per_s"] for row in timed)
+    return {
+        "tokens_per_s": speed,
+        "mfu": statistics.median(row["mfu"] for row in timed) if "mfu" in warm else None,
+        "peak_memory_mb": timed[-1]["peak_memory_mb"],
+        "compile_s": max(0.0, warm["seconds"] - warm["tokens"] / speed),
+        "peak_tflops": flags.get("peak_tflops"),
+        "device": device_name(runtime.device),
+        "precision": runtime.precision,
+        "ranks": runtime.world_size,
+    } | ({"profile": shares} if shares else {})
+
+
+if __name__ == "__main__":
+    run_script(main)

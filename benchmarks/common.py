@@ -1,0 +1,37 @@
+"""Running a command, and reporting a median with its spread."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def python(*arguments: object, env: dict[str, str] | None = None) -> str:
+    """Run Python in the checkout, and return its stdout."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def rows_of(run: Path, key: str) -> list[dict[str, Any]]:
+    """The rows of a run's metrics.jsonl that have `key`."""
+    path = run / "metrics.jsonl"
+    return [row for row in map(json.loads, path.read_text().splitlines() if path.exists() else []) if key in row]
+
+
+def spread(values: Sequence[float], style: str = ",.0f") -> str:
+    middle = format(statistics.median(values), style)
+    return f"{middle} ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else middle
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

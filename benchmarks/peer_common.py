@@ -1,0 +1,68 @@
+"""What the peers share: our token files as a data set, and a log in the form of metrics.jsonl."""
+
+import json
+import resource
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from config import Config
+
+
+def read_tokens(cfg: Config, split: str) -> np.ndarray:
+    folder = Path(str(cfg.data_dir))
+    return np.memmap(folder / f"{split}.bin", dtype=json.loads((folder / "meta.json").read_text())["dtype"], mode="r")
+
+
+def peer_precision(cfg: Config) -> str:
+    if cfg.precision != "auto":
+        return cfg.precision
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+class Blocks(torch.utils.data.Dataset[torch.Tensor]):
+    def __init__(self, tokens: np.ndarray, length: int) -> None:
+        self.tokens, self.length = tokens, length
+
+    def __len__(self) -> int:
+        return len(self.tokens) // self.length
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.from_numpy(self.tokens[index * self.length : (index + 1) * self.length].astype(np.int64))
+
+
+class PeerLog:
+    """Training seconds at each log step, with evaluation left out as train.py leaves it out."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg, self.path = cfg, Path(cfg.out_dir) / "metrics.jsonl"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text("")
+        self.start()
+
+    def start(self) -> None:
+        self.began = time.perf_counter()
+
+    def leave_out(self, seconds: float) -> None:
+        self.began += seconds
+
+    def step_done(self, step: int) -> None:
+        if step % self.cfg.log_every and step != self.cfg.max_steps:
+            return
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        tokens = step * self.cfg.batch_size * self.cfg.seq_len
+        seconds = time.perf_counter() - self.began
+        self.write({"step": step, "tokens": tokens, "seconds": seconds, "peak_memory_mb": peak / 1e6})
+
+    def write(self, row: dict[str, Any]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(row) + "\n")

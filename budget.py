@@ -1,0 +1,82 @@
+"""What a run will cost in parameters, FLOPs, memory and disk, and the micro-batch that fits."""
+
+import math
+import os
+
+import torch
+
+from config import Config
+from hardware import total_memory
+from loss import chunk_tokens
+from objectives import Objective
+
+CPU_PASS_ELEMENTS = 2**19  # tokens x width: larger passes fall out of a CPU's cache and run slower
+USABLE_MEMORY = 0.8  # the rest is left for fragmentation and for the estimate's error
+PROCESS_BYTES = {"eager": 400e6, "compiled": 550e6}  # Python, torch and its compiler, on a CPU
+
+
+def count_parameters(objective: Objective) -> int:
+    return sum(parameter.numel() for parameter in objective.parameters())
+
+
+def flops_per_token(objective: Objective) -> float:
+    """Forward and backward: six for each weight of a matrix product, and the causal half of attention."""
+    shape = objective.model.shape
+    looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
+    return 6 * (
+        count_parameters(objective)
+        - looked_up
+        + shape.n_layers * objective.cfg.seq_len * shape.n_heads * shape.head_dim
+    )
+
+
+def optimizer_bytes(objective: Objective) -> int:
+    in_blocks = sum(p.numel() for name, p in objective.named_parameters() if "layers." in name and p.ndim > 1)
+    return 8 * count_parameters(objective) - (4 * in_blocks if objective.cfg.optimizer == "muon" else 0)
+
+
+def memory_bytes(
+    objective: Objective, micro_batch_size: int, device: torch.device, precision: str, world_size: int
+) -> dict[str, float]:
+    """One rank's peak, by what takes it."""
+    cfg, shape = objective.cfg, objective.model.shape
+    n_parameters, tokens = count_parameters(objective), micro_batch_size * cfg.seq_len
+    width = 4 if precision == "fp32" else 2
+    head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[0].parameters())
+    shards = world_size if cfg.fsdp else 1
+
+    # What a block keeps for its backward pass, a token. The residual stream stays fp32.
+    attention = 2 * (shape.n_heads + shape.n_kv_heads) * shape.head_dim
+    kept = 4 * 2 * shape.dim + width * (2 * shape.dim + attention + 3 * shape.ffn_dim)
+    if not cfg.compile:
+        kept += 4 * 2 * shape.dim + width * shape.ffn_dim
+    blocks = 4 * shape.dim * shape.n_layers + 2 * kept if cfg.activation_checkpointing else (shape.n_layers + 1) * kept
+    logits = (
+        min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if cfg.compile else 16)
+    )
+    casts = 0 if precision == "fp32" else 2 * (head + block * (1 if cfg.activation_checkpointing else shape.n_layers))
+    return {
+        "weights": 4 * n_parameters / shards + casts + (4 * (2 * head + 2 * block) if cfg.fsdp else 0),
+        "gradients": 4 * n_parameters / shards + 2 * 4 * head,
+        "optimizer": optimizer_bytes(objective) / shards,
+        "activations": tokens * blocks + logits,
+        "process": PROCESS_BYTES["compiled" if cfg.compile else "eager"] if device.type == "cpu" else 0,
+    }
+
+
+def choose_micro_batch(objective: Objective, device: torch.device, precision: str, world_size: int) -> int:
+    """The fewest equal passes that fit. It follows the device's size, not its free memory, so a resume repeats it."""
+    cfg: Config = objective.cfg
+    per_rank = math.ceil(cfg.batch_size / world_size)
+    if cfg.micro_batch_size:
+        return min(cfg.micro_batch_size, per_rank)
+    sharing = 1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    room = USABLE_MEMORY * total_memory(device) / sharing
+    largest = per_rank
+    if device.type == "cpu":
+        largest = min(largest, max(1, CPU_PASS_ELEMENTS // (cfg.seq_len * objective.model.shape.dim)))
+    while largest > 1 and sum(memory_bytes(objective, largest, device, precision, world_size).values()) > room:
+        largest = min(largest - 1, largest * 9 // 10)
+    # A divisor wastes no pass on empty rows, so take one unless it is much smaller.
+    divisors = [size for size in range(largest, largest // 2, -1) if per_rank % size == 0]
+    return divisors[0] if divisors else math.ceil(per_rank / math.ceil(per_rank / largest))

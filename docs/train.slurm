@@ -1,0 +1,20 @@
+#!/bin/bash
+# sbatch docs/train.slurm configs/llama_1b.py
+# The checkout, data_dir and out_dir must lie on a file system that every node sees.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+out_dir=out/slurm_$SLURM_JOB_ID  # a requeued job keeps its id, and so resumes
+leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+# max_minutes saves and exits with 0, ten minutes before the time limit. On pre-emption SLURM sends
+# SIGTERM, which saves too, and requeues the job itself.
+srun torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu --max-restarts=3 \
+  --rdzv_backend=c10d --rdzv_endpoint="$leader:29500" --rdzv_id="$SLURM_JOB_ID" \
+  train.py "$@" --out_dir="$out_dir" --max_minutes=230 || exit
+
+[ -d "$out_dir/final" ] || scontrol requeue "$SLURM_JOB_ID"

@@ -1,0 +1,121 @@
+"""What a run prints and logs: the progress bar, and metrics.jsonl."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from checkpoint import Progress, diverged
+from config import Config
+from errors import say
+from hardware import memory_use, peak_flops
+from objectives import Counts, Sums
+from runtime import Runtime
+from storage import sync, write_file
+from weights import whole
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The whole rows. A kill or a running job can leave a last line half written."""
+    rows = []
+    for line in path.read_bytes().splitlines():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+class Monitor:
+    def __init__(self, cfg: Config, progress: Progress, flops_per_token: float, runtime: Runtime) -> None:
+        self.cfg, self.progress, self.runtime = cfg, progress, runtime
+        self.path = Path(cfg.out_dir) / "metrics.jsonl"
+        peak = cfg.peak_tflops * 1e12 if cfg.peak_tflops else peak_flops(runtime.device, runtime.precision)
+        self.peak_tokens_per_s = peak and peak * runtime.world_size / flops_per_token
+        if runtime.is_leader:  # steps after the checkpoint are about to be done again
+            rows = (
+                [row for row in read_metrics(self.path) if row["step"] <= progress.step] if self.path.exists() else []
+            )
+            write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
+
+    def __enter__(self) -> Self:
+        self.bar = tqdm(
+            total=self.cfg.max_steps,
+            initial=self.progress.step,
+            bar_format="{percentage:3.0f}%|{bar:20}| {n}/{total} [{elapsed}, {remaining} left{postfix}]",
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            disable=not self.runtime.is_leader,
+        )
+        self.clock = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.bar.close()
+
+    def tick(self) -> None:
+        self.runtime.synchronize()
+        now = time.perf_counter()
+        self.progress.seconds, self.clock = self.progress.seconds + now - self.clock, now
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Evaluating and saving don't count as training time."""
+        self.tick()
+        yield
+        self.clock = time.perf_counter()
+
+    @torch.profiler.record_function("logging")
+    def step_done(self, sums: Sums, counts: Counts, lr: float, grad_norm: Tensor, log: bool, check: bool) -> None:
+        """Reads the device only to `log`, or to `check` the loss before a save. A CPU has nothing to wait for."""
+        progress = self.progress
+        if log or check or self.runtime.device.type == "cpu":
+            means = self.runtime.means(sums, counts)
+            if not math.isfinite(means["loss"]):
+                raise diverged("the loss", progress.step)
+            self.tick()
+            speed = (progress.tokens - self.logged_tokens) / (progress.seconds - self.logged_seconds)
+            self.bar.set_postfix_str(f"loss {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        if log:
+            norm = whole(grad_norm).item()
+            row = {"step": progress.step, "tokens": progress.tokens, **means, "lr": lr}
+            row["grad_norm"] = norm if math.isfinite(norm) else None  # a step that fp16's scaler skipped
+            row |= {"tokens_per_s": speed, "seconds": progress.seconds, **memory_use(self.runtime.device)}
+            self.write(row | ({"mfu": speed / self.peak_tokens_per_s} if self.peak_tokens_per_s else {}))
+            self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
+        self.bar.update()
+
+    def evaluated(self, row: dict[str, Any]) -> None:
+        step = self.progress.step
+        if not math.isfinite(row["val_loss"]):
+            raise diverged("the validation loss", step)
+        self.progress.record_val_loss(row["val_loss"])
+        self.write({"step": step, **row})
+        say(("" if sys.stderr.isatty() else "\n") + f"step {step}: validation {describe(row, 'val_')}")
+        for source, scores in row.get("val_sources", {}).items():
+            say(f"  {source}: {describe(scores, '')}")
+
+    def write(self, row: dict[str, Any]) -> None:
+        if self.runtime.is_leader:
+            with self.path.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def flush(self) -> None:
+        """Before a save, so that no checkpoint outlives the rows that lead up to it."""
+        if self.runtime.is_leader:
+            sync(self.path)
+
+
+def describe(scores: dict[str, Any], prefix: str) -> str:
+    numbers = {
+        name.removeprefix(prefix).replace("_", " "): value for name, value in scores.items() if isinstance(value, float)
+    }
+    return ", ".join(f"{name} {value:.4f}" if value < 100 else f"{name} {value:.4g}" for name, value in numbers.items())

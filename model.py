@@ -1,0 +1,137 @@
+"""A LLaMA: pre-norm blocks of rotary, grouped-query attention and a SwiGLU feed-forward.
+
+The modules have transformers' names, so saved weights need no conversion.
+Shapes: B batch, T time, D dim, H heads, K head_dim, V vocabulary.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from attention import attention
+from shape import Shape
+
+Rotation = tuple[Tensor, Tensor]  # cos and sin, each (T, 1, K/2)
+
+
+def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
+    angles = positions[..., None, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """RoPE on (B, T, H, K): channels i and i + K/2 turn together, by an angle that grows with position."""
+    cos, sin = rotation
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).type_as(x)
+
+
+class KVCache:
+    """One layer's keys and values so far, in buffers that are allocated once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        batch, heads, new, head_dim = keys.shape
+        if self.length == 0:
+            self.keys, self.values = keys.new_empty(2, batch, heads, self.capacity, head_dim)
+        start, self.length = self.length, self.length + new
+        self.keys[:, :, start : self.length] = keys
+        self.values[:, :, start : self.length] = values
+        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.q_proj = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=False)
+        self.k_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
+        self.v_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
+        self.o_proj = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        by_head = (*x.shape[:2], -1, self.head_dim)
+        queries = rotate(self.q_proj(x).view(by_head), rotation).transpose(1, 2)  # (B, H, T, K)
+        keys = rotate(self.k_proj(x).view(by_head), rotation).transpose(1, 2)  # a group of queries shares each head
+        values = self.v_proj(x).view(by_head).transpose(1, 2)
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        mixed = attention(queries, keys, values, mask)
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, ffn_dim: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(dim, ffn_dim, bias=False)
+        self.up_proj = nn.Linear(dim, ffn_dim, bias=False)
+        self.down_proj = nn.Linear(ffn_dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.mlp = FeedForward(shape.dim, shape.ffn_dim)
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.recompute = False  # activation checkpointing
+        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
+        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.n_layers))
+        self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
+        self.register_buffer("frequencies", torch.tensor(shape.rope_frequencies(), device="cpu"), persistent=False)
+
+    @property
+    def head(self) -> nn.Embedding | nn.Linear:
+        """The module whose (V, D) weight turns hidden states into logits."""
+        return self.lm_head or self.embed_tokens
+
+    def hidden_states(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
+        """(B, T) ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
+        start = caches[0].length if caches else 0
+        rotation = rotation_at(torch.arange(start, start + tokens.size(1), device=tokens.device), self.frequencies)
+        x = self.embed_tokens(tokens)
+        for index, block in enumerate(self.layers):
+            inputs = (x, rotation, mask, caches[index] if caches else None)
+            x = checkpoint(block, *inputs, use_reentrant=False) if self.recompute and self.training else block(*inputs)
+        return self.norm(x)
+
+    def forward(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
+        """(B, T, V) logits. Training never builds these whole: see loss.py."""
+        return F.linear(self.hidden_states(tokens, mask, caches), self.head.weight)
+
+
+def initial_weights(
+    model: nn.Module, seed: int, std: float, embedding_std: float | None = None, zero_outputs: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter's first value, drawn on the CPU so that it is the same on any devices."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            yield name, torch.ones(parameter.shape)
+        elif zero_outputs and ("o_proj" in name or "down_proj" in name):
+            yield name, torch.zeros(parameter.shape)  # the block starts as the identity
+        else:
+            scale = std if embedding_std is None or "layers." in name else embedding_std
+            yield name, torch.empty(parameter.shape).normal_(std=scale, generator=generator)

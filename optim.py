@@ -1,0 +1,140 @@
+"""AdamW, Muon, and the learning-rate schedules."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from config import Config
+from hardware import has_native_bf16
+from weights import local, own_part, whole
+
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+MUON_STACK_ELEMENTS = 2**26  # bounds the scratch memory of one batched orthogonalisation
+
+
+def lr_factor(step: int, cfg: Config) -> float:
+    """The share of the peak rate for the update that follows `step` finished ones."""
+    if cfg.schedule == "cosine":  # as transformers has it, down to a first update of size zero
+        if step < cfg.warmup:
+            return step / cfg.warmup
+        return 0.5 * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, cfg.max_steps - cfg.warmup)))
+    return min(
+        1.0, (step + 1) / max(1, cfg.warmup), (cfg.max_steps - step) / max(1, cfg.cooldown_fraction * cfg.max_steps)
+    )
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push the singular values of (count, rows, columns) matrices towards 1, keeping their directions."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Fused AdamW; with optimizer="muon", Muon takes over the blocks' matrices.
+
+    All state is allocated at once, so a resume copies into it and needs no more memory than a new run.
+    """
+
+    _step_supports_amp_scaling = True  # fp16's scaler hands us `found_inf` and does not wait for the device
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        self.cfg = cfg
+        self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        members = defaultdict(list)
+        for parameter, name in self.names.items():
+            in_block = cfg.optimizer == "muon" and "layers." in name
+            members["norms" if parameter.ndim == 1 else "muon" if in_block else "adamw"].append(parameter)
+        settings = {
+            "adamw": {"peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
+            "norms": {"peak_lr": cfg.lr, "weight_decay": 0.0},
+            "muon": {"peak_lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay},
+        }
+        super().__init__([{"params": members[kind], "kind": kind, **settings[kind]} for kind in members], {"lr": 0.0})
+        for kind, parameters in members.items():
+            for parameter in parameters:
+                moments = ["momentum"] if kind == "muon" else ["exp_avg", "exp_avg_sq"]
+                self.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
+                self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
+        device = next(iter(self.names)).device
+        fast = cfg.muon_bf16 and device.type != "meta" and has_native_bf16(device)
+        self.muon_dtype = torch.bfloat16 if fast else torch.float32
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": value
+            for parameter, name in self.names.items()
+            for key, value in self.state[parameter].items()
+        }
+
+    def follow_schedule(self, step: int) -> float:
+        """Set the rates for the update after `step` finished ones, and return AdamW's."""
+        factor = lr_factor(step, self.cfg)
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+        return self.cfg.lr * factor
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        found_inf = getattr(self, "found_inf", None)
+        assert getattr(self, "grad_scale", None) is None, "call scaler.unscale_ first"
+        for group in self.param_groups:
+            (self.muon_step if group["kind"] == "muon" else self.adamw_step)(group, found_inf)
+
+    def adamw_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
+        parameters = group["params"]
+        state = {key: [local(self.state[p][key]) for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")}
+        adamw(
+            [local(parameter) for parameter in parameters],
+            [local(parameter.grad) for parameter in parameters],
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            [],
+            state["step"],
+            fused=True,
+            found_inf=found_inf,
+            amsgrad=False,
+            beta1=self.cfg.betas[0],
+            beta2=self.cfg.betas[1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def muon_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
+        """Nesterov momentum, orthogonalised. Matrices of one shape go through together."""
+        by_shape = defaultdict(list)
+        for parameter in group["params"]:
+            by_shape[parameter.shape].append(parameter)
+        for shape, same in by_shape.items():
+            size = max(1, MUON_STACK_ELEMENTS // shape.numel())
+            for start in range(0, len(same), size):
+                self.muon_update(same[start : start + size], group["lr"], group["weight_decay"], found_inf)
+
+    def muon_update(self, parameters: list[Tensor], lr: float, weight_decay: float, found_inf: Tensor | None) -> None:
+        beta = self.cfg.muon_momentum
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        grads: list[Any] = [parameter.grad for parameter in parameters]
+        if found_inf is not None:  # an overflowed step must change nothing, and only the device knows of it
+            grads = [torch.where(found_inf > 0, momentum, grad) for momentum, grad in zip(momenta, grads, strict=True)]
+        torch._foreach_lerp_(momenta, grads, 1 - beta)
+        ahead = torch.stack([whole(update) for update in torch._foreach_lerp(grads, momenta, beta)])
+        rows, columns = ahead.shape[-2:]
+        updates = orthogonalize(ahead.view(-1, rows, columns), self.muon_dtype).float().reshape(ahead.shape)
+        weights = [local(parameter) for parameter in parameters]
+        steps = [own_part(update, parameter) for update, parameter in zip(updates, parameters, strict=True)]
+        torch._foreach_mul_(steps, math.sqrt(max(1, rows / columns)))
+        if weight_decay:
+            torch._foreach_add_(steps, weights, alpha=weight_decay)
+        if found_inf is not None:
+            torch._foreach_mul_(steps, (1 - found_inf.clamp(max=1)).reshape(()))
+        torch._foreach_add_(weights, steps, alpha=-lr)

@@ -1,0 +1,97 @@
+"""Hugging Face model folders, read and written. There is no other model format, and so no convert step."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from errors import UserError
+from model import Llama
+from model_folder import WEIGHT_FILES, find_model
+from runtime import Runtime
+from shape import Shape, read_shape, to_hf_config
+from storage import read_json, write_json
+from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from weights import fill, materialize, read_tensors, whole, write_tensors
+
+MAX_SHARD_BYTES = 2 * 10**9
+INDEX = "model.safetensors.index.json"
+
+
+def load_model(
+    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> tuple[Llama, Tokenizer]:
+    """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
+    shape = read_shape(find_model(name, []))  # refuses another architecture before its weights are downloaded
+    folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
+    with torch.device("meta"):
+        model = Llama(shape)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    materialize(model, torch.device(device))
+    fill(dict(model.named_parameters()), stored_weights(folder, shape))
+    return model.eval(), load_tokenizer(folder)
+
+
+def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+    """A folder's tensors, under the names that model.py gives them."""
+    if (folder / "model.safetensors").is_file():
+        files = ["model.safetensors"]
+    elif (folder / INDEX).is_file():
+        files = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+    else:
+        raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
+    for file in files:
+        for name, tensor in read_tensors(folder / file):
+            redundant = name.endswith("rotary_emb.inv_freq") or (shape.tie_embeddings and name == "lm_head.weight")
+            if not redundant:
+                yield name.removeprefix("model."), tensor
+
+
+def weights_to_store(model: Llama) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in model.named_parameters():
+        yield name if name.startswith("lm_head.") else f"model.{name}", whole(parameter.detach())
+
+
+def save_model(model: Llama, tokenizer: Tokenizer, folder: Path, runtime: Runtime | None = None) -> None:
+    """With a runtime every rank calls this: they gather a shard at a time, and the leader writes it."""
+    on_leader = runtime.on_leader if runtime else lambda work: work()
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_bytes = pending_bytes = 0
+
+    def flush() -> None:
+        on_leader(partial(write_tensors, folder / f"shard{len(shards)}", pending))
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in weights_to_store(model):
+        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+            flush()
+            pending_bytes = 0
+        pending[name] = tensor.cpu() if runtime is None or runtime.is_leader else torch.empty(0)
+        total_bytes, pending_bytes = total_bytes + tensor.nbytes, pending_bytes + tensor.nbytes
+    flush()
+    on_leader(partial(name_shards, folder, shards, total_bytes))
+    on_leader(partial(write_configs, folder, model, tokenizer))
+
+
+def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
+    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    for number, name in enumerate(names):
+        (folder / f"shard{number}").rename(folder / (name if len(shards) > 1 else "model.safetensors"))
+    if len(shards) > 1:
+        weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    dtype = str(model.norm.weight.dtype).removeprefix("torch.")
+    write_json(folder / "config.json", to_hf_config(model.shape) | ids | {"dtype": dtype, "torch_dtype": dtype})
+    padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
+    generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
+    write_json(folder / "generation_config.json", generation)
+    tokenizer.for_generation().save(folder)

@@ -1,0 +1,153 @@
+"""A run's out_dir: one writer at a time, the checkpoint to resume from, and final/ at the end."""
+
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from checkpoint import TrainingState, load_checkpoint, remove_old_checkpoints, save_checkpoint
+from config import Config
+from data import Dataset
+from errors import AlreadyReported, UserError, say
+from model_folder import checkpoint_path, checkpoints_in, read_checkpoint_state
+from pretrained import save_model
+from runtime import Runtime
+from shape import shape_for
+from storage import (
+    FORMAT_VERSIONS,
+    check_version,
+    differences,
+    draft_of,
+    locked,
+    publish_draft,
+    read_json,
+    start_draft,
+    write_json,
+)
+
+# With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
+IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack")
+
+
+def prepare_data(argv: list[str], runtime: Runtime) -> None:
+    """Run prepare.py on the leader. It makes a missing data folder, and checks one that exists."""
+
+    def run() -> None:
+        status = subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), *argv], check=False).returncode
+        if status:
+            raise (
+                AlreadyReported()
+                if status > 0
+                else UserError(f"prepare.py was killed by signal {-status}. Run again to go on.")
+            )
+
+    runtime.on_leader(run)
+
+
+class RunFolder:
+    def __init__(self, cfg: Config, data: Dataset, runtime: Runtime) -> None:
+        self.cfg, self.data, self.runtime = cfg, data, runtime
+        self.path = Path(cfg.out_dir)
+        self.final = self.path / "final"
+        self.identity = {
+            "tokenizer": data.tokenizer.fingerprint,
+            "data": data.identity(),
+            **asdict(shape_for(cfg, data.tokenizer.vocab_size)),
+            **{key: getattr(cfg, key) for key in IDENTITY_KEYS},
+        }
+        self.lock = ExitStack()
+
+    def __enter__(self) -> Self:
+        self.runtime.on_leader(lambda: self.lock.enter_context(locked(self.path, wait=False)))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.lock.close()
+
+    def record(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSIONS["run"], "identity": self.identity, "config": self.cfg.as_dict()}
+
+    def read_record(self, path: Path) -> dict[str, Any]:
+        record = read_json(path) if path.exists() else {}
+        check_version(record, "run", path)
+        return record
+
+    def check_same_run(self, identity: dict[str, Any]) -> None:
+        if differing := differences(identity, self.identity):
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(differing)}.\nChoose another --out_dir, or undo the change."
+            )
+
+    def is_finished(self) -> bool:
+        return self.runtime.on_leader(self.check_finished)
+
+    def check_finished(self) -> bool:
+        self.read_record(self.path / "run.json")
+        if not self.final.exists():
+            return False
+        if not (done := self.read_record(self.final / "run.json")):
+            raise UserError(f"{self.final} holds a model that this run did not write. Choose another --out_dir.")
+        self.check_same_run(done["identity"])
+        if finished := done["progress"]["step"] >= self.cfg.max_steps:
+            say(
+                f"this run is already finished, at step {done['progress']['step']}: see {self.final}. "
+                "A larger --max_steps extends it."
+            )
+        return finished
+
+    def resume(self, state: TrainingState) -> None:
+        """Load the newest whole checkpoint, if there is one."""
+        if found := self.runtime.on_leader(self.choose_checkpoint):
+            load_checkpoint(state, *found)
+            say(f"resuming from step {state.progress.step}, in {found[0]}")
+
+    def choose_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
+        found, damaged = None, []
+        for path in checkpoints_in(self.path):
+            if record := read_checkpoint_state(path):
+                found = path, record
+                self.check_same_run(record["identity"])
+                if record["progress"]["step"] > self.cfg.max_steps:
+                    raise UserError(
+                        f"{path} is past max_steps={self.cfg.max_steps}. Raise it, or choose another --out_dir."
+                    )
+                break
+            damaged.append(path)
+        before = self.read_record(self.path / "run.json")
+        if not found and self.final.exists():
+            raise UserError(
+                f"{self.path} has no checkpoint to extend. "
+                "Start from its weights with --init_from and another --out_dir."
+            )
+        if not found and not before and (self.path / "metrics.jsonl").exists():
+            raise UserError(
+                f"{self.path} holds a metrics.jsonl that nanospark did not write. Choose another --out_dir."
+            )
+
+        # Nothing has been refused, so from here on the folder may change.
+        if found and (changed := differences(before.get("config", {}), self.cfg.as_dict())):
+            say(f"settings changed since the last start: {'; '.join(changed)}")
+        for path in damaged:
+            path.rename(path.with_name(f"damaged_{path.name}_{time.time_ns()}"))
+        for leftover in [*self.path.glob("checkpoints/.step_*"), *self.path.glob(".final.*")]:
+            shutil.rmtree(leftover)
+        write_json(self.path / "run.json", self.record())
+        return found
+
+    def save(self, state: TrainingState) -> None:
+        save_checkpoint(state, checkpoint_path(self.path, state.progress.step), self.identity, self.runtime)
+        self.runtime.on_leader(lambda: remove_old_checkpoints(self.path, self.cfg.keep_checkpoints))
+
+    def write_final(self, state: TrainingState) -> None:
+        draft = draft_of(self.final)
+        self.runtime.on_leader(lambda: start_draft(self.final))
+        save_model(state.model, state.tokenizer, draft, self.runtime)
+        self.runtime.on_leader(
+            lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
+        )
+        self.runtime.on_leader(lambda: publish_draft(self.final))
+        say(f"the model is in {self.final}")

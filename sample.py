@@ -1,0 +1,51 @@
+"""Continue a prompt with a model folder, a hub id, a checkpoint or a run's out_dir.
+
+python sample.py out/spark_v4 --prompt="Photosynthesis is" --max_new_tokens=100
+python sample.py out/spark_v4 --prompt="One" --prompt="Two" --temperature=0
+python sample.py out/spark_v4 --interactive
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+from errors import UserError, run_script
+from settings import Settings, parse_arguments, repeatable, setting
+
+
+@dataclass
+class SampleSettings(Settings):
+    prompt: tuple[str, ...] = repeatable("the text to continue; repeat the flag for several at once")
+    interactive: bool = setting(False, "read one prompt a line from the keyboard, until Ctrl-D")
+    max_new_tokens: int = setting(200, "stop after this many tokens, if no EOS comes first", 0)
+    temperature: float = setting(0.8, "0 always takes the likeliest token", 0)
+    top_k: int = setting(0, "draw from the k likeliest tokens; 0 allows all", 0)
+    top_p: float = setting(1.0, "draw from the likeliest tokens that together reach this probability", 0, 1)
+    seed: int = setting(0, "seeds the draws", 0, 2**32 - 1)
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to run")
+
+
+def main(argv: list[str]) -> None:
+    models, cfg = parse_arguments(SampleSettings, argv, __doc__)
+    if len(models) != 1:
+        raise UserError('name one model, and quote the prompt: python sample.py MODEL --prompt="Some text".')
+    # Imported late, so that --help and a mistyped key don't wait for torch.
+    from generate import print_samples
+    from hardware import choose_device, inference_dtype
+    from pretrained import load_model
+
+    device = choose_device(cfg.device)
+    model, tokenizer = load_model(models[0], device, inference_dtype(device))
+    sampling = {"temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": cfg.top_p, "seed": cfg.seed}
+    if cfg.prompt or not cfg.interactive:
+        print_samples(model, tokenizer, list(cfg.prompt or [""]), cfg.max_new_tokens, **sampling)
+    while cfg.interactive:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+            return
+        print_samples(model, tokenizer, [line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
+        sampling["seed"] += 1  # the same prompt again gets another answer
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,122 @@
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import prepare
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "dim": 32,
+    "ffn_dim": 48,
+    "n_layers": 2,
+    "n_heads": 4,
+    "seq_len": 32,
+    "batch_size": 4,
+    "max_steps": 8,
+    "warmup_steps": 2,
+    "log_every": 1,
+    "compile": False,
+    "device": "cpu",
+}
+SUBJECTS = ["The cat", "A student", "Öğrenci", "학생은", "The river", "My neighbour", "Every planet"]
+VERBS = ["follows", "measures", "çalışıyor", "공부한다", "remembers", "carries"]
+OBJECTS = ["the moon", "12 apples", "an old map", "İstanbul", "its shadow", "the café's door"]
+
+
+def make_documents(count, seed=0):
+    chance = random.Random(seed)
+
+    def sentence():
+        return " ".join(chance.choice(words) for words in (SUBJECTS, VERBS, OBJECTS)) + "."
+
+    return [f"No {n}. " + " ".join(sentence() for _ in range(chance.randint(1, 8))) for n in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), encoding="utf-8")
+    return path
+
+
+def flags(**settings):
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def prepared(corpus, folder, **settings):
+    prepare.main(flags(corpus=corpus, data_dir=folder, **settings))
+    return folder
+
+
+def meta_of(folder):
+    return json.loads((folder / "meta.json").read_text())
+
+
+def documents_in(folder, split):
+    ids = np.fromfile(folder / f"{split}.bin", meta_of(folder)["dtype"])
+    return [part.tolist() for part in np.split(ids, np.fromfile(folder / f"{split}.docs", "<u8").astype(int)[:-1])]
+
+
+def tiny_flags(data_dir, out_dir, **settings):
+    return flags(**TINY | {"data_dir": data_dir, "out_dir": out_dir} | settings)
+
+
+def train_tiny(data_dir, out_dir, **settings):
+    import train
+
+    assert train.main(tiny_flags(data_dir, out_dir, **settings)) == 0
+    return out_dir
+
+
+def command(script, *arguments, ranks=0, launcher=()):
+    torchrun = ["-m", "torch.distributed.run", *(launcher or ["--standalone", "--local-addr=127.0.0.1"])]
+    before = [*torchrun, f"--nproc_per_node={ranks}"] if ranks else []
+    return [sys.executable, *before, str(ROOT / script), *map(str, arguments)]
+
+
+def run(script, *arguments, ranks=0, env=None, status=0, **options):
+    done = subprocess.run(
+        command(script, *arguments, ranks=ranks),
+        env=os.environ | (env or {}),
+        capture_output=True,
+        encoding="utf-8",
+        timeout=400,
+        **options,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def rows(out_dir, key="loss"):
+    return [row for row in map(json.loads, (out_dir / "metrics.jsonl").read_text().splitlines()) if key in row]
+
+
+def column(out_dir, key="loss"):
+    return [row[key] for row in rows(out_dir, key)]
+
+
+def assert_same_run(one, other, tolerance=0):
+    """The same logged steps and losses, and the same final weights."""
+    assert column(one, "step") == column(other, "step")
+    for key in ("loss", "val_loss", "tokens", "grad_norm"):
+        np.testing.assert_allclose(column(one, key), column(other, key), rtol=tolerance, atol=0)
+    ours, theirs = (load_file(folder / "final/model.safetensors") for folder in (one, other))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,149 @@
+"""The command line: settings, help, errors, and the installed command."""
+
+import doctest
+import http.server
+import importlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import zipfile
+
+import pytest
+from helpers import ROOT, TINY, flags, run
+
+from cli import SCRIPTS
+from config import Config, load_config
+
+
+def assert_short_error(done, named):
+    assert named in done.stderr and "Traceback" not in done.stderr and len(done.stderr.splitlines()) <= 2, done.stderr
+
+
+def test_flags_override_the_file_and_text_stays_text(tmp_path):
+    (tmp_path / "c.py").write_bytes(
+        b"\xef\xbb\xbfimport math\r\n_half = 4\r\nn_heads = 2 * _half\r\nlr = 1\r\nmax_steps = 5\r\n"
+    )
+    given = [
+        "--max_steps=1e3",
+        "--out_dir=2024",
+        "--compile=false",
+        "--fsdp",
+        "--betas",
+        "[0.8, 0.9]",
+        "--data_dir={'a': 1}",
+    ]
+    cfg = load_config([str(tmp_path / "c.py"), *given])
+    assert (cfg.n_heads, cfg.lr, cfg.max_steps, cfg.out_dir, cfg.compile, cfg.fsdp) == (
+        8,
+        1.0,
+        1000,
+        "2024",
+        False,
+        True,
+    )
+    assert (cfg.betas, cfg.data_dir) == ((0.8, 0.9), {"a": 1.0})
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_does_not_wait_for_torch(script):
+    done = run(f"{script}.py", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (
+        "Keys, with their defaults" in done.stdout
+        and " torch\n" not in done.stderr
+        and " datasets\n" not in done.stderr
+    )
+    assert script != "train" or all(f"--{key}=" in done.stdout for key in Config.keys())  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["train.py", "--max_step=3"], "Did you mean 'max_steps'"),
+        (["train.py", "typo.py"], "Did you mean 'n_layers'"),
+        (["train.py", "missing.py"], "no config file"),
+        (["train.py", "--dim=100"], "multiple of"),
+        (["train.py", "--n_kv_heads=3"], "multiple of"),
+        (["train.py", "--batch_size=many"], "whole number"),
+        (["train.py", "--batch_size=0"], "at least 1"),
+        (["train.py", "--optimizer=sgd"], "one of adamw, muon"),
+        (["train.py", "--corpus=missing.txt"], "no file matches"),
+        (["prepare.py", "--corpus=empty.txt"], "is empty"),
+        (["prepare.py"], "--corpus"),
+        (["prepare.py", "--corpus=typo.py", "--tokenizer=typo.py"], "not a tokenizer.json"),
+        (["sample.py", "./nowhere"], "no model at"),
+    ],
+)
+def test_a_mistake_gives_a_short_error(tmp_path, arguments, named):
+    (tmp_path / "typo.py").write_text("n_layer = 2")
+    (tmp_path / "empty.txt").write_text(" \n")
+    assert_short_error(run(*arguments, status=1, cwd=tmp_path), named)
+
+
+def test_a_hub_that_cannot_be_reached(tmp_path):
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path / "hf")}
+        assert_short_error(
+            run("prepare.py", "configs/spark_v4.py", status=1, cwd=tmp_path, env=env), "can't be reached"
+        )
+
+
+def test_a_gated_model_says_how_to_log_in(tmp_path, corpus):
+    class Gate(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
+        done = run("prepare.py", f"--corpus={corpus}", "--tokenizer=some/model", status=1, cwd=tmp_path, env=env)
+        server.shutdown()
+    assert_short_error(done, "gated. Accept its terms on huggingface.co, then run `hf auth login`")
+
+
+def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "data", "out", "build", "*.egg-info")
+    )
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"nanospark"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", wheel],
+        check=True,
+    )
+    (tmp_path / "model.py").write_text("raise SystemExit('the model.py of the user was imported')")
+    arguments = [tmp_path / "site/bin/nanospark", "train", "configs/quickstart.py", "--max_docs=6", *flags(**TINY)]
+    done = subprocess.run(
+        arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
+    )
+    assert done.stdout.startswith("    def __init__(self") and (tmp_path / "out/quickstart/final").is_dir(), done.stderr
+
+
+@pytest.mark.parametrize(
+    "name", [path.stem for path in sorted(ROOT.glob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
+)
+def test_the_worked_examples(name):
+    outcome = doctest.testmod(importlib.import_module(name))
+    assert outcome.attempted and not outcome.failed
+
+
+def test_bench_under_torchrun_with_a_profile():
+    done = run("bench.py", "configs/spark_v4.py", *flags(**TINY), "--profile", ranks=2)
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["ranks"] == 2 and min(result["tokens_per_s"], result["peak_memory_mb"], result["mfu"]) > 0
+    assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01) and "attention" in result["profile"]
+
+
+def test_the_gpu_command_runs_here_too():
+    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "| Trainer, eager |" in done.stdout and "| gpt2_small |" in done.stdout, (
+        done.stdout + done.stderr
+    )
