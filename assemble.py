@@ -11,13 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from config import Config
 from errors import UserError, first_line, say
+from hf_config import read_shape
 from loss import ChunkLoss
 from model import Block, Llama, initial_weights
 from model_folder import WEIGHT_FILES, find_model
+from moe_weights import upcycled
 from objectives import Objective
 from pretrained import stored_weights
+from run_shape import shape_for
 from runtime import Runtime
-from shape import shape_for
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from weights import fill, materialize
 
@@ -49,13 +51,17 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
 
 
 def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
+    fresh = initial_weights(model, cfg.seed, cfg.init_std, cfg.embedding_std, cfg.zero_init_outputs)
     if not cfg.init_from:
-        return initial_weights(model, cfg.seed, cfg.init_std, cfg.embedding_std, cfg.zero_init_outputs)
+        return fresh
     if load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)).fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
         )
-    return stored_weights(find_model(cfg.init_from, WEIGHT_FILES), model.shape)
+    folder = find_model(cfg.init_from, WEIGHT_FILES)
+    base = read_shape(folder)
+    stored = stored_weights(folder, base)
+    return upcycled(stored, fresh, model.shape) if model.shape.n_experts > base.n_experts else stored
 
 
 def modules_of(root: nn.Module, *kinds: type[nn.Module]) -> list[nn.Module]:
@@ -68,9 +74,9 @@ def compile_in_place(objective: Objective, cfg: Config, micro_batch_size: int, r
         return
     one_gpu = runtime.device.type == "cuda" and runtime.world_size == 1 and not cfg.fsdp
     # A replayed graph reuses its buffers, which would overwrite gradients that are still accumulating.
-    can_replay = one_gpu and micro_batch_size >= cfg.batch_size and cfg.pack
+    can_replay = one_gpu and micro_batch_size >= cfg.batch_size and cfg.pack and not objective.model.shape.n_experts
     if cfg.cuda_graphs and not can_replay:
-        raise UserError("cuda_graphs needs one GPU, packed rows and no accumulation. Leave it out.")
+        raise UserError("cuda_graphs needs one GPU, a dense model, packed rows and no accumulation. Leave it out.")
     launch_bound = micro_batch_size * cfg.seq_len * objective.model.shape.dim <= LAUNCH_BOUND_ELEMENTS
     if can_replay and (launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs):
         objective.compile(mode="reduce-overhead")

@@ -28,7 +28,7 @@ import runpy
 import shutil
 import statistics
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,8 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     if runtime.device.type == "cpu" and not cfg.peak_tflops:
         flags["peak_tflops"] = measure_peak_flops(DTYPES[runtime.precision]) / 1e12
     train = runpy.run_path(str(Path(__file__).with_name("train.py")))["main"]
-    with profiled(warm_up + steps, steps, runtime) if cfg.profile else nullcontext({}) as shares:
+    with ExitStack() as stack:
+        shares = stack.enter_context(profiled(warm_up + steps, steps, runtime)) if cfg.profile else None
         if train([*files, *(f"--{key}={value}" for key, value in flags.items())]):
             raise UserError("the benchmark was stopped before its end.")
 

@@ -5,10 +5,12 @@ import os
 
 import torch
 
+from attention import BLOCKWISE_LENGTHS, QUERY_BLOCK
 from config import Config
 from hardware import total_memory
 from loss import chunk_tokens
 from objectives import Objective
+from optim import group_of
 
 CPU_PASS_ELEMENTS = 2**19  # tokens x width: larger passes fall out of a CPU's cache and run slower
 USABLE_MEMORY = 0.8  # the rest is left for fragmentation and for the estimate's error
@@ -19,20 +21,27 @@ def count_parameters(objective: Objective) -> int:
     return sum(parameter.numel() for parameter in objective.parameters())
 
 
-def flops_per_token(objective: Objective) -> float:
-    """Forward and backward: six for each weight of a matrix product, and the causal half of attention."""
+def count_active_parameters(objective: Objective) -> int:
+    """Those that one token passes through."""
     shape = objective.model.shape
-    looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
-    return 6 * (
+    n_routed = sum(map(shape.is_routed, range(shape.n_layers)))
+    return (
         count_parameters(objective)
-        - looked_up
-        + shape.n_layers * objective.cfg.seq_len * shape.n_heads * shape.head_dim
+        - n_routed * (shape.n_experts - shape.experts_per_token) * 3 * shape.dim * shape.expert_dim
     )
 
 
+def flops_per_token(objective: Objective) -> float:
+    """Forward and backward: six for each active weight of a matrix product, and the causal half of attention."""
+    shape = objective.model.shape
+    looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
+    attention = shape.n_layers * objective.cfg.seq_len * shape.n_heads * shape.head_dim
+    return 6 * (count_active_parameters(objective) - looked_up + attention)
+
+
 def optimizer_bytes(objective: Objective) -> int:
-    in_blocks = sum(p.numel() for name, p in objective.named_parameters() if "layers." in name and p.ndim > 1)
-    return 8 * count_parameters(objective) - (4 * in_blocks if objective.cfg.optimizer == "muon" else 0)
+    parameters = objective.named_parameters()
+    return sum(p.numel() * (4 if group_of(name, p, objective.cfg) == "muon" else 8) for name, p in parameters)
 
 
 def memory_bytes(
@@ -42,14 +51,18 @@ def memory_bytes(
     cfg, shape = objective.cfg, objective.model.shape
     n_parameters, tokens = count_parameters(objective), micro_batch_size * cfg.seq_len
     width = 4 if precision == "fp32" else 2
-    head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[0].parameters())
+    head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[-1].parameters())
     shards = world_size if cfg.fsdp else 1
 
     # What a block keeps for its backward pass, a token. The residual stream stays fp32.
     attention = 2 * (shape.n_heads + shape.n_kv_heads) * shape.head_dim
-    kept = 4 * 2 * shape.dim + width * (2 * shape.dim + attention + 3 * shape.ffn_dim)
+    choices = shape.experts_per_token * (cfg.capacity_factor or 1)
+    hidden = choices * shape.expert_dim + shape.shared_dim if shape.n_experts else shape.ffn_dim
+    kept = 4 * 2 * shape.dim + width * (2 * (1 + choices) * shape.dim + attention + 3 * hidden)
     if not cfg.compile:
-        kept += 4 * 2 * shape.dim + width * shape.ffn_dim
+        kept += 4 * 2 * shape.dim + width * hidden
+    elif device.type == "cpu" and precision == "fp32" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
+        kept += 4 * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
     blocks = 4 * shape.dim * shape.n_layers + 2 * kept if cfg.activation_checkpointing else (shape.n_layers + 1) * kept
     logits = (
         min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if cfg.compile else 16)
@@ -74,7 +87,10 @@ def choose_micro_batch(objective: Objective, device: torch.device, precision: st
     room = USABLE_MEMORY * total_memory(device) / sharing
     largest = per_rank
     if device.type == "cpu":
-        largest = min(largest, max(1, CPU_PASS_ELEMENTS // (cfg.seq_len * objective.model.shape.dim)))
+        shape = objective.model.shape
+        # Each expert needs a few hundred rows of its own to multiply efficiently.
+        tokens = max(CPU_PASS_ELEMENTS // shape.dim, 256 * shape.n_experts // max(1, shape.experts_per_token))
+        largest = min(largest, max(1, tokens // cfg.seq_len))
     while largest > 1 and sum(memory_bytes(objective, largest, device, precision, world_size).values()) > room:
         largest = min(largest - 1, largest * 9 // 10)
     # A divisor wastes no pass on empty rows, so take one unless it is much smaller.

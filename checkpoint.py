@@ -32,6 +32,7 @@ class Progress:
     seconds: float = 0.0  # of training, without evaluations and saves
     val_loss: float | None = None  # of this very step, if it was evaluated
     best_val_loss: float | None = None
+    capacity_factor: float | None = None  # of an MoE, which may adjust it
 
     def advance(self, tokens: float) -> None:
         self.step, self.tokens, self.val_loss = self.step + 1, self.tokens + int(tokens), None

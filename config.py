@@ -54,9 +54,25 @@ class Config(Settings):
     embedding_std: float | None = setting(None, "the same for the embedding and the head; None follows init_std", 0)
     zero_init_outputs: bool = setting(False, "start each block's two output projections at zero")
 
+    # Mixture of experts
+    n_experts: int = setting(0, "routed experts in each feed-forward; 0 is a dense model", 0)
+    experts_per_token: int = setting(2, "experts that each token is sent to", 1)
+    expert_dim: int | None = setting(None, "an expert's width; None follows ffn_dim", 1)
+    n_shared_experts: int = setting(0, "experts that every token passes through", 0)
+    dense_layers: tuple[int, ...] = setting((), "layers, counted from 0, that keep a plain feed-forward")
+    renormalize: bool | None = setting(None, "scale a token's expert weights to sum to 1; None does so for two or more")
+    balance_coef: float = setting(0.01, "weight of the load-balancing loss", 0)
+    z_coef: float = setting(0.001, "weight of the router's z-loss", 0)
+    capacity_factor: float | None = setting(
+        None, "an expert's slots, as a multiple of an even share; None drops nothing", 0.01
+    )
+    adaptive_capacity: bool = setting(False, "adjust capacity_factor to the drop rate at each log line")
+    max_drop_rate: float = setting(0.01, "the drop rate above which an adaptive capacity grows", 0, 1)
+
     # Optimizer
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
+    embedding_lr: float | None = setting(None, "the same for the embedding; None follows lr", 0)
     betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's betas")
     weight_decay: float = setting(0.1, "AdamW's weight decay; norms have none", 0)
     muon_lr: float = setting(0.02, "Muon's peak learning rate", 0)
@@ -107,6 +123,10 @@ class Config(Settings):
             )
         if self.n_heads % (self.n_kv_heads or 1):
             raise UserError(f"n_heads={self.n_heads} must be a multiple of n_kv_heads={self.n_kv_heads}.")
+        if self.n_experts and self.experts_per_token > self.n_experts:
+            raise UserError(f"experts_per_token={self.experts_per_token} is more than n_experts={self.n_experts}.")
+        if self.adaptive_capacity and not self.capacity_factor:
+            raise UserError("adaptive_capacity needs a capacity_factor to start from, such as --capacity_factor=1.25.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"betas must be at least 0 and below 1, not {self.betas}.")
         if not self.data_dirs or min(self.data_dirs.values()) <= 0:

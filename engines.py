@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from tokenizers import models
+from tokenizers import models, pre_tokenizers
 
 from byte_level import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
 from errors import UserError
@@ -51,10 +51,11 @@ def choose_engine(tokenizer: Tokenizer, wanted: str = "auto", workers: int | Non
     ranks = equivalent_ranks(spec) if pattern else None
     if pattern and ranks:
         ids = np.array([spec["model"]["vocab"][token] for token in ranks], dtype=np.uint32)  # of each rank
+        by_tiktoken = tiktoken_engine(tokenizer, pattern, ranks, workers)
         if has_gigatoken and wanted != "tiktoken" and pattern == FAST_GPT2_PATTERN:
-            return "gigatoken", with_ids(gigatoken_engine(spec, ranks), ids)
+            return "gigatoken", with_ids(gigatoken_engine(spec, ranks, by_tiktoken), ids)
         if wanted != "gigatoken":
-            return "tiktoken", with_ids(tiktoken_engine(tokenizer, pattern, ranks, workers), ids)
+            return "tiktoken", with_ids(by_tiktoken, ids)
     if wanted not in ("auto", "tokenizers"):
         raise UserError(f"{wanted} does not reproduce this tokenizer. Leave out --engine.")
     return "tokenizers", lambda texts: joined([e.ids for e in tokenizer.text_pipeline.encode_batch_fast(texts, False)])
@@ -136,7 +137,7 @@ def has_long_blank(text: str) -> bool:
     return any(text[start : start + size].isspace() for start in range(0, len(text) - size, size))
 
 
-def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int]) -> Engine:
+def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engine) -> Engine:
     import awkward
     import gigatoken
 
@@ -144,7 +145,20 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int]) -> Engine:
     ranked = spec | {"pre_tokenizer": pre_tokenizer, "model": spec["model"] | {"vocab": ranks}}
     encoder = gigatoken.Tokenizer.from_json(json.dumps(ranked))
 
+    splitter, agreed = pre_tokenizers.ByteLevel(add_prefix_space=False), np.zeros(0x110000, dtype=bool)
+
+    def splits_alike(code: int) -> bool:
+        """gigatoken may know a newer Unicode than tokenizers, and so take a new character for a letter."""
+        probe = f"a{chr(code)}1{chr(code)}!{chr(code)}"
+        theirs = [to_token(piece) for piece in gigatoken.pretokenizer(probe.encode())]
+        agreed[code] = theirs == [piece for piece, _ in splitter.pre_tokenize_str(probe)]
+        return bool(agreed[code])
+
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        codes = np.frombuffer("".join(text for text in texts if not text.isascii()).encode("utf-32-le"), "<u4")
+        codes = codes[codes > 127]
+        if not all(map(splits_alike, np.unique(codes[~agreed[codes]]).tolist())):
+            return fallback(texts)
         rows = encoder.encode_batch(texts)
         return awkward.to_numpy(awkward.flatten(rows)), awkward.to_numpy(awkward.num(rows))
 

@@ -74,9 +74,11 @@ class Monitor:
         self.clock = time.perf_counter()
 
     @torch.profiler.record_function("logging")
-    def step_done(self, sums: Sums, counts: Counts, lr: float, grad_norm: Tensor, log: bool, check: bool) -> None:
-        """Reads the device only to `log`, or to `check` the loss before a save. A CPU has nothing to wait for."""
-        progress = self.progress
+    def step_done(
+        self, sums: Sums, counts: Counts, lr: float, grad_norm: Tensor, log: bool, check: bool
+    ) -> dict[str, Any] | None:
+        """The row, if it logs one. It waits for a GPU only to `log`, or to `check` the loss before a save."""
+        progress, row = self.progress, None
         if log or check or self.runtime.device.type == "cpu":
             means = self.runtime.means(sums, counts)
             if not math.isfinite(means["loss"]):
@@ -89,9 +91,11 @@ class Monitor:
             row = {"step": progress.step, "tokens": progress.tokens, **means, "lr": lr}
             row["grad_norm"] = norm if math.isfinite(norm) else None  # a step that fp16's scaler skipped
             row |= {"tokens_per_s": speed, "seconds": progress.seconds, **memory_use(self.runtime.device)}
+            row |= {"capacity_factor": progress.capacity_factor} if progress.capacity_factor else {}
             self.write(row | ({"mfu": speed / self.peak_tokens_per_s} if self.peak_tokens_per_s else {}))
             self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
         self.bar.update()
+        return row
 
     def evaluated(self, row: dict[str, Any]) -> None:
         step = self.progress.step

@@ -5,6 +5,7 @@ Shapes: B batch, T time, D dim, H heads, K head_dim, V vocabulary.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from attention import attention
+from moe import MoE, RouterSums, Routing
 from shape import Shape
 
 Rotation = tuple[Tensor, Tensor]  # cos and sin, each (T, 1, K/2)
@@ -77,16 +79,20 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, routed: bool) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.self_attn = Attention(shape)
         self.post_attention_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
-        self.mlp = FeedForward(shape.dim, shape.ffn_dim)
+        self.mlp = MoE(shape, FeedForward) if routed else FeedForward(shape.dim, shape.ffn_dim)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
+    ) -> tuple[Tensor, RouterSums | None]:
         x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        normed = self.post_attention_layernorm(x)
+        update, router_sums = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+        return x + update, router_sums
 
 
 class Llama(nn.Module):
@@ -97,7 +103,7 @@ class Llama(nn.Module):
         self.shape = shape
         self.recompute = False  # activation checkpointing
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.n_layers))
+        self.layers = nn.ModuleList(Block(shape, shape.is_routed(layer)) for layer in range(shape.n_layers))
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
         self.register_buffer("frequencies", torch.tensor(shape.rope_frequencies(), device="cpu"), persistent=False)
@@ -107,14 +113,22 @@ class Llama(nn.Module):
         """The module whose (V, D) weight turns hidden states into logits."""
         return self.lm_head or self.embed_tokens
 
-    def hidden_states(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
+    def hidden_states(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        caches: list[KVCache] | None = None,
+        routing: Routing | None = None,
+    ) -> Tensor:
         """(B, T) ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
         start = caches[0].length if caches else 0
         rotation = rotation_at(torch.arange(start, start + tokens.size(1), device=tokens.device), self.frequencies)
         x = self.embed_tokens(tokens)
         for index, block in enumerate(self.layers):
-            inputs = (x, rotation, mask, caches[index] if caches else None)
-            x = checkpoint(block, *inputs, use_reentrant=False) if self.recompute and self.training else block(*inputs)
+            run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block
+            x, router_sums = run(x, rotation, mask, caches[index] if caches else None, routing and routing.is_real)
+            if routing and router_sums:
+                routing.layers.append(router_sums)
         return self.norm(x)
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from config import Config
 from data import Rows
 from loss import IGNORE, HeadLoss
 from model import Llama
+from moe import ROUTER_SUMS, Routing
 
 Batch = dict[str, Tensor]
 Sums = dict[str, Tensor]
@@ -26,6 +27,8 @@ class Objective(nn.Module):
         self.model, self.cfg = model, cfg
         self.head_loss = HeadLoss()
         self.weights = {"loss": 1.0}  # the sums that are trained; any others are only logged
+        if model.shape.n_experts:
+            self.weights |= {"balance_loss": cfg.balance_coef, "z_loss": cfg.z_coef}
 
     def make_batch(self, rows: Rows) -> Batch:
         """On the host, in the prefetch thread."""
@@ -39,11 +42,13 @@ class Objective(nn.Module):
     def count(self, batch: Batch) -> Counts:
         """What each of the batch's sums is a sum over, and its real `tokens`. Also on the host."""
         n_targets = int(np.count_nonzero(batch["targets"].numpy() != IGNORE))
-        return {"tokens": n_targets, "loss": n_targets}
+        return dict.fromkeys(("tokens", "loss", *ROUTER_SUMS), n_targets)
 
     def forward(self, batch: Batch) -> Sums:
-        hidden = self.model.hidden_states(batch["inputs"])
-        return {"loss": self.head_loss(hidden, self.model.head.weight, batch["targets"])}
+        routing = Routing(batch["targets"] != IGNORE) if self.training and self.model.shape.n_experts else None
+        hidden = self.model.hidden_states(batch["inputs"], routing=routing)
+        sums = {"loss": self.head_loss(hidden, self.model.head.weight, batch["targets"])}
+        return sums | routing.sums() if routing else sums
 
     def weighted_mean(self, sums: Sums, counts: Counts) -> Tensor:
         """A micro-batch's share of the step's loss, given the counts of the whole step."""

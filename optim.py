@@ -38,6 +38,15 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
+def group_of(name: str, parameter: Tensor, cfg: Config) -> str:
+    """Muon suits the projections inside blocks, not embeddings, heads or routers."""
+    if parameter.ndim == 1:
+        return "norms"
+    if name.startswith("embed_tokens."):
+        return "embedding"
+    return "muon" if cfg.optimizer == "muon" and "_proj" in name else "adamw"
+
+
 class Optimizer(torch.optim.Optimizer):
     """Fused AdamW; with optimizer="muon", Muon takes over the blocks' matrices.
 
@@ -51,10 +60,13 @@ class Optimizer(torch.optim.Optimizer):
         self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         members = defaultdict(list)
         for parameter, name in self.names.items():
-            in_block = cfg.optimizer == "muon" and "layers." in name
-            members["norms" if parameter.ndim == 1 else "muon" if in_block else "adamw"].append(parameter)
+            members[group_of(name, parameter, cfg)].append(parameter)
         settings = {
             "adamw": {"peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
+            "embedding": {
+                "peak_lr": cfg.lr if cfg.embedding_lr is None else cfg.embedding_lr,
+                "weight_decay": cfg.weight_decay,
+            },
             "norms": {"peak_lr": cfg.lr, "weight_decay": 0.0},
             "muon": {"peak_lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay},
         }

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from errors import UserError
+from hf_config import read_shape, to_hf_config
 from model import Llama
 from model_folder import WEIGHT_FILES, find_model
+from moe_weights import from_stored, to_stored
 from runtime import Runtime
-from shape import Shape, read_shape, to_hf_config
+from shape import Shape
 from storage import read_json, write_json
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from weights import fill, materialize, read_tensors, whole, write_tensors
@@ -43,16 +45,16 @@ def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
         files = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
     else:
         raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
-    for file in files:
-        for name, tensor in read_tensors(folder / file):
-            redundant = name.endswith("rotary_emb.inv_freq") or (shape.tie_embeddings and name == "lm_head.weight")
-            if not redundant:
-                yield name.removeprefix("model."), tensor
+    stored = ((name.removeprefix("model."), tensor) for file in files for name, tensor in read_tensors(folder / file))
+    for name, tensor in from_stored(stored, shape):
+        if not name.endswith("rotary_emb.inv_freq") and not (shape.tie_embeddings and name == "lm_head.weight"):
+            yield name, tensor
 
 
 def weights_to_store(model: Llama) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in model.named_parameters():
-        yield name if name.startswith("lm_head.") else f"model.{name}", whole(parameter.detach())
+    gathered = ((name, whole(parameter.detach())) for name, parameter in model.named_parameters())
+    for name, tensor in to_stored(gathered, model.shape):
+        yield name if name.startswith("lm_head.") else f"model.{name}", tensor
 
 
 def save_model(model: Llama, tokenizer: Tokenizer, folder: Path, runtime: Runtime | None = None) -> None:

@@ -15,8 +15,8 @@ from data import Dataset
 from errors import AlreadyReported, UserError, say
 from model_folder import checkpoint_path, checkpoints_in, read_checkpoint_state
 from pretrained import save_model
+from run_shape import shape_for
 from runtime import Runtime
-from shape import shape_for
 from storage import (
     FORMAT_VERSIONS,
     check_version,
@@ -33,10 +33,11 @@ from storage import (
 IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack")
 
 
-def prepare_data(argv: list[str], runtime: Runtime) -> None:
+def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
     """Run prepare.py on the leader. It makes a missing data folder, and checks one that exists."""
 
     def run() -> None:
+        shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
         status = subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), *argv], check=False).returncode
         if status:
             raise (

@@ -11,7 +11,7 @@ from typing import Any
 
 from errors import UserError, say
 
-# The newest version of each stored format. docs/formats.md describes them.
+# The newest version of each stored format. tests/fixtures holds a sample of each.
 FORMAT_VERSIONS = {"tokenizer": 1, "data folder": 1, "model folder": 1, "checkpoint": 1, "run": 1}
 
 

@@ -5,7 +5,14 @@ import os
 from pathlib import Path
 
 from assemble import plan_objective
-from budget import choose_micro_batch, count_parameters, flops_per_token, memory_bytes, optimizer_bytes
+from budget import (
+    choose_micro_batch,
+    count_active_parameters,
+    count_parameters,
+    flops_per_token,
+    memory_bytes,
+    optimizer_bytes,
+)
 from config import Config
 from data import Dataset
 from errors import say
@@ -24,7 +31,15 @@ def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime
 
 
 def describe_model(objective: Objective) -> str:
-    return f"{count_parameters(objective):,} parameters"
+    shape, total = objective.model.shape, count_parameters(objective)
+    if not shape.n_experts:
+        return f"{total:,} parameters"
+    trainable, active = (
+        sum(p.numel() for p in objective.parameters() if p.requires_grad),
+        count_active_parameters(objective),
+    )
+    experts = f"{shape.n_experts} experts, {shape.experts_per_token} a token"
+    return f"{total:,} parameters, {trainable:,} trainable, {active:,} active ({active / total:.1%}); {experts}"
 
 
 def describe_steps(cfg: Config, micro_batch_size: int, world_size: int) -> str:

@@ -28,6 +28,7 @@ from metrics import Monitor
 from objectives import Sums
 from optim import Optimizer
 from pretrained import load_model
+from router_watch import RouterWatch
 from run_folder import RunFolder, prepare_data
 from runtime import Runtime
 from summary import announce, dry_run
@@ -42,6 +43,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
     progress = Progress()
     state = TrainingState(objective.model, data.tokenizer, optimizer, scaler, progress)
     run.resume(state)
+    routers = RouterWatch(objective.model, cfg, progress)
 
     micro_batch_size = choose_micro_batch(objective, runtime.device, runtime.precision, runtime.world_size)
     announce(objective, data, micro_batch_size, runtime)
@@ -75,7 +77,8 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
 
             # Log, evaluate, save, stop.
             due = cadence.after(progress.step)
-            monitor.step_done(totals, counts, lr, grad_norm, log=due.log, check=due.save or due.evaluate)
+            row = monitor.step_done(totals, counts, lr, grad_norm, log=due.log, check=due.save or due.evaluate)
+            routers.see(row)
             if due.evaluate:
                 with monitor.paused():
                     max_tokens = None if progress.step == cfg.max_steps else cfg.eval_tokens
@@ -103,7 +106,7 @@ def main(argv: list[str]) -> int:
         dry_run(cfg)
         return 0
     with Runtime(cfg) as runtime:
-        prepare_data(argv, runtime)
+        prepare_data(cfg, argv, runtime)
         data = Dataset(cfg)
         with RunFolder(cfg, data, runtime) as run:
             return 0 if run.is_finished() else train(cfg, data, run, runtime)

@@ -1,12 +1,14 @@
 """Running a command, and reporting a median with its spread."""
 
+import itertools
 import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -25,6 +27,28 @@ def rows_of(run: Path, key: str) -> list[dict[str, Any]]:
     """The rows of a run's metrics.jsonl that have `key`."""
     path = run / "metrics.jsonl"
     return [row for row in map(json.loads, path.read_text().splitlines() if path.exists() else []) if key in row]
+
+
+class Timing(NamedTuple):
+    tokens_per_s: float
+    peak_memory_mb: float
+
+
+def timed_run(
+    command: list[str], scratch: Path, n_intervals: int, interval: int, env: dict[str, str] | None = None
+) -> Timing:
+    """Run train.py or a peer on scratch/data, and take the median of its intervals after two of warm-up."""
+    with tempfile.TemporaryDirectory(dir=scratch) as run:
+        cadence = [
+            f"--max_steps={(n_intervals + 2) * interval}",
+            f"--log_every={interval}",
+            "--eval_every=0",
+            "--save_every=0",
+        ]
+        python(*command, *cadence, f"--data_dir={scratch / 'data'}", f"--out_dir={run}", env=env)
+        rows = rows_of(Path(run), "seconds")[1:]
+    speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(rows)]
+    return Timing(statistics.median(speeds), rows[-1]["peak_memory_mb"])
 
 
 def spread(values: Sequence[float], style: str = ",.0f") -> str:

@@ -3,10 +3,12 @@
     python -m benchmarks.peer_trainer CONFIG --data_dir=DIR --out_dir=DIR --compile=False
 
 It takes train.py's keys and writes a metrics.jsonl like train.py's, so one reader serves both.
+With n_experts it trains a Mixtral, by the kernel that the variable EXPERTS_IMPLEMENTATION names.
 """
 
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -15,7 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 from benchmarks.peer_common import Blocks, PeerLog, peer_precision, read_tokens
 from config import Config, load_config
@@ -63,7 +74,7 @@ def main(cfg: Config) -> None:
         intermediate_size=cfg.ffn_dim,
         num_hidden_layers=cfg.n_layers,
         num_attention_heads=cfg.n_heads,
-        num_key_value_heads=cfg.n_kv_heads,
+        num_key_value_heads=cfg.n_kv_heads or cfg.n_heads,
         max_position_embeddings=cfg.seq_len,
         tie_word_embeddings=cfg.tie_embeddings,
         rms_norm_eps=cfg.norm_eps,
@@ -71,7 +82,16 @@ def main(cfg: Config) -> None:
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = LlamaForCausalLM(LlamaConfig(**shape))
+    if cfg.n_experts:
+        shape |= dict(
+            intermediate_size=cfg.expert_dim or cfg.ffn_dim,
+            num_local_experts=cfg.n_experts,
+            num_experts_per_tok=cfg.experts_per_token,
+            output_router_logits=True,  # switches its balance loss on
+            router_aux_loss_coef=cfg.balance_coef,
+            experts_implementation=os.environ.get("EXPERTS_IMPLEMENTATION"),
+        )
+    model = MixtralForCausalLM(MixtralConfig(**shape)) if cfg.n_experts else LlamaForCausalLM(LlamaConfig(**shape))
     micro_batch = cfg.micro_batch_size or cfg.batch_size
     on_gpu, precision = torch.cuda.is_available(), peer_precision(cfg)
     arguments = TrainingArguments(

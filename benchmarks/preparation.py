@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="at the first number of copies")
     args = parser.parse_args()
     engines = [engine for engine in ("tiktoken", "gigatoken") if importlib.util.find_spec(engine)]
-    rows = []
+    rows: list[list[object]] = []
     with tempfile.TemporaryDirectory() as scratch:
         corpus, tokenizer, out = (Path(scratch) / name for name in ("corpus", "tokenizer", "out"))
         corpus.mkdir()

@@ -11,9 +11,8 @@ import itertools
 import statistics
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
-from benchmarks.common import print_table, python, rows_of, spread
+from benchmarks.common import Timing, print_table, spread, timed_run
 from config import load_config
 from synthetic import write_synthetic_data
 
@@ -23,23 +22,8 @@ ENTRANTS = {
     REFERENCE: ("accelerate", ["-m", "benchmarks.peer_trainer"], ["--compile=False"]),
     "Trainer, compiled": ("accelerate", ["-m", "benchmarks.peer_trainer"], ["--compile=True"]),
     "litgpt": ("litgpt", ["-m", "benchmarks.peer_litgpt"], []),
-    "nanospark, eager": ("torch", ["train.py"], ["--compile=False"]),
     "nanospark": ("torch", ["train.py"], []),
 }
-
-
-class Timing(NamedTuple):
-    tokens_per_s: float
-    peak_memory_mb: float
-
-
-def time_one(name: str, flags: list[str], scratch: Path) -> Timing:
-    _, command, own_flags = ENTRANTS[name]
-    run = Path(tempfile.mkdtemp(dir=scratch))
-    python(*command, *flags, *own_flags, f"--out_dir={run}")
-    rows = rows_of(run, "seconds")[1:]  # the first two intervals are the warm-up
-    speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(rows)]
-    return Timing(statistics.median(speeds), rows[-1]["peak_memory_mb"])
 
 
 def main() -> None:
@@ -57,19 +41,16 @@ def main() -> None:
     names = [name for name in args.entrants if importlib.util.find_spec(ENTRANTS[name][0])]
     sizes = args.micro_batches or [cfg.micro_batch_size or cfg.batch_size]
     timings: dict[str, dict[int, list[Timing]]] = {name: {size: [] for size in sizes} for name in names}
-    best = {}
+    best: dict[str, int] = {}
     with tempfile.TemporaryDirectory() as folder:
-        scratch, steps = Path(folder), (args.intervals + 2) * args.interval
+        scratch = Path(folder)
         write_synthetic_data(scratch / "data", cfg.vocab_size, 2**23, cfg.seq_len + 1)
-        flags = [
-            args.config,
-            *(flag for flag in flags if not flag.startswith("--vocab_size")),
-            f"--data_dir={scratch / 'data'}",
-        ]
-        flags += [f"--max_steps={steps}", f"--log_every={args.interval}", "--eval_every=0", "--save_every=0"]
+        flags = [args.config, *(flag for flag in flags if not flag.startswith("--vocab_size"))]
         for _, name in itertools.product(range(args.rounds), names):
             for size in [best[name]] if name in best else sizes:
-                timings[name][size].append(time_one(name, [*flags, f"--micro_batch_size={size}"], scratch))
+                _, script, own_flags = ENTRANTS[name]
+                command = [*script, *flags, *own_flags, f"--micro_batch_size={size}"]
+                timings[name][size].append(timed_run(command, scratch, args.intervals, args.interval))
             best.setdefault(name, max((runs[0], size) for size, runs in timings[name].items())[1])
 
     speeds = {name: [timing.tokens_per_s for timing in timings[name][best[name]]] for name in names}

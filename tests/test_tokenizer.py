@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 
 import pytest
 import tiktoken
@@ -76,6 +77,9 @@ def gpt2():
 def test_every_engine_gives_the_same_ids(trained, gpt2, engine):
     for tokenizer in (trained, gpt2):
         assert_engine_agrees(tokenizer, engine, odd_texts(4000))
+        # One character that Unicode added lately sends a batch from gigatoken to tiktoken, so try without any too.
+        older = ["".join(char for char in text if unicodedata.category(char) != "Cn") for text in odd_texts(4000)]
+        assert_engine_agrees(tokenizer, engine, older)
 
 
 def test_tiktoken_survives_a_million_spaces(trained):

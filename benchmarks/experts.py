@@ -1,0 +1,56 @@
+"""The MoE's tokens a second beside the dense model, transformers' Mixtral, and itself with 64 experts.
+
+    python -m benchmarks.experts --batch_size=16
+
+Entrants take turns. Other flags go to all of them.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.common import print_table, spread, timed_run
+from synthetic import write_synthetic_data
+
+OURS = ["train.py", "configs/spark_moe.py"]
+MIXTRAL = ["-m", "benchmarks.peer_trainer", "configs/spark_moe.py"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--intervals", type=int, default=4, help="timed intervals in a round")
+    parser.add_argument("--interval", type=int, default=1, help="steps in an interval; use 10 or more on a GPU")
+    parser.add_argument("--peer_micro_batch", type=int, default=4)
+    args, flags = parser.parse_known_args()
+    peer = [*MIXTRAL, f"--micro_batch_size={args.peer_micro_batch}"]
+    # Each entrant's command, and Mixtral's kernel. Compiled, Mixtral's grouped kernel takes bf16 alone.
+    entrants = {
+        "8 experts": (OURS, ""),
+        "Dense": (["train.py", "configs/spark_v4.py"], ""),
+        "64 experts": ([*OURS, "--n_experts=64"], ""),
+        "Mixtral, grouped_mm": ([*peer, "--compile=False"], "grouped_mm"),
+        "Mixtral, a loop over experts": ([*peer, "--compile=False"], "eager"),
+    }
+    speeds: dict[str, list[float]] = {name: [] for name in entrants}
+    with tempfile.TemporaryDirectory() as folder:
+        write_synthetic_data(Path(folder) / "data", 4096, 2**23, 4097)
+        for _ in range(args.rounds):
+            for name, (command, kernel) in entrants.items():
+                env = os.environ | {"EXPERTS_IMPLEMENTATION": kernel}
+                speeds[name].append(
+                    timed_run([*command, *flags], Path(folder), args.intervals, args.interval, env).tokens_per_s
+                )
+    base = statistics.median(speeds["8 experts"])
+    print_table(
+        ["Entrant", "Tokens a second", "8 experts against it"],
+        ([name, spread(values), f"{base / statistics.median(values):.2f}"] for name, values in speeds.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()
