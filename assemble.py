@@ -51,7 +51,7 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
 
 
 def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
-    fresh = initial_weights(model, cfg.seed, cfg.init_std, cfg.embedding_std, cfg.zero_init_outputs)
+    fresh = initial_weights(model, cfg)
     if not cfg.init_from:
         return fresh
     if load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)).fingerprint != tokenizer.fingerprint:

@@ -15,7 +15,9 @@ _CHAR_TO_BYTE = {char: byte for byte, char in _BYTE_TO_CHAR.items()}
 
 
 def to_token(content: bytes) -> str:
-    """>>> to_token(b" a")
+    """The printable spelling of some bytes.
+
+    >>> to_token(b" a")
     'Ġa'
     """
     return content.decode("latin-1").translate(_BYTE_TO_CHAR)

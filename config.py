@@ -51,8 +51,8 @@ class Config(Settings):
     norm_eps: float = setting(1e-6, "epsilon of RMSNorm", 1e-12)
     vocab_multiple: int = setting(1, "pad the embedding to a multiple of this; 64 suits a GPU", 1)
     init_std: float = setting(0.02, "standard deviation of the initial matrices", 0)
-    embedding_std: float | None = setting(None, "the same for the embedding and the head; None follows init_std", 0)
     zero_init_outputs: bool = setting(False, "start each block's two output projections at zero")
+    alternate_signs: bool = setting(False, "start the last norm at -1, 1, -1, ..., which helps a tied head")
 
     # Mixture of experts
     n_experts: int = setting(0, "routed experts in each feed-forward; 0 is a dense model", 0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from config import Config
 from errors import UserError
-from hub import could_be_hub_id, hub_error, quiet_hub_retries
+from hub import check_reachable, could_be_hub_id, hub_error, quiet_hub_retries
 from records import KINDS, Document, field_of, kind_of, make_document, read_documents
 from shuffle import hash64
 
@@ -88,6 +88,8 @@ def stream_from_hub(source: str, field: str) -> Iterator[Document]:
     parts = HUB_SOURCE.fullmatch(source)
     if not parts:
         raise UserError(f"{source} does not read as owner/name[:subset[:split]][@revision].")
+    if not Path(parts["name"]).is_dir():
+        check_reachable(parts["name"])
     import datasets
 
     quiet_hub_retries()

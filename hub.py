@@ -32,6 +32,16 @@ def local_or_hub_folder(name: str, what: str, patterns: list[str]) -> Path:
         raise hub_error(name, error) from None
 
 
+def check_reachable(data_set: str) -> None:
+    """One request that is not retried. The datasets library would keep trying for half a minute."""
+    from huggingface_hub import dataset_info
+
+    try:
+        dataset_info(data_set, timeout=20)
+    except Exception as error:
+        raise hub_error(data_set, error) from None
+
+
 def quiet_hub_retries() -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 

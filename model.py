@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from attention import attention
+from config import Config
 from moe import MoE, RouterSums, Routing
 from shape import Shape
 
@@ -136,16 +137,15 @@ class Llama(nn.Module):
         return F.linear(self.hidden_states(tokens, mask, caches), self.head.weight)
 
 
-def initial_weights(
-    model: nn.Module, seed: int, std: float, embedding_std: float | None = None, zero_outputs: bool = False
-) -> Iterator[tuple[str, Tensor]]:
+def initial_weights(model: nn.Module, cfg: Config) -> Iterator[tuple[str, Tensor]]:
     """Each parameter's first value, drawn on the CPU so that it is the same on any devices."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(cfg.seed)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if name == "norm.weight" and cfg.alternate_signs:  # or a tied head starts by predicting its own input
+            yield name, torch.tensor([-1.0, 1.0]).repeat(cfg.dim // 2)
+        elif parameter.ndim == 1:
             yield name, torch.ones(parameter.shape)
-        elif zero_outputs and ("o_proj" in name or "down_proj" in name):
+        elif cfg.zero_init_outputs and ("o_proj" in name or "down_proj" in name):
             yield name, torch.zeros(parameter.shape)  # the block starts as the identity
         else:
-            scale = std if embedding_std is None or "layers." in name else embedding_std
-            yield name, torch.empty(parameter.shape).normal_(std=scale, generator=generator)
+            yield name, torch.empty(parameter.shape).normal_(std=cfg.init_std, generator=generator)

@@ -1,6 +1,6 @@
 """A race to a loss. The reference recipe runs in the Trainer, and its final validation loss is the line.
 
-    python -m benchmarks.race --data_dir=data/books --out_dir=out/race --batch_size=8 --micro_batch_size=2
+    python -m benchmarks.race --data_dir=data/books --out_dir=out/race --batch_size=8 --reference_micro_batch=2
 
 An entrant's time is that of a whole run which ends at or below the line, over the whole validation split.
 Evaluation is left out of every time. Finished runs in out_dir are kept, so the race can be run in parts.
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from benchmarks.common import print_table, python, rows_of
 
 # The best AdamW that a search found, with the same schedule and initialisation open to it as to Muon.
-TUNED_ADAMW = ["--optimizer=adamw"]
+TUNED_ADAMW = ["--optimizer=adamw", "--lr=0.001", "--betas=(0.8,0.99)", "--warmup_fraction=0.1"]
 LOG_EVERY = 5
 
 
@@ -63,14 +63,16 @@ def main() -> None:
     parser.add_argument("--out_dir", type=Path, required=True)
     parser.add_argument("--reference_steps", type=int, default=1000)
     parser.add_argument(
-        "--adamw_steps", type=int, nargs="+", default=[400, 500, 700], help="tried until one reaches the line"
+        "--adamw_steps", type=int, nargs="+", default=[330, 400, 500], help="tried until one reaches the line"
     )
     parser.add_argument("--fast_steps", type=int, nargs="+", default=[200, 250, 330], help="likewise")
+    parser.add_argument("--reference_micro_batch", type=int, help="the size at which the Trainer is fastest")
     args, flags = parser.parse_known_args()
     flags = [f"--data_dir={args.data_dir.resolve()}", "--eval_tokens=32768", *flags]
     out_dir = args.out_dir.resolve()
 
     recipe = ["configs/spark_v4.py", *flags, f"--warmup_steps={round(args.reference_steps / 15)}", "--compile=False"]
+    recipe += [f"--micro_batch_size={args.reference_micro_batch}"]
     reference = run(["-m", "benchmarks.peer_trainer", *recipe], out_dir / "reference", args.reference_steps, 10)
     results = {"Reference (Trainer, eager)": reference}
     for name, folder, own_flags, lengths in (

@@ -17,12 +17,14 @@ n_layers = 6
 n_heads = 8
 seq_len = 512
 zero_init_outputs = True
+alternate_signs = True
 
 optimizer = "muon"
-muon_lr = 0.02
-muon_momentum = 0.9
+muon_lr = 0.03
+muon_momentum = 0.8
 muon_bf16 = True
 lr = 0.01
+embedding_lr = 0.025
 betas = (0.8, 0.95)
 weight_decay = 0.0
 

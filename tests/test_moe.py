@@ -158,9 +158,7 @@ def test_a_collapsed_router_gets_a_warning(tmp_path, data_dir, capsys):
     train_tiny(data_dir, tmp_path / "healthy", **MOE)
     said = capsys.readouterr().err
     assert "collapsing" not in said and "trainable" in said and "4 experts" in said
-    train_tiny(
-        data_dir, tmp_path / "tied", init_std=0, embedding_std=0.02, lr=0, **MOE
-    )  # equal logits: always the same two
+    train_tiny(data_dir, tmp_path / "tied", init_std=0, lr=0, **MOE)  # equal logits: always the same two
     assert capsys.readouterr().err.count("is collapsing") == 2
 
 

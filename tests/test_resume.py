@@ -38,7 +38,7 @@ def saved_steps(out_dir):
 
 @pytest.mark.parametrize("changes", [{}, {"optimizer": "muon"}, {"precision": "fp16", "lr": 0.02}, {"pack": False}])
 def test_ten_and_ten_steps_equal_twenty_across_an_epoch(tmp_path, data_dir, changes, capsys):
-    settings = {"max_steps": 20, "batch_size": 16, "eval_every": 4, **changes}
+    settings = {"max_steps": 20, "batch_size": 24, "eval_every": 4, **changes}
     whole = train_tiny(data_dir, tmp_path / "whole", **settings)
     assert float(capsys.readouterr().err.split(" epochs")[0].split()[-1]) > 1
     parts = train_tiny(data_dir, tmp_path / "parts", stop_at_step=10, **settings)
