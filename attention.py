@@ -19,6 +19,9 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
         return BlockwiseAttention.apply(queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
     if mask is None and 1 < n_queries < n_keys:
         mask = torch.ones(n_queries, n_keys, dtype=torch.bool, device=queries.device).tril(n_keys - n_queries)
+    if group > 1 and queries.is_cuda and (mask is not None or queries.dtype != torch.bfloat16):
+        # Of CUDA's fused kernels only flash attention takes groups, and it takes no mask, no fp32 and no T4.
+        keys, values, group = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1), 1
     causal = bool(mask is None and n_queries > 1)
     return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=bool(group > 1))
 

@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Callable
 
+from tqdm import tqdm
+
 STARTED = time.monotonic()  # near enough when the command began: every script imports this file first
 
 
@@ -20,8 +22,7 @@ class AlreadyReported(UserError):
 def say(message: str) -> None:
     """Progress and warnings go to stderr, from the first rank only."""
     if os.environ.get("RANK", "0") == "0":
-        # The escape clears a progress bar that may be drawn on this line.
-        print(("\r\x1b[K" if sys.stderr.isatty() else "") + message, file=sys.stderr, flush=True)
+        tqdm.write(message, file=sys.stderr)  # above the progress bar, if there is one
 
 
 def first_line(error: BaseException) -> str:

@@ -58,6 +58,12 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return "bf16" if has_native_bf16(device) else "fp16"
 
 
+def product_dtype(x: torch.Tensor) -> torch.dtype:
+    """What autocast would multiply `x` in, for code that has to cast by itself."""
+    autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+
+
 def inference_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type != "cpu" and has_native_bf16(device) else torch.float32
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hardware import product_dtype
+
 IGNORE = -100  # a target that is not scored
 # Logits a chunk: a CPU wants them in its cache, a GPU wants few and large launches.
 CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**27}
@@ -59,11 +61,12 @@ class ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         size = chunk_tokens(len(weight), hidden.device.type)
         total, hidden_grads, weight_grad = hidden.new_zeros((), dtype=torch.float32), [], None
-        for states, chunk_targets in zip(hidden.detach().split(size), targets.split(size), strict=True):
-            loss, logit_grad = chunk_loss(states @ weight.detach().T, chunk_targets, for_hidden or for_weight)
+        inputs, head = (tensor.detach().to(product_dtype(hidden)) for tensor in (hidden, weight))  # cast once
+        for states, chunk_targets in zip(inputs.split(size), targets.split(size), strict=True):
+            loss, logit_grad = chunk_loss(states @ head.T, chunk_targets, for_hidden or for_weight)
             total = total + loss
             if for_hidden:
-                hidden_grads.append((logit_grad @ weight.detach()).to(hidden.dtype))
+                hidden_grads.append((logit_grad @ head).to(hidden.dtype))
             if for_weight:
                 part = logit_grad.T @ states
                 weight_grad = part.to(weight.dtype) if weight_grad is None else weight_grad.add_(part)

@@ -103,7 +103,7 @@ class Monitor:
             raise diverged("the validation loss", step)
         self.progress.record_val_loss(row["val_loss"])
         self.write({"step": step, **row})
-        say(("" if sys.stderr.isatty() else "\n") + f"step {step}: validation {describe(row, 'val_')}")
+        say(f"step {step}: validation {describe(row, 'val_')}")
         for source, scores in row.get("val_sources", {}).items():
             say(f"  {source}: {describe(scores, '')}")
 

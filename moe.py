@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grouped import grouped_matmul
+from hardware import product_dtype
 from shape import Shape
 
 RouterSums = dict[str, Tensor]  # each summed over real tokens
@@ -66,9 +67,8 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, is_real: Tensor | None) -> tuple[Tensor, RouterSums | None]:
         """(B, T, D) to the same. Without `is_real`, as in evaluation, nothing is dropped or measured."""
-        device = "cpu" if x.is_meta else x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        with torch.autocast(device, enabled=False):  # in 16 bits, near-ties between experts would flip
+        # The router stays in fp32: in 16 bits, near-ties between experts would flip.
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             logits = F.linear(x.float(), self.router.weight.float())  # (B, T, E)
         probabilities = logits.softmax(dim=-1)
         weights, chosen = probabilities.topk(self.k, dim=-1)  # (B, T, k)
@@ -81,7 +81,9 @@ class MoE(nn.Module):
             capacity = -(-self.capacity_percent * chosen.numel() // (100 * self.n_experts))
             chosen = chosen.masked_fill(~is_real[..., None], self.n_experts)  # padding takes no slot
         slot_of_choice, choice_in_slot, ends = assign_slots(chosen.flatten(), self.n_experts, capacity)
-        inputs = Take.apply(x.flatten(0, 1).to(dtype), choice_in_slot // self.k, slot_of_choice.view(-1, self.k))
+        inputs = Take.apply(
+            x.flatten(0, 1).to(product_dtype(x)), choice_in_slot // self.k, slot_of_choice.view(-1, self.k)
+        )
         outputs = Take.apply(self.experts(inputs, ends), slot_of_choice, choice_in_slot[:, None])
         mixed = (outputs.view(*chosen.shape, -1) * weights[..., None]).sum(dim=2).to(x.dtype)
         if self.shared_expert is not None:

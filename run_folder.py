@@ -140,8 +140,10 @@ class RunFolder:
         return found
 
     def save(self, state: TrainingState) -> None:
-        save_checkpoint(state, checkpoint_path(self.path, state.progress.step), self.identity, self.runtime)
+        started, path = time.perf_counter(), checkpoint_path(self.path, state.progress.step)
+        save_checkpoint(state, path, self.identity, self.runtime)
         self.runtime.on_leader(lambda: remove_old_checkpoints(self.path, self.cfg.keep_checkpoints))
+        say(f"saved {path} in {time.perf_counter() - started:.2f} s")
 
     def write_final(self, state: TrainingState) -> None:
         draft = draft_of(self.final)

@@ -171,6 +171,7 @@ def tokenizer_for_folder(
         asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
         if differing := differences(existing.recipe, asked):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
+        say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing
     tokenizer = named or train_tokenizer(cfg, texts or sample_texts(SplitCorpus(cfg))[0])
     tokenizer.save(folder)

@@ -38,18 +38,24 @@ def check_training(scratch: Path) -> bool:
         "fp16 with the scaler, resumed": [[*fp16, "--stop_at_step=5"], fp16],
         "FSDP over NCCL" if ON_GPU else "FSDP over gloo": [[*ranks, *base, "--precision=fp32", "--fsdp=True"]],
     }
-    if not ON_GPU or has_native_bf16(choose_device("cuda")):
+    if has_native_bf16(choose_device("auto")):
         checks["bf16"] = [[*base, "--precision=bf16"]]
     if ON_GPU:
         checks["compiled, with CUDA graphs"] = [[*base, "--compile=True", "--cuda_graphs=True"]]
     if torch.cuda.device_count() > 1:
         checks["DDP over NCCL, with accumulation"] = [[*ranks, *base, "--micro_batch_size=1"]]
-    expected = final_loss("fp32", [*base, "--precision=fp32"])
-    losses = {name: final_loss(f"check{number}", *commands) for number, (name, commands) in enumerate(checks.items())}
-    passed = {name: abs(loss - expected) < 0.05 for name, loss in losses.items()}
+    plain = final_loss("fp32", [*base, "--precision=fp32"])
+    pairs = {name: (final_loss(f"check{n}", *commands), plain) for n, (name, commands) in enumerate(checks.items())}
+    if ON_GPU:
+        moe = [*base, "--n_experts=4"]
+        pairs["experts, compiled"] = (
+            final_loss("moe", [*moe, "--compile=True"]),
+            final_loss("moe_fp32", [*moe, "--precision=fp32"]),
+        )
+    passed = {name: abs(loss - expected) < 0.05 for name, (loss, expected) in pairs.items()}
     print_table(
-        ["Test", f"Final loss (fp32: {expected:.3f})", "Passed"],
-        ([name, f"{losses[name]:.3f}", passed[name]] for name in checks),
+        ["Test", "Final loss", "In plain fp32", "Passed"],
+        ([name, *(f"{loss:.3f}" for loss in pairs[name]), passed[name]] for name in pairs),
     )
     return all(passed.values())
 

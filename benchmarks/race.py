@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument(
         "--adamw_steps", type=int, nargs="+", default=[330, 400, 500], help="tried until one reaches the line"
     )
-    parser.add_argument("--fast_steps", type=int, nargs="+", default=[200, 250, 330], help="likewise")
+    parser.add_argument("--fast_steps", type=int, nargs="+", default=[200, 210, 250], help="likewise")
     parser.add_argument("--reference_micro_batch", type=int, help="the size at which the Trainer is fastest")
     args, flags = parser.parse_known_args()
     flags = [f"--data_dir={args.data_dir.resolve()}", "--eval_tokens=32768", *flags]
