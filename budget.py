@@ -88,8 +88,8 @@ def choose_micro_batch(objective: Objective, device: torch.device, precision: st
     largest = per_rank
     if device.type == "cpu":
         shape = objective.model.shape
-        # Each expert needs a few hundred rows of its own to multiply efficiently.
-        tokens = max(CPU_PASS_ELEMENTS // shape.dim, 256 * shape.n_experts // max(1, shape.experts_per_token))
+        # Each expert needs a hundred or so rows of its own to multiply efficiently.
+        tokens = max(CPU_PASS_ELEMENTS // shape.dim, 128 * shape.n_experts // max(1, shape.experts_per_token))
         largest = min(largest, max(1, tokens // cfg.seq_len))
     while largest > 1 and sum(memory_bytes(objective, largest, device, precision, world_size).values()) > room:
         largest = min(largest - 1, largest * 9 // 10)

@@ -116,5 +116,5 @@ def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and the next step then faults every page in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it accepts

@@ -2,12 +2,14 @@
 
     python -m benchmarks.experts --batch_size=16
 
-Entrants take turns. Other flags go to all of them.
+Entrants take turns; after the first round, Mixtral runs only at its best setting.
+Other flags go to all of them.
 """
 
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,12 +30,13 @@ def main() -> None:
     parser.add_argument("--peer_micro_batch", type=int, default=4)
     args, flags = parser.parse_known_args()
     peer = [*MIXTRAL, f"--micro_batch_size={args.peer_micro_batch}"]
-    # Each entrant's command, and Mixtral's kernel. Compiled, Mixtral's grouped kernel takes bf16 alone.
+    # Each entrant's command, and Mixtral's kernel.
     entrants = {
         "8 experts": (OURS, ""),
         "Dense": (["train.py", "configs/spark_v4.py"], ""),
         "64 experts": ([*OURS, "--n_experts=64"], ""),
         "Mixtral, grouped_mm": ([*peer, "--compile=False"], "grouped_mm"),
+        "Mixtral, grouped_mm, compiled": ([*peer, "--compile=True"], "grouped_mm"),
         "Mixtral, a loop over experts": ([*peer, "--compile=False"], "eager"),
     }
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
@@ -42,13 +45,24 @@ def main() -> None:
         for _ in range(args.rounds):
             for name, (command, kernel) in entrants.items():
                 env = os.environ | {"EXPERTS_IMPLEMENTATION": kernel}
-                speeds[name].append(
-                    timed_run([*command, *flags], Path(folder), args.intervals, args.interval, env).tokens_per_s
-                )
+                try:
+                    timing = timed_run([*command, *flags], Path(folder), args.intervals, args.interval, env)
+                except SystemExit as failure:
+                    if not kernel:
+                        raise
+                    print(f"{name} does not run here: {str(failure).strip().splitlines()[-1]}", file=sys.stderr)
+                else:
+                    speeds[name].append(timing.tokens_per_s)
+            best = max((name for name in entrants if entrants[name][1]), key=speeds.__getitem__)
+            entrants = {name: entrant for name, entrant in entrants.items() if name == best or not entrant[1]}
     base = statistics.median(speeds["8 experts"])
     print_table(
         ["Entrant", "Tokens a second", "8 experts against it"],
-        ([name, spread(values), f"{base / statistics.median(values):.2f}"] for name, values in speeds.items()),
+        (
+            [name, spread(values), f"{base / statistics.median(values):.2f}"]
+            for name, values in speeds.items()
+            if values
+        ),
     )
 
 
