@@ -22,7 +22,9 @@ BATCHES, BATCH_SIZE = 2000, 256
 
 def grow(folder: Path, n_bytes: int) -> None:
     """Repeat train.bin until it has `n_bytes`, really written, since holes would cost nothing to read."""
-    block = (folder / "train.bin").read_bytes()
+    block = np.fromfile(
+        folder / "train.bin", np.uint16, count=2**20
+    ).tobytes()  # small: a child inherits our peak memory
     with (folder / "train.bin").open("ab") as file:
         while file.tell() < n_bytes:
             file.write(block)
