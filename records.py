@@ -111,7 +111,7 @@ def make_document(value: Any, where: str) -> Document:
 
 def check_column(field: str, columns: Iterable[str], where: str) -> None:
     if field not in columns:
-        found = ", ".join(repr(column[:40]) for column in itertools.islice(columns, 20))
+        found = ", ".join(repr(column[:40]) for column in itertools.islice(columns, 20)) or "none"
         raise UserError(f"{where} has no column {field!r}; it has {found}. Name one with --text_field.")
 
 
