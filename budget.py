@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 
 import torch
 
@@ -10,7 +11,7 @@ from config import Config
 from hardware import total_memory
 from loss import chunk_tokens
 from objectives import Objective
-from optim import group_of
+from optim import MUON_STACK_ELEMENTS, group_of
 
 CPU_PASS_ELEMENTS = 2**19  # tokens x width: larger passes fall out of a CPU's cache and run slower
 USABLE_MEMORY = 0.8  # the rest is left for fragmentation and for the estimate's error
@@ -44,6 +45,15 @@ def optimizer_bytes(objective: Objective) -> int:
     return sum(p.numel() * (4 if group_of(name, p, objective.cfg) == "muon" else 8) for name, p in parameters)
 
 
+def muon_scratch_bytes(objective: Objective) -> int:
+    """Muon holds about three fp32 copies of the stack of same-shape matrices that it is orthogonalising."""
+    stacks: Counter[torch.Size] = Counter()
+    for name, parameter in objective.named_parameters():
+        if group_of(name, parameter, objective.cfg) == "muon":
+            stacks[parameter.shape] += parameter.numel()
+    return 3 * 4 * min(max(stacks.values(), default=0), MUON_STACK_ELEMENTS)
+
+
 def memory_bytes(
     objective: Objective, micro_batch_size: int, device: torch.device, precision: str, world_size: int
 ) -> dict[str, float]:
@@ -71,7 +81,7 @@ def memory_bytes(
     return {
         "weights": 4 * n_parameters / shards + casts + (4 * (2 * head + 2 * block) if cfg.fsdp else 0),
         "gradients": 4 * n_parameters / shards + 2 * 4 * head,
-        "optimizer": optimizer_bytes(objective) / shards,
+        "optimizer": optimizer_bytes(objective) / shards + muon_scratch_bytes(objective),
         "activations": tokens * blocks + logits,
         "process": PROCESS_BYTES["compiled" if cfg.compile else "eager"] if device.type == "cpu" else 0,
     }
