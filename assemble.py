@@ -1,5 +1,6 @@
 """Put a model on its devices for training: built, sharded or replicated, and compiled."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from config import Config
 from errors import UserError, first_line, say
+from hardware import DTYPES
 from hf_config import read_shape
+from lora import add_adapters, initial_adapters, store_frozen_as
 from loss import ChunkLoss
 from model import Block, Llama, initial_weights
 from model_folder import WEIGHT_FILES, find_model
@@ -31,6 +34,8 @@ def plan_objective(cfg: Config, n_tokens: int) -> Objective:
     """The model inside its objective, on the meta device: every shape, and no memory."""
     with torch.device("meta"):
         model = Llama(shape_for(cfg, n_tokens))
+        if cfg.lora_rank:
+            add_adapters(model, model.shape, cfg)
     model.recompute = cfg.activation_checkpointing
     return Objective(model, cfg)
 
@@ -45,6 +50,7 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
         mesh = init_device_mesh(runtime.device.type, (runtime.world_size,))
         for module in [*modules_of(objective, Block), objective]:
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    store_frozen_as(objective, DTYPES[runtime.precision])
     materialize(objective, runtime.device)
     fill(dict(objective.model.named_parameters()), first_weights(objective.model, cfg, tokenizer))
     return objective
@@ -61,6 +67,8 @@ def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[t
     folder = find_model(cfg.init_from, WEIGHT_FILES)
     base = read_shape(folder)
     stored = stored_weights(folder, base)
+    if cfg.lora_rank:
+        return itertools.chain(stored, initial_adapters(model, cfg.seed))
     return upcycled(stored, fresh, model.shape) if model.shape.n_experts > base.n_experts else stored
 
 

@@ -9,6 +9,7 @@ import torch
 from attention import BLOCKWISE_LENGTHS, QUERY_BLOCK
 from config import Config
 from hardware import total_memory
+from lora import trainable
 from loss import chunk_tokens
 from objectives import Objective
 from optim import MUON_STACK_ELEMENTS, group_of
@@ -20,6 +21,10 @@ PROCESS_BYTES = {"eager": 400e6, "compiled": 550e6}  # Python, torch and its com
 
 def count_parameters(objective: Objective) -> int:
     return sum(parameter.numel() for parameter in objective.parameters())
+
+
+def count_trainable(objective: Objective) -> int:
+    return sum(parameter.numel() for parameter in trainable(objective).values())
 
 
 def count_active_parameters(objective: Objective) -> int:
@@ -37,18 +42,20 @@ def flops_per_token(objective: Objective) -> float:
     shape = objective.model.shape
     looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
     attention = shape.n_layers * objective.cfg.seq_len * shape.n_heads * shape.head_dim
-    return 6 * (count_active_parameters(objective) - looked_up + attention)
+    frozen = count_parameters(objective) - count_trainable(objective)
+    no_gradient = frozen - looked_up if frozen else 0  # which saves one product of the three
+    return 6 * (count_active_parameters(objective) - looked_up + attention) - 2 * no_gradient
 
 
 def optimizer_bytes(objective: Objective) -> int:
-    parameters = objective.named_parameters()
+    parameters = trainable(objective).items()
     return sum(p.numel() * (4 if group_of(name, p, objective.cfg) == "muon" else 8) for name, p in parameters)
 
 
 def muon_scratch_bytes(objective: Objective) -> int:
     """Muon holds about three fp32 copies of the stack of same-shape matrices that it is orthogonalising."""
     stacks: Counter[torch.Size] = Counter()
-    for name, parameter in objective.named_parameters():
+    for name, parameter in trainable(objective).items():
         if group_of(name, parameter, objective.cfg) == "muon":
             stacks[parameter.shape] += parameter.numel()
     return 3 * 4 * min(max(stacks.values(), default=0), MUON_STACK_ELEMENTS)
@@ -59,7 +66,8 @@ def memory_bytes(
 ) -> dict[str, float]:
     """One rank's peak, by what takes it."""
     cfg, shape = objective.cfg, objective.model.shape
-    n_parameters, tokens = count_parameters(objective), micro_batch_size * cfg.seq_len
+    n_trainable, tokens = count_trainable(objective), micro_batch_size * cfg.seq_len
+    n_frozen = count_parameters(objective) - n_trainable
     width = 4 if precision == "fp32" else 2
     head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[-1].parameters())
     shards = world_size if cfg.fsdp else 1
@@ -78,9 +86,15 @@ def memory_bytes(
         min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if cfg.compile else 16)
     )
     casts = 0 if precision == "fp32" else 2 * (head + block * (1 if cfg.activation_checkpointing else shape.n_layers))
+    if cfg.lora_rank:  # only the adapters are cast, and only they and the new rows have a gradient
+        head = sum(parameter.numel() for parameter in trainable(objective.model.head).values())
+        casts = 0 if precision == "fp32" else 2 * n_trainable
     return {
-        "weights": 4 * n_parameters / shards + casts + (4 * (2 * head + 2 * block) if cfg.fsdp else 0),
-        "gradients": 4 * n_parameters / shards + 2 * 4 * head,
+        "weights": 4 * n_trainable / shards
+        + width * n_frozen
+        + casts
+        + (4 * (2 * head + 2 * block) if cfg.fsdp else 0),
+        "gradients": 4 * n_trainable / shards + 2 * 4 * head,
         "optimizer": optimizer_bytes(objective) / shards + muon_scratch_bytes(objective),
         "activations": tokens * blocks + logits,
         "process": PROCESS_BYTES["compiled" if cfg.compile else "eager"] if device.type == "cpu" else 0,

@@ -1,7 +1,8 @@
 """A run's state: saved atomically, resumed exactly.
 
 A checkpoint is an ordinary model folder, plus the optimizer's tensors and a state.json. It needs no
-position in the data and no random state, because both are functions of the step.
+position in the data and no random state, because both are functions of the step. Under LoRA it
+holds the tensors that train, and says where the rest are.
 """
 
 import math
@@ -15,8 +16,10 @@ from typing import Any
 import torch
 
 from errors import UserError, first_line
+from lora import trainable
+from lora_folders import describe_merge
 from model import Llama
-from model_folder import checkpoints_in, checksum
+from model_folder import TRAINED, checkpoints_in, checksum
 from optim import Optimizer
 from pretrained import save_model, stored_weights
 from runtime import Runtime
@@ -75,7 +78,7 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
 
     try:
         runtime.on_leader(lambda: start_draft(path))
-        save_model(state.model, state.tokenizer, draft, runtime)
+        save_weights(state, draft, runtime)
         if runtime.fsdp:
             sharded("save", state.optimizer.state_tensors(), draft / "optimizer")
         else:
@@ -89,9 +92,19 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
         ) from None
 
 
+def save_weights(state: TrainingState, folder: Path, runtime: Runtime) -> None:
+    cfg = state.optimizer.cfg
+    if cfg.lora_rank:
+        runtime.on_leader(lambda: describe_merge(state.model, state.tokenizer, cfg, folder))
+        runtime.on_leader(lambda: write_tensors(folder / TRAINED, trainable(state.model)))
+    else:
+        save_model(state.model, state.tokenizer, folder, runtime)
+
+
 def load_checkpoint(state: TrainingState, path: Path, record: dict[str, Any]) -> None:
     """Works on any number of ranks, with or without FSDP, however it was saved."""
-    fill(dict(state.model.named_parameters()), stored_weights(path, state.model.shape))
+    weights = read_tensors(path / TRAINED) if (path / TRAINED).exists() else stored_weights(path, state.model.shape)
+    fill(trainable(state.model), weights)
     if (path / "optimizer").is_dir():
         sharded("load", state.optimizer.state_tensors(), path / "optimizer")
     else:

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-SCRIPTS = ("tokenizer", "prepare", "train", "sample", "bench")
+SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench")
 
 
 def main() -> None:

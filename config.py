@@ -8,6 +8,8 @@ from settings import Settings, parse_with_file, setting
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
 
+LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
+
 
 @dataclass
 class Config(Settings):
@@ -69,10 +71,18 @@ class Config(Settings):
     adaptive_capacity: bool = setting(False, "adjust capacity_factor to the drop rate at each log line")
     max_drop_rate: float = setting(0.01, "the drop rate above which an adaptive capacity grows", 0, 1)
 
+    # LoRA
+    lora_rank: int = setting(0, "freeze init_from and train adapters of this rank; 0 trains every weight", 0)
+    lora_alpha: float | None = setting(None, "an update is scaled by lora_alpha / lora_rank; None scales it by 2", 1e-9)
+    lora_dropout: float = setting(0.0, "dropout on the adapters' inputs", 0, 0.99)
+    lora_targets: tuple[str, ...] = setting(LORA_TARGETS, "the matrices that get an adapter")
+
     # Optimizer
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
-    embedding_lr: float | None = setting(None, "the same for the embedding; None follows lr", 0)
+    embedding_lr: float | None = setting(
+        None, "the same for the embedding, and under LoRA the head; None follows lr", 0
+    )
     betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's betas")
     weight_decay: float = setting(0.1, "AdamW's weight decay; norms have none", 0)
     muon_lr: float = setting(0.02, "Muon's peak learning rate", 0)
@@ -102,6 +112,7 @@ class Config(Settings):
     timeout_minutes: float = setting(10.0, "how long a rank waits for the others before it gives up", 0.01)
     dry_run: bool = setting(False, "print the size and cost of the run, and stop")
     corpus_tokens: int | None = setting(None, "the corpus's rough size, for a dry run before it is prepared", 1)
+    new_tokens: int = setting(0, "of vocab_size, the tokens that extend.py adds, for a dry run before it has", 0)
     peak_tflops: float | None = setting(None, "a rank's peak, for MFU on a device that hardware.py doesn't list", 0)
 
     # Cadence
@@ -131,6 +142,20 @@ class Config(Settings):
             raise UserError(f"betas must be at least 0 and below 1, not {self.betas}.")
         if not self.data_dirs or min(self.data_dirs.values()) <= 0:
             raise UserError(f"data_dir needs at least one folder, and weights above 0, not {self.data_dir}.")
+        if self.lora_rank:
+            self.check_lora()
+
+    def check_lora(self) -> None:
+        if not self.init_from and not self.dry_run:
+            raise UserError("lora_rank adapts a pretrained model. Name one with --init_from.")
+        if self.fsdp:
+            raise UserError("LoRA does not work with fsdp. Leave it out: several ranks then use DDP.")
+        if not self.lora_targets or not set(self.lora_targets) <= set(LORA_TARGETS):
+            raise UserError(f"lora_targets must be some of {', '.join(LORA_TARGETS)}, not {list(self.lora_targets)}.")
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
 
     @property
     def data_dirs(self) -> dict[str, float]:

@@ -14,6 +14,7 @@ from errors import UserError
 from hub import check_reachable, could_be_hub_id, hub_error, quiet_hub_retries
 from records import KINDS, Document, field_of, kind_of, make_document, read_documents
 from shuffle import hash64
+from storage import quick_digest
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
 HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
@@ -71,17 +72,6 @@ def find_files(source: str, leave_out: Sequence[Path]) -> list[Path]:
     if not found:
         raise UserError(f"corpus and val_corpus name the same files, {source}. Leave out val_corpus to split them.")
     return sorted(found, key=lambda file: file.parts)
-
-
-def quick_digest(path: Path) -> bytes:
-    """Hashes all of a file up to 256 MiB, and of a larger one its size and 256 evenly spaced MiB."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(2**20, size // 256)):
-            file.seek(start)
-            digest.update(file.read(2**20))
-    return digest.digest()
 
 
 def stream_from_hub(source: str, field: str) -> Iterator[Document]:

@@ -51,7 +51,8 @@ def to_hf_config(shape: Shape) -> dict[str, Any]:
         # transformers 4 reads rope_theta and rope_scaling, and version 5 reads rope_parameters.
         **({"rope_scaling": scaling} if scaling else {}),
         "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta, **scaling},
-        "nanospark": {"format_version": FORMAT_VERSIONS["model folder"]},
+        "nanospark": {"format_version": FORMAT_VERSIONS["model folder"]}
+        | ({"first_new_token": shape.first_new_token} if shape.first_new_token else {}),
     }
 
 
@@ -88,6 +89,7 @@ def read_shape(folder: Path) -> Shape:
         }
         fields["rope_theta"] = rope.get("rope_theta", fields.get("rope_theta", 10_000.0))
         scaling = {key: rope[key] for key in LLAMA3_ROPE_KEYS} if rope_type == "llama3" else None
+        fields["first_new_token"] = config.get("nanospark", {}).get("first_new_token")
         return Shape(**(defaults | fields), rope_scaling=scaling)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}/config.json does not give a whole shape: {error}") from None

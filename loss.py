@@ -4,6 +4,7 @@ The gradient of a chunk's logits is softmax minus one-hot, which is known as soo
 Taking it there and then lets the chunk be freed, and costs no second pass over the vocabulary.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,10 +43,17 @@ class HeadLoss(nn.Module):
         super().__init__()
         self.chunk_loss = ChunkLoss()
 
-    def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss of (..., D) hidden states under a (V, D) head."""
+    def forward(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, corrections: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> Tensor:
+        """The summed loss of (..., D) hidden states under a (V, D) head.
+
+        Each correction is (..., n) inputs and a (rows, n) matrix, whose product adds to the last `rows` logits.
+        """
         wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
-        return ChunkedLoss.apply(hidden.flatten(0, -2), weight, targets.flatten(), self.chunk_loss, *wanted)
+        more = [tensor for inputs, matrix in corrections for tensor in (inputs.flatten(0, -2), matrix)]
+        more = more if torch.is_grad_enabled() else [tensor.detach() for tensor in more]
+        return ChunkedLoss.apply(hidden.flatten(0, -2), weight, targets.flatten(), self.chunk_loss, *wanted, *more)
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -58,21 +66,32 @@ class ChunkedLoss(torch.autograd.Function):
         chunk_loss: ChunkLoss,
         for_hidden: bool,
         for_weight: bool,
+        *corrections: Tensor,
     ) -> Tensor:
-        size = chunk_tokens(len(weight), hidden.device.type)
-        total, hidden_grads, weight_grad = hidden.new_zeros((), dtype=torch.float32), [], None
-        inputs, head = (tensor.detach().to(product_dtype(hidden)) for tensor in (hidden, weight))  # cast once
-        for states, chunk_targets in zip(inputs.split(size), targets.split(size), strict=True):
-            loss, logit_grad = chunk_loss(states @ head.T, chunk_targets, for_hidden or for_weight)
+        size, dtype = chunk_tokens(len(weight), hidden.device.type), product_dtype(hidden)
+        given = [hidden, weight, *corrections]  # inputs and matrices in turn
+        wanted = [for_hidden, for_weight, *(tensor.requires_grad for tensor in corrections)]
+        factors = [tensor.detach().to(dtype) for tensor in given]  # cast once
+        grads: list[Any] = [torch.zeros_like(x) if want else None for x, want in zip(given, wanted, strict=True)]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(targets), size):
+            rows = slice(start, start + size)
+            logits = factors[0][rows] @ factors[1].T
+            for inputs, matrix in zip(factors[2::2], factors[3::2], strict=True):
+                logits[:, -len(matrix) :].addmm_(inputs[rows], matrix.T)
+            loss, logit_grad = chunk_loss(logits, targets[rows], any(wanted))
             total = total + loss
-            if for_hidden:
-                hidden_grads.append((logit_grad @ head).to(hidden.dtype))
-            if for_weight:
-                part = logit_grad.T @ states
-                weight_grad = part.to(weight.dtype) if weight_grad is None else weight_grad.add_(part)
-        ctx.save_for_backward(torch.cat(hidden_grads) if for_hidden else None, weight_grad)
+            for index in range(0, len(factors) if any(wanted) else 0, 2):
+                inputs, matrix = factors[index][rows], factors[index + 1]
+                of_matrix = logit_grad[:, -len(matrix) :]
+                if wanted[index]:
+                    grads[index][rows] = of_matrix @ matrix
+                if wanted[index + 1]:
+                    grads[index + 1] += of_matrix.T @ inputs
+        ctx.save_for_backward(*grads)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None, None
+        grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
+        return *grads[:2], None, None, None, None, *grads[2:]

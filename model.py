@@ -134,7 +134,8 @@ class Llama(nn.Module):
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
         """(B, T, V) logits. Training never builds these whole: see loss.py."""
-        return F.linear(self.hidden_states(tokens, mask, caches), self.head.weight)
+        hidden = self.hidden_states(tokens, mask, caches)
+        return self.lm_head(hidden) if self.lm_head else F.linear(hidden, self.embed_tokens.weight)
 
 
 def initial_weights(model: nn.Module, cfg: Config) -> Iterator[tuple[str, Tensor]]:

@@ -1,14 +1,18 @@
 """Find the folder that a MODEL argument means, and tell a whole checkpoint from a damaged one."""
 
+import hashlib
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from errors import UserError, first_line, say
 from hub import local_or_hub_folder
-from storage import check_version, read_json
+from storage import check_version, quick_digest, read_json
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+TRAINED = "trained.safetensors"  # in a checkpoint whose model files are not simply the tensors that train
+LORA_RECORD = "lora.json"
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:
@@ -21,6 +25,22 @@ def find_model(name: str | Path, files: list[str]) -> Path:
         if read_checkpoint_state(checkpoint):
             return checkpoint
     raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+
+
+def weights_digest(folder: Path) -> str:
+    """Names a model by its content, so that it may move."""
+    files = sorted([*folder.glob(WEIGHT_FILES[0]), *folder.glob(TRAINED)])
+    return hashlib.sha256(b"".join(map(quick_digest, files))).hexdigest()[:16]
+
+
+def find_lora_base(checkpoint: Path) -> Path:
+    record = read_json(checkpoint / LORA_RECORD)
+    relative, named = record["base"]
+    for place in (checkpoint / relative, named):
+        with suppress(UserError):
+            if weights_digest(base := find_model(place, WEIGHT_FILES)) == record["base_digest"]:
+                return base
+    raise UserError(f"{checkpoint} holds only an update of {named}, which has moved or changed. Put that model back.")
 
 
 def checkpoint_path(out_dir: Path, step: int) -> Path:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from config import Config
 from data import Rows
+from lora import corrections
 from loss import IGNORE, HeadLoss
 from model import Llama
 from moe import ROUTER_SUMS, Routing
@@ -47,7 +48,8 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> Sums:
         routing = Routing(batch["targets"] != IGNORE) if self.training and self.model.shape.n_experts else None
         hidden = self.model.hidden_states(batch["inputs"], routing=routing)
-        sums = {"loss": self.head_loss(hidden, self.model.head.weight, batch["targets"])}
+        head = self.model.head
+        sums = {"loss": self.head_loss(hidden, head.weight, batch["targets"], corrections(head, hidden))}
         return sums | routing.sums() if routing else sums
 
     def weighted_mean(self, sums: Sums, counts: Counts) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from errors import UserError
 from hf_config import read_shape, to_hf_config
+from lora import merged
 from model import Llama
-from model_folder import WEIGHT_FILES, find_model
-from moe_weights import from_stored, to_stored
+from model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model
+from moe_weights import NamedTensors, from_stored, to_stored
 from runtime import Runtime
 from shape import Shape
 from storage import read_json, write_json
@@ -39,6 +40,11 @@ def load_model(
 
 def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
     """A folder's tensors, under the names that model.py gives them."""
+    if (folder / LORA_RECORD).is_file():
+        base_shape = read_shape(base := find_lora_base(folder))
+        trained, scale = dict(read_tensors(folder / TRAINED)), read_json(folder / LORA_RECORD)["scale"]
+        yield from merged(stored_weights(base, base_shape), base_shape, trained, scale)
+        return
     if (folder / "model.safetensors").is_file():
         files = ["model.safetensors"]
     elif (folder / INDEX).is_file():
@@ -51,14 +57,23 @@ def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def weights_to_store(model: Llama) -> Iterator[tuple[str, Tensor]]:
-    gathered = ((name, whole(parameter.detach())) for name, parameter in model.named_parameters())
+def weights_to_store(model: Llama, weights: NamedTensors | None = None) -> Iterator[tuple[str, Tensor]]:
+    gathered = ((name, whole(parameter.detach())) for name, parameter in weights or model.named_parameters())
     for name, tensor in to_stored(gathered, model.shape):
         yield name if name.startswith("lm_head.") else f"model.{name}", tensor
 
 
-def save_model(model: Llama, tokenizer: Tokenizer, folder: Path, runtime: Runtime | None = None) -> None:
-    """With a runtime every rank calls this: they gather a shard at a time, and the leader writes it."""
+def save_model(
+    model: Llama,
+    tokenizer: Tokenizer,
+    folder: Path,
+    runtime: Runtime | None = None,
+    weights: NamedTensors | None = None,
+) -> None:
+    """With a runtime every rank calls this: they gather a shard at a time, and the leader writes it.
+
+    `weights` stand in for those of a model that is on the meta device.
+    """
     on_leader = runtime.on_leader if runtime else lambda work: work()
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
@@ -69,7 +84,7 @@ def save_model(model: Llama, tokenizer: Tokenizer, folder: Path, runtime: Runtim
         shards.append(list(pending))
         pending.clear()
 
-    for name, tensor in weights_to_store(model):
+    for name, tensor in weights_to_store(model, weights):
         if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
             flush()
             pending_bytes = 0

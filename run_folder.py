@@ -13,7 +13,15 @@ from checkpoint import TrainingState, load_checkpoint, remove_old_checkpoints, s
 from config import Config
 from data import Dataset
 from errors import AlreadyReported, UserError, say
-from model_folder import checkpoint_path, checkpoints_in, read_checkpoint_state
+from lora_folders import save_merged, save_peft_adapter
+from model_folder import (
+    WEIGHT_FILES,
+    checkpoint_path,
+    checkpoints_in,
+    find_model,
+    read_checkpoint_state,
+    weights_digest,
+)
 from pretrained import save_model
 from run_shape import shape_for
 from runtime import Runtime
@@ -30,7 +38,7 @@ from storage import (
 )
 
 # With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
-IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack")
+IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack", "lora_rank")
 
 
 def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
@@ -53,13 +61,16 @@ class RunFolder:
     def __init__(self, cfg: Config, data: Dataset, runtime: Runtime) -> None:
         self.cfg, self.data, self.runtime = cfg, data, runtime
         self.path = Path(cfg.out_dir)
-        self.final = self.path / "final"
+        self.final, self.adapter = self.path / "final", self.path / "adapter"
         self.identity = {
             "tokenizer": data.tokenizer.fingerprint,
             "data": data.identity(),
             **asdict(shape_for(cfg, data.tokenizer.vocab_size)),
             **{key: getattr(cfg, key) for key in IDENTITY_KEYS},
         }
+        if cfg.lora_rank:  # its checkpoints are worthless on any other base
+            base = runtime.on_leader(lambda: weights_digest(find_model(cfg.init_from, WEIGHT_FILES)))
+            self.identity |= {"init_from": base, "lora_scale": cfg.lora_scale, "lora_targets": sorted(cfg.lora_targets)}
         self.lock = ExitStack()
 
     def __enter__(self) -> Self:
@@ -78,7 +89,7 @@ class RunFolder:
         return record
 
     def check_same_run(self, identity: dict[str, Any]) -> None:
-        if differing := differences(identity, self.identity):
+        if differing := differences({"lora_rank": 0} | identity, self.identity):  # older runs lack that key
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differing)}.\nChoose another --out_dir, or undo the change."
             )
@@ -128,6 +139,8 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a metrics.jsonl that nanospark did not write. Choose another --out_dir."
             )
+        if not before and self.cfg.lora_rank and self.adapter.exists():
+            raise UserError(f"{self.adapter} holds an adapter that this run did not write. Choose another --out_dir.")
 
         # Nothing has been refused, so from here on the folder may change.
         if found and (changed := differences(before.get("config", {}), self.cfg.as_dict())):
@@ -148,9 +161,19 @@ class RunFolder:
     def write_final(self, state: TrainingState) -> None:
         draft = draft_of(self.final)
         self.runtime.on_leader(lambda: start_draft(self.final))
-        save_model(state.model, state.tokenizer, draft, self.runtime)
+        if self.cfg.lora_rank:
+            self.runtime.on_leader(lambda: self.write_adapter(state))  # first, since final/ marks the run as finished
+            self.runtime.on_leader(lambda: save_merged(state.model, state.tokenizer, self.cfg, draft))
+        else:
+            save_model(state.model, state.tokenizer, draft, self.runtime)
         self.runtime.on_leader(
             lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
         )
         self.runtime.on_leader(lambda: publish_draft(self.final))
         say(f"the model is in {self.final}")
+
+    def write_adapter(self, state: TrainingState) -> None:
+        start_draft(self.adapter)
+        save_peft_adapter(state.model, state.tokenizer, self.cfg, draft_of(self.adapter))
+        publish_draft(self.adapter)
+        say(f"the adapter is in {self.adapter}")

@@ -23,11 +23,14 @@ def shape_for(cfg: Config, n_tokens: int) -> Shape:
             n_kv_heads=cfg.n_kv_heads or cfg.n_heads,
             head_dim=cfg.dim // cfg.n_heads,
             seq_len=cfg.seq_len,
+            first_new_token=n_tokens - cfg.new_tokens if cfg.dry_run and cfg.new_tokens else None,
             **{key: getattr(cfg, key) for key in SHAPE_KEYS},
         )
         return with_experts(dense, cfg, cfg.expert_dim or cfg.ffn_dim)
     base = read_shape(find_model(cfg.init_from, []))
     shape = base if base.n_experts else with_experts(base, cfg, base.ffn_dim)
+    if cfg.lora_rank and shape.n_experts:
+        raise UserError("LoRA adapts dense models only. Train a mixture of experts in full, with --lora_rank=0.")
     asked = {key: getattr(cfg, key) for key in (*SHAPE_KEYS, *MOE_KEYS, "n_kv_heads") if key in cfg.flags}
     if differing := differences(vars(shape) | {"dense_layers": list(shape.dense_layers)}, asked):
         raise UserError(f"init_from decides the shape, and {'; '.join(differing)}. Leave out that flag.")

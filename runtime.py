@@ -14,6 +14,7 @@ from torch import Tensor
 from config import Config
 from errors import UserError, first_line, say
 from hardware import DTYPES, choose_device, choose_precision, keep_freed_memory
+from shuffle import hash64
 
 T = TypeVar("T")
 
@@ -74,6 +75,10 @@ class Runtime:
             raise UserError(
                 f"rank {self.rank} lost another rank. Run the same command to resume. ({first_line(error)[:120]})"
             ) from None
+
+    def reseed(self, seed: int, step: int) -> None:
+        """Dropout then depends on the step alone, and a checkpoint needs no random state."""
+        torch.manual_seed(hash64(seed, step, self.rank).item())
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")

@@ -27,6 +27,7 @@ class Shape:
     shared_dim: int = 0  # the width of all shared experts together
     dense_layers: tuple[int, ...] = ()
     renormalize: bool = True
+    first_new_token: int | None = None  # where the tokens that extend.py added begin
 
     def is_routed(self, layer: int) -> bool:
         return self.n_experts > 0 and layer not in self.dense_layers

@@ -1,6 +1,7 @@
 """Files that survive a crash: synced writes, atomic renames, locks and format versions."""
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -97,6 +98,17 @@ def locked(folder: Path, wait: bool) -> Iterator[None]:
             say(f"waiting for another process that is writing to {folder}")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def quick_digest(path: Path) -> bytes:
+    """Hashes all of a file up to 256 MiB, and of a larger one its size and 256 evenly spaced MiB."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(2**20, size // 256)):
+            file.seek(start)
+            digest.update(file.read(2**20))
+    return digest.digest()
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from assemble import plan_objective
@@ -9,6 +10,7 @@ from budget import (
     choose_micro_batch,
     count_active_parameters,
     count_parameters,
+    count_trainable,
     flops_per_token,
     memory_bytes,
     optimizer_bytes,
@@ -32,12 +34,12 @@ def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime
 
 def describe_model(objective: Objective) -> str:
     shape, total = objective.model.shape, count_parameters(objective)
+    trainable, active = count_trainable(objective), count_active_parameters(objective)
+    if objective.cfg.lora_rank:
+        n_new = shape.vocab_size - (shape.first_new_token or shape.vocab_size)
+        return f"{total:,} parameters, {trainable:,} trainable: LoRA of rank {objective.cfg.lora_rank}, and {n_new:,} new tokens"
     if not shape.n_experts:
         return f"{total:,} parameters"
-    trainable, active = (
-        sum(p.numel() for p in objective.parameters() if p.requires_grad),
-        count_active_parameters(objective),
-    )
     experts = f"{shape.n_experts} experts, {shape.experts_per_token} a token"
     return f"{total:,} parameters, {trainable:,} trainable, {active:,} active ({active / total:.1%}); {experts}"
 
@@ -64,6 +66,9 @@ def vocabulary_without_download(cfg: Config) -> int:
 
 def dry_run(cfg: Config) -> None:
     """Prepares nothing, writes nothing and allocates nothing. Of a hub model it fetches config.json alone."""
+    if cfg.new_tokens and "init_from" not in cfg.flags and not Path(cfg.init_from).expanduser().exists():
+        say(f"{cfg.init_from} is not there yet, so the config's own shape stands in for it")
+        cfg = replace(cfg, init_from="")
     data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
     objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
@@ -72,9 +77,11 @@ def dry_run(cfg: Config) -> None:
     memory = memory_bytes(objective, micro_batch_size, device, precision, world_size)
 
     tokens, corpus_tokens = cfg.max_steps * cfg.batch_size * cfg.seq_len, cfg.max_tokens or cfg.corpus_tokens
-    weights = 4 * count_parameters(objective)
+    checkpoint = 4 * count_trainable(objective) + optimizer_bytes(objective)
+    # LoRA's merged head may be untied, and its adapter carries the whole embedding and head.
+    tables = 2 * objective.model.shape.vocab_size * objective.model.shape.dim if cfg.lora_rank else 0
     # While a checkpoint is being written, the recent ones and the best one are still there.
-    run_disk = weights + (cfg.keep_checkpoints + 2) * (weights + optimizer_bytes(objective))
+    run_disk = 4 * (count_parameters(objective) + tables) + (cfg.keep_checkpoints + 2) * checkpoint
     epochs, data_disk = "unknown until the data is prepared, or corpus_tokens is given", ""
     if data:
         epochs = describe_epochs(data)

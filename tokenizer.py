@@ -25,7 +25,7 @@ from hub import local_or_hub_folder
 from storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
 from tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 # The names by which a role's token is known where no tokenizer_config.json says.
 ROLE_NAMES = {
     "eos_token": EOS_NAMES,
@@ -42,12 +42,17 @@ class Tokenizer:
     """A tokenizers pipeline, with the tokens that begin and end a document."""
 
     def __init__(
-        self, pipeline: tokenizers.Tokenizer, roles: dict[str, str], recipe: dict[str, Any] | None = None
+        self,
+        pipeline: tokenizers.Tokenizer,
+        roles: dict[str, str],
+        recipe: dict[str, Any] | None = None,
+        chat_template: Any = None,
     ) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
         self.pipeline = pipeline
         self.recipe = recipe or {}  # the settings that it was trained with, if it was trained here
+        self.chat_template = chat_template  # never used here, but an adapted model keeps its base's
         self.vocab: dict[str, int] = pipeline.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1  # ids may have gaps
         added = {token.content: token.special for token in pipeline.get_added_tokens_decoder().values()}
@@ -119,13 +124,14 @@ class Tokenizer:
         if not self.appends_tokens:
             return self
         spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), self.roles, self.recipe)
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), self.roles, self.recipe, self.chat_template)
 
     def save(self, folder: Path) -> None:
         settings = {
             # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
             **self.roles,
+            **({"chat_template": self.chat_template} if self.chat_template else {}),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe},
@@ -145,7 +151,7 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
     if not path.is_file():
         raise UserError(f"{name} has no tokenizer.json. Save it with a fast tokenizer, or name another.")
     settings: dict[str, Any] = {}
-    for companion in map(path.with_name, TOKENIZER_FILES[1:] if path.name == "tokenizer.json" else []):
+    for companion in map(path.with_name, TOKENIZER_FILES[1:3] if path.name == "tokenizer.json" else []):
         settings = (read_json(companion) if companion.is_file() else {}) | settings
     check_version(settings.get("nanospark", {}), "tokenizer", path)
     try:
@@ -157,7 +163,9 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
         for role in ROLE_NAMES
         if (token := settings.get(role))
     }
-    return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"))
+    template = path.with_name("chat_template.jinja")
+    chat_template = template.read_text(encoding="utf-8-sig") if template.is_file() else settings.get("chat_template")
+    return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"), chat_template)
 
 
 def tokenizer_for_folder(

@@ -37,7 +37,13 @@ def own_part(value: Tensor, like: Any) -> Tensor:
 def materialize(model: nn.Module, device: torch.device) -> None:
     """Give memory to a model that was built on the meta device. Its buffers are real already."""
     buffers = dict(model.named_buffers())
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    ties = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
     model.to_empty(device=device)
+    for name, first in ties.items():
+        if name != first:  # to_empty gives a shared parameter a separate copy in each module
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, model.get_parameter(first))
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])
 

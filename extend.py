@@ -1,0 +1,111 @@
+"""Give a pretrained model new tokens for a new language or domain, and write the larger model as a folder.
+
+python extend.py HuggingFaceTB/SmolLM2-135M --corpus=turkish/ --new_tokens=8000 --out_dir=out/smollm2_tr_base
+python extend.py MODEL --corpus=turkish/ --second_corpus=english/ --out_dir=DIR     also reports on English
+
+The last line of stdout is the report as JSON.
+"""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bpe_extension import check_extendable, extend_tokenizer
+from config import Config, CorpusFormat
+from corpus import Corpus, SplitCorpus, batched
+from errors import UserError, run_script, say
+from hf_config import read_shape
+from model_folder import find_model
+from settings import Settings, parse_arguments, setting
+from storage import draft_of, publish_draft, start_draft, write_json
+from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from tokenizer_training import in_pieces, sample_texts
+
+
+@dataclass
+class ExtendSettings(Settings):
+    corpus: str = setting("", "text of the new language: a file, folder, glob or hub data set")
+    out_dir: str = setting("", "the model folder to write")
+    new_tokens: int = setting(8000, "tokens to add", 1, 2**20)
+    min_frequency: int = setting(2, "merge only pairs seen this often", 1)
+    new_rows: Literal["mean", "random"] = setting("mean", "a new token starts as the mean of its old pieces, or not")
+    val_corpus: str = setting("", "text for the report; without it, val_fraction of the corpus is held out")
+    val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)
+    second_corpus: str = setting("", "more text for the report, such as the model's own language")
+    corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
+    text_field: str = setting("text", "the column or JSON key that holds the text")
+    max_docs: int | None = setting(None, "read no more documents of the corpus than this", 1)
+    tokenizer_docs: int = setting(200_000, "the most documents that merges are learned from", 1)
+    tokenizer_mb: float = setting(100.0, "the most megabytes that merges are learned from", 0.001)
+    split_seed: int = setting(0, "seeds the held-out split, the sample and random rows", 0)
+
+
+def compare(base: Tokenizer, extended: Tokenizer, texts: list[str]) -> dict[str, float]:
+    pieces, n_words = list(in_pieces(texts)), max(sum(len(text.split()) for text in texts), 1)
+    before, after = (
+        [token for encoding in t.text_pipeline.encode_batch_fast(pieces, False) for token in encoding.ids]
+        for t in (base, extended)
+    )
+    return {
+        "tokens_per_word_before": len(before) / n_words,
+        "tokens_per_word_after": len(after) / n_words,
+        "new_tokens_used": len({token for token in after if token >= base.vocab_size}),
+    }
+
+
+def first_texts(source: str, cfg: ExtendSettings) -> list[str]:
+    documents, _ = next(batched(Corpus(source, cfg.corpus_format, cfg.text_field).documents()), ([], 0))
+    if not documents:
+        raise UserError(f"the corpus {source} is empty: it has no document with text.")
+    return [document.text for document in documents]
+
+
+def main(argv: list[str]) -> None:
+    started = time.perf_counter()
+    models, cfg = parse_arguments(ExtendSettings, argv, __doc__)
+    if len(models) != 1 or not cfg.corpus or not cfg.out_dir:
+        raise UserError("name a model, some text and a new folder: python extend.py MODEL --corpus=SRC --out_dir=DIR.")
+    out_dir = Path(cfg.out_dir).expanduser().resolve()
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise UserError(f"{cfg.out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
+    corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
+    read_shape(find_model(models[0], []))  # refuses another architecture before the long part
+    base = load_tokenizer(find_model(models[0], TOKENIZER_FILES))
+    check_extendable(base)
+    reported = {"second_corpus": first_texts(cfg.second_corpus, cfg)} if cfg.second_corpus else {}
+    texts, held_out = sample_texts(corpus)
+    if not held_out:
+        raise corpus.empty_split_error("val", len(texts))
+
+    say(f"learning merges from {len(texts):,} documents")
+    extended = extend_tokenizer(base, texts, cfg.new_tokens, cfg.min_frequency)
+    n_added = extended.vocab_size - base.vocab_size
+    remedy = f"no other pair occurs {cfg.min_frequency} times. Give more text, or lower --min_frequency."
+    if not n_added:
+        raise UserError(f"the corpus supplies no new token: {remedy}")
+    if n_added < cfg.new_tokens:
+        say(f"warning: the corpus supplies only {n_added:,} of the {cfg.new_tokens:,} tokens asked for: {remedy}")
+    scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
+    report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
+
+    from new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
+
+    start_draft(out_dir)
+    save_extended_model(
+        models[0], base, extended, draft_of(out_dir), cfg.split_seed if cfg.new_rows == "random" else None
+    )
+    write_json(draft_of(out_dir) / "extension.json", report | {"settings": cfg.as_dict()})
+    publish_draft(out_dir)
+    say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
+    for name, score in scores.items():
+        print(
+            f"{name.replace('_', ' ')}: {score['tokens_per_word_before']:.3f} tokens a word before, "
+            f"{score['tokens_per_word_after']:.3f} after; {score['new_tokens_used']:,} of the new tokens used"
+        )
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,135 @@
+"""LoRA: the model is frozen, and each targeted matrix W (out, in) learns an update scale x B (out, r) @ A (r, in).
+
+Tokens that extend.py added need more than a low rank can give, so `new_rows` learns a full update of their rows.
+Shapes: V vocabulary, D dim, r rank.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from config import Config
+from moe_weights import NamedTensors
+from shape import Shape
+
+
+class LoraLinear(nn.Module):
+    def __init__(self, weight: Tensor, cfg: Config, targeted: bool = True) -> None:
+        super().__init__()
+        self.scale, self.dropout, self.targeted = cfg.lora_scale, cfg.lora_dropout, targeted
+        if targeted:
+            self.lora_A = nn.Parameter(torch.empty(cfg.lora_rank, weight.size(1)))
+            self.lora_B = nn.Parameter(torch.empty(weight.size(0), cfg.lora_rank))
+        self.weight = weight
+
+    def narrowed(self, x: Tensor) -> Tensor:
+        """(..., r). The scale is applied here, where there are the fewest numbers."""
+        return F.linear(F.dropout(x, self.dropout, self.training) if self.dropout else x, self.lora_A) * self.scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight) + F.linear(self.narrowed(x), self.lora_B)
+
+
+class LoraTable(LoraLinear):
+    """A (V, D) matrix. Its last rows may be new, and those train whether or not it is a target."""
+
+    def __init__(self, weight: Tensor, cfg: Config, targeted: bool, n_new: int) -> None:
+        super().__init__(weight, cfg, targeted)
+        self.new_rows = nn.Parameter(torch.empty(n_new, weight.size(1))) if n_new else None
+
+
+class LoraEmbedding(LoraTable):
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.weight).float()  # the residual stream is fp32, whatever the base is
+        if self.new_rows is not None:
+            index = tokens - (len(self.weight) - len(self.new_rows))
+            x = x + F.embedding(index.clamp(min=0), self.new_rows) * (index >= 0)[..., None]
+        return x + F.embedding(tokens, self.lora_B) * self.scale @ self.lora_A if self.targeted else x
+
+
+class LoraHead(LoraTable):
+    def corrections(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of inputs and a matrix, whose products add to the last logits. loss.py takes them in chunks."""
+        pairs: list[tuple[Tensor, Tensor]] = [(self.narrowed(hidden), self.lora_B)] if self.targeted else []
+        return pairs if self.new_rows is None else [*pairs, (hidden, self.new_rows)]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight)
+        for inputs, matrix in self.corrections(hidden):
+            logits = logits + F.pad(F.linear(inputs, matrix), (len(self.weight) - len(matrix), 0))
+        return logits
+
+
+def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
+    """Freeze a Llama and give it adapters, which have no values yet."""
+    model.requires_grad_(False)
+    for name, module in list(model.named_modules()):
+        if name.endswith("_proj") and name.rpartition(".")[2] in cfg.lora_targets:
+            model.set_submodule(name, LoraLinear(module.weight, cfg))
+    n_new = shape.vocab_size - (shape.first_new_token or shape.vocab_size)
+    embedding = model.get_parameter("embed_tokens.weight")
+    head = embedding if shape.tie_embeddings else model.get_parameter("lm_head.weight")
+    model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, n_new)
+    model.lm_head = table = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, n_new)
+    if shape.tie_embeddings:  # a tied head has a low-rank update of its own, but shares the new rows
+        table.new_rows = model.embed_tokens.new_rows
+
+
+def corrections(head: nn.Module, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
+    return head.corrections(hidden) if isinstance(head, LoraHead) else []
+
+
+def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
+    """The frozen matrices are only ever multiplied, so they are kept in the precision of the products."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad and parameter.ndim > 1:
+            parameter.data = parameter.data.to(dtype)
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """A is random and the rest is zero, so the first step sees the base model exactly."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in trainable(model).items():
+        if name.endswith("lora_A"):
+            bound = parameter.size(1) ** -0.5
+            yield name, torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
+        else:
+            yield name, torch.zeros(parameter.shape)
+
+
+def merged_shape(base: Shape, trained: dict[str, Tensor]) -> Shape:
+    """An update of only one side of a tied matrix unties it."""
+    untied = "embed_tokens.lora_A" in trained or "lm_head.lora_A" in trained
+    return replace(base, tie_embeddings=base.tie_embeddings and not untied)
+
+
+def with_new_rows(weight: Tensor, update: Tensor | None) -> Tensor:
+    weight = weight.to(torch.float32, copy=True)
+    if update is not None:
+        weight[-len(update) :] += update
+    return weight
+
+
+def merged(
+    weights: NamedTensors, base: Shape, trained: dict[str, Tensor], scale: float
+) -> Iterator[tuple[str, Tensor]]:
+    """The base's weights with their updates added, in fp32, one at a time."""
+
+    def updated(module: str, weight: Tensor) -> tuple[str, Tensor]:
+        if f"{module}.lora_A" in trained:
+            weight = weight.addmm(trained[f"{module}.lora_B"], trained[f"{module}.lora_A"], alpha=scale)
+        return f"{module}.weight", weight
+
+    for name, weight in weights:
+        module = name.removesuffix(".weight")
+        weight = with_new_rows(weight, trained.get(f"{module}.new_rows"))
+        yield updated(module, weight)
+        if module == "embed_tokens" and base.tie_embeddings and not merged_shape(base, trained).tie_embeddings:
+            yield updated("lm_head", weight.clone())

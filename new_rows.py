@@ -1,0 +1,43 @@
+"""Copy a model into a new folder, with a row in its embedding and its head for each new token."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bpe_extension import old_pieces
+from hf_config import read_shape
+from model import Llama
+from model_folder import WEIGHT_FILES, find_model
+from pretrained import save_model, stored_weights
+from tokenizer import Tokenizer
+
+
+def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
+    """A shard at a time, in the precision that the model is stored in. With a seed, the new rows are random."""
+    source = find_model(name, WEIGHT_FILES)
+    old = read_shape(source)
+    shape = replace(
+        old,
+        vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
+        first_new_token=old.first_new_token or base.vocab_size,
+    )
+    pieces = old_pieces(base, extended)
+    generator = None if random_seed is None else torch.Generator().manual_seed(random_seed)
+
+    def grown(table: Tensor) -> Tensor:
+        if generator:
+            rows = torch.randn(len(pieces), shape.dim, generator=generator) * table[: base.vocab_size].std()
+        else:
+            rows = torch.stack([table[ids].float().mean(dim=0) for ids in pieces])
+        return torch.cat([table[: base.vocab_size], rows.to(table.dtype), table[extended.vocab_size :]])
+
+    with torch.device("meta"):
+        model = Llama(shape)
+    model.norm.to(next(stored_weights(source, old))[1].dtype)  # which config.json reports
+    weights = (
+        (key, grown(tensor) if key in ("embed_tokens.weight", "lm_head.weight") else tensor)
+        for key, tensor in stored_weights(source, old)
+    )
+    save_model(model, extended, folder, weights=weights)
