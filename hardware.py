@@ -50,11 +50,12 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def choose_precision(wanted: str, device: torch.device) -> str:
+def choose_precision(wanted: str, device: torch.device, frozen_base: bool = False) -> str:
+    """On a CPU, bf16 pays only where most weights are frozen, and so need no cast at each step."""
     if wanted != "auto":
         return wanted
     if device.type == "cpu":
-        return "fp32"
+        return "bf16" if frozen_base and has_native_bf16(device) else "fp32"
     return "bf16" if has_native_bf16(device) else "fp16"
 
 

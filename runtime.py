@@ -24,7 +24,7 @@ class Runtime:
         self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.is_leader = self.rank == 0
         self.device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
-        self.precision = choose_precision(cfg.precision, self.device)
+        self.precision = choose_precision(cfg.precision, self.device, frozen_base=cfg.lora_rank > 0)
         self.fsdp = cfg.fsdp
         if cfg.fsdp and self.precision == "fp16":
             raise UserError("fsdp does not work with fp16's loss scaler. Use --precision=fp32, or leave out --fsdp.")

@@ -37,7 +37,8 @@ def describe_model(objective: Objective) -> str:
     trainable, active = count_trainable(objective), count_active_parameters(objective)
     if objective.cfg.lora_rank:
         n_new = shape.vocab_size - (shape.first_new_token or shape.vocab_size)
-        return f"{total:,} parameters, {trainable:,} trainable: LoRA of rank {objective.cfg.lora_rank}, and {n_new:,} new tokens"
+        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {n_new:,} new tokens"
+        return f"{total:,} parameters, {trainable:,} trainable: {lora}"
     if not shape.n_experts:
         return f"{total:,} parameters"
     experts = f"{shape.n_experts} experts, {shape.experts_per_token} a token"
@@ -72,7 +73,7 @@ def dry_run(cfg: Config) -> None:
     data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
     objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
-    precision = choose_precision(cfg.precision, device)
+    precision = choose_precision(cfg.precision, device, frozen_base=cfg.lora_rank > 0)
     micro_batch_size = choose_micro_batch(objective, device, precision, world_size)
     memory = memory_bytes(objective, micro_batch_size, device, precision, world_size)
 
