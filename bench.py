@@ -33,10 +33,10 @@ from pathlib import Path
 from typing import Any
 
 from hardware import DTYPES, device_name
-from metrics import read_metrics
 from model_folder import find_model
 from runtime import Runtime
 from step_profile import measure_peak_flops, profiled
+from storage import read_metrics
 from summary import vocabulary_without_download
 from synthetic import write_synthetic_data
 from tokenizer import TOKENIZER_FILES, load_tokenizer
@@ -86,7 +86,7 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
         "max_steps": warm_up + steps * (1 + cfg.profile),
     }
     flags |= {"log_every": interval, "eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
-    flags |= {"stop_at_step": None, "max_minutes": None}
+    flags |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
     if runtime.device.type == "cpu" and not cfg.peak_tflops:
         flags["peak_tflops"] = measure_peak_flops(DTYPES[runtime.precision]) / 1e12
     train = runpy.run_path(str(Path(__file__).with_name("train.py")))["main"]

@@ -124,6 +124,9 @@ class Config(Settings):
     keep_checkpoints: int = setting(3, "recent checkpoints to keep, beside the best one", 1)
     stop_at_step: int | None = setting(None, "save and exit at this step; the schedule still aims at max_steps", 1)
     max_minutes: float | None = setting(None, "save and exit once this command has run so long", 0)
+    tensorboard: bool = setting(False, "also log to out_dir/tensorboard")
+    wandb: bool = setting(False, "also log to Weights & Biases")
+    wandb_project: str = setting("nanospark", "the project there")
     sample_tokens: int = setting(0, "print a sample of this many tokens when the run ends", 0)
     sample_prompt: str = setting("", "the prompt of that sample")
 

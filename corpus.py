@@ -11,7 +11,7 @@ import numpy as np
 
 from config import Config
 from errors import UserError
-from hub import check_reachable, could_be_hub_id, hub_error, quiet_hub_retries
+from hub import could_be_hub_id, stream_rows
 from records import KINDS, Document, field_of, kind_of, make_document, read_documents
 from shuffle import hash64
 from storage import quick_digest
@@ -78,28 +78,10 @@ def stream_from_hub(source: str, field: str) -> Iterator[Document]:
     parts = HUB_SOURCE.fullmatch(source)
     if not parts:
         raise UserError(f"{source} does not read as owner/name[:subset[:split]][@revision].")
-    if not Path(parts["name"]).is_dir():
-        check_reachable(parts["name"])
-    import datasets
-
-    quiet_hub_retries()
-    try:
-        rows = datasets.load_dataset(
-            parts["name"],
-            parts["subset"] or None,
-            split=parts["split"] or "train",
-            revision=parts["revision"],
-            streaming=True,
-        )
-        if field in (rows.column_names or ()):
-            rows = rows.select_columns([field])
-        for number, row in enumerate(rows, 1):
-            where = f"{source}: row {number}"
-            yield make_document(field_of(row, field, where), where)
-    except UserError:
-        raise
-    except Exception as error:
-        raise hub_error(parts["name"], error) from None
+    rows = stream_rows(parts["name"], parts["subset"], parts["split"] or "train", parts["revision"], field)
+    for number, row in enumerate(rows, 1):
+        where = f"{source}: row {number}"
+        yield make_document(field_of(row, field, where), where)
 
 
 def batched(documents: Iterable[Document], max_docs: int | None = None) -> Iterator[tuple[list[Document], int]]:

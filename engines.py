@@ -19,7 +19,7 @@ from tokenizer import Tokenizer
 Engine = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
 
 # Splits that have been compared across the libraries' regex dialects: Llama 3's, Qwen 2's, cl100k's and o200k's.
-_LLAMA3 = (
+LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,7 +36,8 @@ _O200K = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_SUFFIX}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_SUFFIX}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-KNOWN_PATTERNS = (_LLAMA3, _LLAMA3.replace("{1,3}", ""), _CL100K, _O200K)
+QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+KNOWN_PATTERNS = (LLAMA3_PATTERN, QWEN2_PATTERN, _CL100K, _O200K)
 # tiktoken's regex runs out of stack on about a million spaces in a row.
 TIKTOKEN_MAX_CHARS = 500_000
 

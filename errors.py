@@ -1,6 +1,7 @@
 """A user's mistake ends a script with a short message; only our own bugs show a traceback."""
 
 import errno
+import importlib.util
 import os
 import sys
 import time
@@ -27,6 +28,12 @@ def say(message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def require_extra(package: str, extra: str) -> None:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:  # a mere folder of that name has no origin
+        raise UserError(f'{package} is not installed. Run pip install {package}, or pip install ".[{extra}]".')
 
 
 def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> None:

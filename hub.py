@@ -2,7 +2,10 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from errors import UserError, first_line
 
@@ -30,6 +33,34 @@ def local_or_hub_folder(name: str, what: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         raise hub_error(name, error) from None
+
+
+@contextmanager
+def datasets_library(name: str) -> Iterator[Any]:
+    """For reading the data set `name`, with its errors put into our words."""
+    if not Path(name).is_dir():
+        check_reachable(name)
+    import datasets
+
+    quiet_hub_retries()
+    try:
+        yield datasets
+    except Exception as error:
+        raise hub_error(name, error) from None
+
+
+def stream_rows(
+    name: str, subset: str | None, split: str, revision: str | None = None, column: str = ""
+) -> Iterator[dict[str, Any]]:
+    """With a `column` that the data set has, no other one is downloaded."""
+    with datasets_library(name) as datasets:
+        rows = datasets.load_dataset(name, subset or None, split=split, revision=revision, streaming=True)
+        yield from rows.select_columns([column]) if column in (rows.column_names or ()) else rows
+
+
+def subsets_of(name: str) -> list[str]:
+    with datasets_library(name) as datasets:
+        return list(datasets.get_dataset_config_names(name))
 
 
 def check_reachable(data_set: str) -> None:

@@ -19,19 +19,9 @@ from errors import say
 from hardware import memory_use, peak_flops
 from objectives import Counts, Sums
 from runtime import Runtime
-from storage import sync, write_file
+from storage import read_metrics, sync, write_file
+from trackers import Trackers
 from weights import whole
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole rows. A kill or a running job can leave a last line half written."""
-    rows = []
-    for line in path.read_bytes().splitlines():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
 
 
 class Monitor:
@@ -55,11 +45,13 @@ class Monitor:
             mininterval=0.2 if sys.stderr.isatty() else 30,
             disable=not self.runtime.is_leader,
         )
+        self.trackers = Trackers(self.cfg, self.progress.step, self.runtime.is_leader)
         self.clock = time.perf_counter()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self.bar.close()
+        self.trackers.close()
 
     def tick(self) -> None:
         self.runtime.synchronize()
@@ -111,6 +103,7 @@ class Monitor:
         if self.runtime.is_leader:
             with self.path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
+            self.trackers.log(row)
 
     def flush(self) -> None:
         """Before a save, so that no checkpoint outlives the rows that lead up to it."""

@@ -120,10 +120,12 @@ class Llama(nn.Module):
         mask: Tensor | None = None,
         caches: list[KVCache] | None = None,
         routing: Routing | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """(B, T) ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
-        start = caches[0].length if caches else 0
-        rotation = rotation_at(torch.arange(start, start + tokens.size(1), device=tokens.device), self.frequencies)
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
+        rotation = rotation_at(positions, self.frequencies)
         x = self.embed_tokens(tokens)
         for index, block in enumerate(self.layers):
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block

@@ -12,6 +12,7 @@ from model import Llama
 from model_folder import WEIGHT_FILES, find_model
 from pretrained import save_model, stored_weights
 from tokenizer import Tokenizer
+from weights import checked
 
 
 def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
@@ -35,9 +36,10 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
 
     with torch.device("meta"):
         model = Llama(shape)
+        expected: dict[str, Tensor] = dict(Llama(old).named_parameters())
     model.norm.to(next(stored_weights(source, old))[1].dtype)  # which config.json reports
     weights = (
         (key, grown(tensor) if key in ("embed_tokens.weight", "lm_head.weight") else tensor)
-        for key, tensor in stored_weights(source, old)
+        for key, tensor in checked(expected, stored_weights(source, old))
     )
     save_model(model, extended, folder, weights=weights)

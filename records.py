@@ -186,6 +186,10 @@ def sentence_records(file: TextIO) -> Records:
 
 
 def json_records(file: TextIO, field: str) -> Records:
+    return ((where, field_of(row, field, where)) for where, row in json_rows(file))
+
+
+def json_rows(file: TextIO) -> Records:
     """JSON Lines, whatever the extension, or else one array or one indented object."""
     blank_lines, start = 0, file.read(1)
     while start.isspace():
@@ -198,13 +202,13 @@ def json_records(file: TextIO, field: str) -> Records:
             raise UserError(f"one JSON value is limited to {MAX_JSON_CHARS:,} characters. Save it as JSON Lines.")
         rows = parse_json(text, blank_lines + 1)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-            yield f"item {number}", field_of(row, field, f"item {number}")
+            yield f"item {number}", row
         return
     if len(head) > MAX_RECORD_CHARS + 1:
         raise too_long(f"line {blank_lines + 1}")
     for number, line in itertools.chain([(blank_lines + 1, head)], numbered_lines(file, blank_lines + 2)):
         if line and not line.isspace():
-            yield f"line {number}", field_of(parse_json(line.rstrip("\n"), number), field, f"line {number}")
+            yield f"line {number}", parse_json(line.rstrip("\n"), number)
 
 
 def parse_json(text: str, line: int) -> Any:

@@ -14,6 +14,7 @@ from config import Config
 from data import Dataset
 from errors import AlreadyReported, UserError, say
 from lora_folders import save_merged, save_peft_adapter
+from model_card import write_model_card
 from model_folder import (
     WEIGHT_FILES,
     checkpoint_path,
@@ -36,6 +37,7 @@ from storage import (
     start_draft,
     write_json,
 )
+from trackers import check_trackers
 
 # With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
 IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack", "lora_rank")
@@ -45,6 +47,7 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
     """Run prepare.py on the leader. It makes a missing data folder, and checks one that exists."""
 
     def run() -> None:
+        check_trackers(cfg)
         shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
         status = subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), *argv], check=False).returncode
         if status:
@@ -169,6 +172,7 @@ class RunFolder:
         self.runtime.on_leader(
             lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
         )
+        self.runtime.on_leader(lambda: write_model_card(draft, self.cfg, self.data, state.progress))
         self.runtime.on_leader(lambda: publish_draft(self.final))
         say(f"the model is in {self.final}")
 

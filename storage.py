@@ -34,6 +34,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The whole rows. A kill or a running job can leave a last line half written."""
+    rows = []
+    for line in path.read_bytes().splitlines():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
 def write_json(path: Path, record: dict[str, Any]) -> None:
     # backslashreplace spells the stray bytes of a file name as JSON escapes
     write_file(path, (json.dumps(record, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))

@@ -48,9 +48,8 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         buffer.copy_(buffers[name])
 
 
-@torch.no_grad()
-def fill(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:
-    """Copy each value into the tensor of its name. Names and shapes must match exactly."""
+def checked(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The values, whose names and shapes must match the targets' exactly."""
     missing = dict(targets)
     for name, value in values:
         target = missing.pop(name, None)
@@ -58,11 +57,18 @@ def fill(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> No
             raise UserError(
                 f"the stored tensor {name} {tuple(value.shape)} has no place in the model that config.json describes."
             )
-        local(target).copy_(own_part(value, target))
+        yield name, value
     if missing:
         raise UserError(
             f"the stored weights lack {len(missing)} of the model's tensors, such as {next(iter(missing))}."
         )
+
+
+@torch.no_grad()
+def fill(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:
+    """Copy each value into the tensor of its name."""
+    for name, value in checked(targets, values):
+        local(targets[name]).copy_(own_part(value, targets[name]))
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:

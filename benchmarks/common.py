@@ -1,7 +1,6 @@
 """Running a command, and reporting a median with its spread."""
 
 import itertools
-import json
 import statistics
 import subprocess
 import sys
@@ -9,6 +8,8 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from storage import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,7 +27,7 @@ def python(*arguments: object, env: dict[str, str] | None = None) -> str:
 def rows_of(run: Path, key: str) -> list[dict[str, Any]]:
     """The rows of a run's metrics.jsonl that have `key`."""
     path = run / "metrics.jsonl"
-    return [row for row in map(json.loads, path.read_text().splitlines() if path.exists() else []) if key in row]
+    return [row for row in (read_metrics(path) if path.exists() else []) if key in row]
 
 
 class Timing(NamedTuple):

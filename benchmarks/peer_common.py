@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from config import Config
+from hardware import choose_device, choose_precision
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:
@@ -18,11 +19,7 @@ def read_tokens(cfg: Config, split: str) -> np.ndarray:
 
 
 def peer_precision(cfg: Config) -> str:
-    if cfg.precision != "auto":
-        return cfg.precision
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return choose_precision(cfg.precision, choose_device(cfg.device), frozen_base=cfg.lora_rank > 0)
 
 
 class Blocks(torch.utils.data.Dataset[torch.Tensor]):

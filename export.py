@@ -1,0 +1,64 @@
+"""Write a model as GGUF, for llama.cpp and the programs that are built on it.
+
+python export.py out/spark_v4 --gguf=spark_v4.gguf
+python export.py out/spark_v4 --gguf=spark_v4-q8_0.gguf --dtype=q8_0
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from errors import UserError, require_extra, run_script, say
+from hf_config import read_shape
+from model_folder import WEIGHT_FILES, find_model
+from settings import Settings, parse_arguments, setting
+from storage import draft_of, sync
+from tokenizer import TOKENIZER_FILES, load_tokenizer
+
+
+@dataclass
+class ExportSettings(Settings):
+    gguf: str = setting("", "the file to write")
+    dtype: Literal["f32", "f16", "q8_0"] = setting("f16", "how the matrices are stored")
+
+
+def main(argv: list[str]) -> None:
+    models, cfg = parse_arguments(ExportSettings, argv, __doc__)
+    if len(models) != 1 or not cfg.gguf:
+        raise UserError("name one model and a file: python export.py MODEL --gguf=FILE.gguf.")
+    out = Path(cfg.gguf).expanduser()
+    if out.exists() and (out.is_dir() or out.suffix != ".gguf"):
+        raise UserError(f"{out} exists, and only a .gguf file is overwritten. Choose another name.")
+    require_extra("gguf", "gguf")
+    import gguf
+
+    from gguf_model import add_shape, add_tensors, check_expressible
+    from gguf_tokenizer import add_tokenizer
+    from pretrained import stored_weights
+
+    shape = read_shape(find_model(models[0], []))
+    check_expressible(shape)
+    tokenizer = load_tokenizer(find_model(models[0], TOKENIZER_FILES))
+    # Tensors wait in a temporary file, so only one is in memory at a time.
+    writer = gguf.GGUFWriter(draft := draft_of(out), "llama", use_temp_file=True)
+    writer.add_name(out.stem)
+    add_tokenizer(writer, tokenizer)
+    add_shape(writer, shape, tokenizer.vocab_size)
+    add_tensors(
+        writer, stored_weights(find_model(models[0], WEIGHT_FILES), shape), shape, tokenizer.vocab_size, cfg.dtype
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        sync(draft)
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)
+    say(f"wrote {out}: {out.stat().st_size / 1e6:,.1f} MB in {cfg.dtype}")
+
+
+if __name__ == "__main__":
+    run_script(main)

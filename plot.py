@@ -1,0 +1,143 @@
+"""Draw the curves of one or several runs, finished or still going.
+
+python plot.py out/spark_v4 --out=spark_v4.png
+python plot.py out/spark_v4 out/spark_v4_fast --x=time --out=race.png
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from errors import UserError, require_extra, run_script, say
+from settings import Settings, parse_arguments, setting
+from storage import read_json, read_metrics
+
+TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
+COLUMNS = 4
+SMOOTH_FROM = 100  # points; a longer curve is drawn faint, under its running mean
+
+
+@dataclass
+class PlotSettings(Settings):
+    out: str = setting("plot.png", "the picture to write: .png, .svg or .pdf")
+    x: Literal["tokens", "time", "steps"] = setting("tokens", "the horizontal axis")
+
+
+class Run:
+    def __init__(self, path: Path, name: str) -> None:
+        self.name = name
+        file = path if path.is_file() else path / "metrics.jsonl"
+        if not file.is_file():
+            raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
+        self.rows = [row for row in read_metrics(file) if isinstance(row, dict) and "step" in row]
+        record = file.with_name("run.json")
+        self.dense_layers = read_json(record)["identity"].get("dense_layers", []) if record.is_file() else []
+        self.training = [row for row in self.rows if "loss" in row]
+
+    def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
+        rows = [row for row in self.rows if row.get(key) is not None]
+        steps, values = np.array([row["step"] for row in rows]), np.array([row[key] for row in rows])
+        if axis == "steps":
+            return steps, values
+        # An evaluation row has only its step, so its place is read off the training rows around it.
+        field, unit = ("seconds", 60) if axis == "time" else ("tokens", 1)
+        known = np.array([(0, 0)] + [(row["step"], row[field]) for row in self.training if field in row])
+        beyond = np.maximum(steps - known[-1, 0], 0) * known[-1, 1] / max(known[-1, 0], 1)
+        return (np.interp(steps, *known.T) + beyond) / unit, values
+
+    def routed_layers(self) -> list[int]:
+        n_routed = len(self.training[-1].get("expert_load", []))
+        return [layer for layer in range(n_routed + len(self.dense_layers)) if layer not in self.dense_layers]
+
+
+def open_runs(names: list[str]) -> list[Run]:
+    paths = [Path(os.path.abspath(Path(name).expanduser())) for name in dict.fromkeys(names)]
+    folders = [path.parent if path.is_file() else path for path in paths]
+    shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+    runs = [Run(path, str(folder.relative_to(shared))) for path, folder in zip(paths, folders, strict=True)]
+    if not any(run.training for run in runs):
+        raise UserError(f"{names[0]} has logged no training step yet. Try again after its first log_every steps.")
+    for run in runs:
+        if not run.training:
+            say(f"warning: {run.name} has logged no training step yet, and is left out")
+    return [run for run in runs if run.training]
+
+
+def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
+    late = []
+    for number, run in enumerate(runs):
+        (x, y), color = run.curve(key, axis), f"C{number}"
+        window = len(y) // 50 if len(y) >= SMOOTH_FROM and key != "lr" else 1
+        panel.plot(x, y, color=color, lw=1.2, alpha=0.25 if window > 1 else 1, marker="." if len(y) == 1 else "")
+        if window > 1:
+            panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), color=color, lw=1.2)
+        panel.plot(*run.curve(f"val_{key}", axis), "o", color=color, ms=5, mec="black", mew=0.7, zorder=3)
+        late += y[len(y) // 25 :].tolist()
+    panel.set_title(TITLES.get(key, key.replace("_", " ")))
+    if key == "grad_norm" and late and min(late) > 0:
+        panel.set_yscale("log")
+    elif key in ("lr", "tokens_per_s"):
+        panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
+
+
+def draw_load(panel: Any, run: Run, index: int, axis: str) -> None:
+    x, load = run.curve("expert_load", axis)  # (rows, routed layers, experts)
+    panel.plot(x, 100 * load[:, index], lw=0.9, marker="." if len(x) == 1 else "")
+    panel.axhline(100 / load.shape[2], color="black", lw=0.8, ls="--")
+    panel.set_ylim(0, 105 * load.max())
+    panel.set_title(f"{run.name}, layer {run.routed_layers()[index]}: % to each expert", fontsize=10)
+
+
+def draw(runs: list[Run], axis: str) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.ticker import EngFormatter
+
+    parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "_accuracy"))]
+    keys = list(dict.fromkeys([*TITLES, *parts]))
+    loads = [(run, index) for run in runs for index in range(len(run.routed_layers()))]
+    n_panels = len(keys) + len(loads)
+    columns = 2 if n_panels == len(TITLES) else COLUMNS
+    rows = math.ceil(n_panels / columns)
+    figure = Figure(figsize=(10 if columns == 2 else 16, 3 * rows + 0.5), dpi=100, layout="constrained")
+    panels = [figure.add_subplot(rows, columns, number + 1) for number in range(n_panels)]
+    for panel, key in zip(panels, keys, strict=False):
+        draw_metric(panel, runs, key, axis)
+    for panel, (run, index) in zip(panels[len(keys) :], loads, strict=True):
+        draw_load(panel, run, index, axis)
+    for panel in panels:
+        panel.set_xlabel("minutes of training" if axis == "time" else axis)
+        panel.grid(alpha=0.25)
+        if axis != "time":
+            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    marks = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+    marks.append(Line2D([], [], color="grey", marker="o", mec="black", ls=""))
+    figure.legend(
+        marks, [*(run.name for run in runs), "validation"], loc="outside upper center", ncols=4, frameon=False
+    )
+    return figure
+
+
+def main(argv: list[str]) -> None:
+    names, cfg = parse_arguments(PlotSettings, argv, __doc__)
+    if not names:
+        raise UserError("name the out_dir of one or more runs: python plot.py RUN --out=FILE.png.")
+    out = Path(cfg.out).expanduser()
+    if out.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+        raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
+    runs = open_runs(names)
+    require_extra("matplotlib", "plot")
+    import matplotlib
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.min_exponent": 4}):  # a $ in a name stays a $
+        draw(runs, cfg.x).savefig(out)
+    say(f"wrote {out}")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,89 @@
+"""Measure a model: its loss on a corpus, or its zero-shot accuracy on tasks.
+
+python score.py out/spark_v4 --corpus=held_out.jsonl
+python score.py out/spark_v4 --task=piqa,hellaswag,lambada --limit=500
+python score.py out/spark_v4 --task=my_task.jsonl --task=more_tasks/
+
+The last line of stdout is JSON.
+"""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from config import CorpusFormat
+from corpus import Corpus, batched
+from errors import UserError, run_script
+from settings import Settings, parse_arguments, repeatable, setting
+from tasks import HUB_TASKS, load_tasks
+
+CORPUS_WINDOW = 2048  # a model's whole context, which may be 131,072 tokens, would be slow
+
+
+@dataclass
+class ScoreSettings(Settings):
+    corpus: str = setting("", "text to measure: a file, folder, glob or hub data set")
+    task: tuple[str, ...] = repeatable(f"a task file, a folder of them, or {', '.join(HUB_TASKS)}; may be repeated")
+    limit: int | None = setting(None, "take only the first items of each task, and the first documents", 1)
+    seq_len: int | None = setting(
+        None, f"tokens of context; None is the model's, on a corpus {CORPUS_WINDOW} at most", 1
+    )
+    corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
+    text_field: str = setting("text", "the column or JSON key that holds the text")
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to run")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
+
+
+def table(tasks: dict[str, dict[str, float]]) -> str:
+    def share(scores: dict[str, float], name: str) -> str:
+        return f"{scores[name]:.1%} ± {100 * scores[f'{name}_stderr']:.1f}" if name in scores else ""
+
+    rows = [["task", "items", "acc", "acc_norm", "chance", "perplexity"]]
+    for name, scores in tasks.items():
+        last = [f"{scores['chance']:.1%}", f"{scores['perplexity']:,.1f}" if "perplexity" in scores else ""]
+        rows.append([name, f"{scores['items']:,}", share(scores, "acc"), share(scores, "acc_norm"), *last])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(map(str.rstrip, lines))
+
+
+def main(argv: list[str]) -> None:
+    models, cfg = parse_arguments(ScoreSettings, argv, __doc__)
+    if len(models) != 1 or not (cfg.corpus or cfg.task):
+        raise UserError("name one model and what to score: python score.py MODEL --corpus=SRC or --task=FILE.")
+    # Bad input is found before the model is loaded.
+    tasks = load_tasks(cfg.task, cfg.limit)
+    if cfg.corpus:
+        documents = Corpus(cfg.corpus, cfg.corpus_format, cfg.text_field).documents()
+        batches = (batch for batch, _ in batched(documents, cfg.limit) if batch)
+        if not (first := next(batches, None)):
+            raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
+
+    from hardware import DTYPES, choose_device, inference_dtype
+    from pretrained import load_model
+    from scoring import mean_of, score_corpus, score_task
+
+    device = choose_device(cfg.device)
+    model, tokenizer = load_model(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
+    context = model.shape.seq_len
+    if (cfg.seq_len or 0) > context:
+        raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
+    result: dict[str, Any] = {}
+    if tasks:
+        scores = {task.name: score_task(model, tokenizer, task, cfg.seq_len or context) for task in tasks}
+        overall = mean_of(list(scores.values())) if len(tasks) > 1 else scores[tasks[0].name]
+        print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {})))
+        result = overall | {"tasks": scores}
+    if cfg.corpus and first:
+        window = cfg.seq_len or min(context, CORPUS_WINDOW)
+        result |= score_corpus(model, tokenizer, itertools.chain([first], batches), window)
+        print(
+            f"loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
+            f"{result['bits_per_byte']:.4f} bits per byte, on {result['tokens']:,} tokens in windows of {window}"
+        )
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    run_script(main)

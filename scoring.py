@@ -1,0 +1,88 @@
+"""A model's figures on a corpus and on a task."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from engines import choose_engine
+from likelihood import PASS_TOKENS, log_likelihoods
+from loss import IGNORE, HeadLoss
+from model import Llama
+from records import Document
+from tasks import Task
+from tokenizer import Tokenizer
+
+
+@torch.inference_mode()
+def score_corpus(
+    model: Llama, tokenizer: Tokenizer, batches: Iterable[list[Document]], seq_len: int
+) -> dict[str, float]:
+    """As training validates: documents end to end, each closed by its EOS, in consecutive windows."""
+    device, head_loss = model.frequencies.device, HeadLoss()
+    n_rows = max(1, PASS_TOKENS["cpu" if device.type == "cpu" else "gpu"] // seq_len)
+    encode, bos = choose_engine(tokenizer)[1], [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    total, n_targets, n_bytes = 0.0, 0, 0
+
+    def passes() -> Iterator[np.ndarray]:
+        nonlocal n_bytes
+        pending = np.zeros(0, dtype=np.int64)
+        for documents in batches:
+            n_bytes += sum(document.n_bytes for document in documents)
+            ids, lengths = encode([document.text for document in documents])
+            marked = [
+                part for text in np.split(ids, np.cumsum(lengths)[:-1]) for part in (bos, text, [tokenizer.eos_id])
+            ]
+            pending = np.concatenate([pending, *marked], dtype=np.int64, casting="unsafe")
+            while len(pending) > n_rows * seq_len:
+                yield pending[: n_rows * seq_len + 1]
+                pending = pending[n_rows * seq_len :]
+        if len(pending) > 1:
+            yield pending
+
+    with tqdm(unit=" tokens", leave=False, delay=2) as bar:
+        for ids in passes():
+            width = min(seq_len, len(ids) - 1)
+            padded = torch.tensor(np.pad(ids, (0, -(len(ids) - 1) % width), constant_values=IGNORE), device=device)
+            hidden = model.hidden_states(padded[:-1].clamp(min=0).view(-1, width))
+            total += head_loss(hidden, model.head.weight, padded[1:]).item()
+            n_targets += len(ids) - 1
+            bar.update(len(ids) - 1)
+    loss = total / max(n_targets, 1)
+    return {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 700)),
+        "bits_per_byte": total / math.log(2) / n_bytes,
+        "tokens": n_targets,
+        "bytes": n_bytes,
+    }
+
+
+def score_task(model: Llama, tokenizer: Tokenizer, task: Task, seq_len: int) -> dict[str, float]:
+    likelihoods, is_greedy = log_likelihoods(model, tokenizer, task.questions, seq_len, task.name)
+    scores: dict[str, float] = {"items": len(task.questions)}
+    if task.layout == "last word":
+        perplexity = math.exp(min(-float(np.mean(likelihoods)), 700))  # of the word, not of its tokens
+        return scores | accuracy("acc", [row[0] for row in is_greedy]) | {"chance": 0.0, "perplexity": perplexity}
+    answered = list(zip(task.questions, likelihoods, strict=True))
+    scores |= accuracy("acc", [row.argmax() == question.gold for question, row in answered])
+    if task.layout == "multiple choice":  # for each character, which removes the lead of short choices
+        scores |= accuracy("acc_norm", [(row / list(map(len, q.choices))).argmax() == q.gold for q, row in answered])
+    return scores | {"chance": float(np.mean([1 / len(question.choices) for question in task.questions]))}
+
+
+def accuracy(name: str, hits: list[bool]) -> dict[str, float]:
+    share = float(np.mean(hits))
+    return {name: share, f"{name}_stderr": math.sqrt(share * (1 - share) / max(len(hits) - 1, 1))}
+
+
+def mean_of(tasks: list[dict[str, float]]) -> dict[str, float]:
+    """Each task counts the same. A figure that some task lacks has no mean."""
+    mean = {"items": sum(task["items"] for task in tasks)}
+    for name in ("acc", "acc_stderr", "acc_norm", "acc_norm_stderr", "chance"):
+        if all(name in task for task in tasks):
+            values = [task[name] for task in tasks]
+            mean[name] = (math.hypot(*values) if name.endswith("stderr") else sum(values)) / len(tasks)
+    return mean
