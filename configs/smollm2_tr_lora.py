@@ -19,9 +19,9 @@ lora_targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 pack = True
 seq_len = 256
 batch_size = 4
-max_steps = 400
+max_steps = 300
 
-lr = 1e-3
+lr = 2e-3
 embedding_lr = 3e-3
 betas = (0.9, 0.95)
 weight_decay = 0.0
