@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from config import Config
+from denoising_objectives import DENOISERS, Denoiser
 from errors import UserError, first_line, say
 from hardware import DTYPES
 from hf_config import read_shape
@@ -23,7 +24,10 @@ from objectives import Objective
 from pretrained import stored_weights
 from run_shape import shape_for
 from runtime import Runtime
+from seq2seq import Seq2SeqBlock
+from token_losses import ChunkScores
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from vocabulary import Vocabulary
 from weights import fill, materialize
 
 # Below this many tokens x width in a pass, a GPU finishes its kernels faster than Python launches them.
@@ -33,6 +37,8 @@ LAUNCH_BOUND_ELEMENTS = 2**25
 def plan_objective(cfg: Config, n_tokens: int) -> Objective:
     """The model inside its objective, on the meta device: every shape, and no memory."""
     with torch.device("meta"):
+        if cfg.denoises:
+            return DENOISERS[cfg.objective](shape_for(cfg, n_tokens), cfg)
         model = Llama(shape_for(cfg, n_tokens))
         if cfg.lora_rank:
             add_adapters(model, model.shape, cfg)
@@ -52,7 +58,11 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
     store_frozen_as(objective, DTYPES[runtime.precision])
     materialize(objective, runtime.device)
-    fill(dict(objective.model.named_parameters()), first_weights(objective.model, cfg, tokenizer))
+    if isinstance(objective, Denoiser):
+        objective.vocabulary, weights = Vocabulary(tokenizer, cfg), objective.first_weights()
+    else:
+        weights = first_weights(objective.model, cfg, tokenizer)
+    fill(dict(objective.model.named_parameters()), weights)
     return objective
 
 
@@ -86,13 +96,13 @@ def compile_in_place(objective: Objective, cfg: Config, micro_batch_size: int, r
     if cfg.cuda_graphs and not can_replay:
         raise UserError("cuda_graphs needs one GPU, a dense model, packed rows and no accumulation. Leave it out.")
     launch_bound = micro_batch_size * cfg.seq_len * objective.model.shape.dim <= LAUNCH_BOUND_ELEMENTS
-    if can_replay and (launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs):
+    if can_replay and not cfg.denoises and (launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs):
         objective.compile(mode="reduce-overhead")
         return
     # The blocks share one compilation, and DDP reduces a block's gradients while the next one computes.
     # The embedding stays eager: compiled, its backward adds in no fixed order, and a resume would not be exact.
-    for module in modules_of(objective, Block, ChunkLoss):
-        module.compile(dynamic=not cfg.pack)
+    for module in modules_of(objective, Block, Seq2SeqBlock, ChunkLoss, ChunkScores):
+        module.compile(dynamic=not cfg.pack and not cfg.denoises)  # a denoiser pads every row to seq_len
 
 
 def compiler_works(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from attention import BLOCKWISE_LENGTHS, QUERY_BLOCK
 from config import Config
+from denoising_objectives import Denoiser
 from hardware import total_memory
 from lora import trainable
 from loss import chunk_tokens
@@ -39,6 +40,8 @@ def count_active_parameters(objective: Objective) -> int:
 
 def flops_per_token(objective: Objective) -> float:
     """Forward and backward: six for each active weight of a matrix product, and the causal half of attention."""
+    if isinstance(objective, Denoiser):
+        return objective.flops_per_row() / objective.cfg.window
     shape = objective.model.shape
     looked_up = 0 if shape.tie_embeddings else shape.vocab_size * shape.dim
     attention = shape.n_layers * objective.cfg.seq_len * shape.n_heads * shape.head_dim
@@ -81,7 +84,9 @@ def memory_bytes(
         kept += 4 * 2 * shape.dim + width * hidden
     elif device.type == "cpu" and precision == "fp32" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
         kept += 4 * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
-    blocks = 4 * shape.dim * shape.n_layers + 2 * kept if cfg.activation_checkpointing else (shape.n_layers + 1) * kept
+    blocks = (
+        4 * shape.dim * objective.depth + 2 * kept if cfg.activation_checkpointing else (objective.depth + 1) * kept
+    )
     logits = (
         min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if cfg.compile else 16)
     )

@@ -1,8 +1,8 @@
 """A run's state: saved atomically, resumed exactly.
 
 A checkpoint is an ordinary model folder, plus the optimizer's tensors and a state.json. It needs no
-position in the data and no random state, because both are functions of the step. Under LoRA it
-holds the tensors that train, and says where the rest are.
+position in the data and no random state, because both are functions of the step. Where the model folder
+is not simply the tensors that train, as under LoRA and denoising, those are stored as they are too.
 """
 
 import math
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from denoiser_folders import save_denoiser
 from errors import UserError, first_line
 from lora import trainable
 from lora_folders import describe_merge
@@ -94,11 +95,11 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
 
 def save_weights(state: TrainingState, folder: Path, runtime: Runtime) -> None:
     cfg = state.optimizer.cfg
-    if cfg.lora_rank:
-        runtime.on_leader(lambda: describe_merge(state.model, state.tokenizer, cfg, folder))
-        runtime.on_leader(lambda: write_tensors(folder / TRAINED, trainable(state.model)))
-    else:
-        save_model(state.model, state.tokenizer, folder, runtime)
+    if not cfg.lora_rank and not cfg.denoises:
+        return save_model(state.model, state.tokenizer, folder, runtime)
+    as_model_folder = describe_merge if cfg.lora_rank else save_denoiser
+    runtime.on_leader(lambda: as_model_folder(state.model, state.tokenizer, cfg, folder))
+    runtime.on_leader(lambda: write_tensors(folder / TRAINED, trainable(state.model)))
 
 
 def load_checkpoint(state: TrainingState, path: Path, record: dict[str, Any]) -> None:

@@ -7,7 +7,9 @@ from errors import UserError
 from settings import Settings, parse_with_file, setting
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
-
+ObjectiveName = Literal["causal", "bert", "roberta", "albert", "electra", "bart", "t5", "ul2"]
+# The tokens that a denoising objective puts around a window of text, such as [CLS] and [SEP].
+FRAMING_TOKENS = {"bert": 3, "roberta": 2, "albert": 3, "electra": 2, "bart": 1, "t5": 1, "ul2": 2}
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
 
@@ -77,6 +79,13 @@ class Config(Settings):
     lora_dropout: float = setting(0.0, "dropout on the adapters' inputs", 0, 0.99)
     lora_targets: tuple[str, ...] = setting(LORA_TARGETS, "the matrices that get an adapter")
 
+    # Denoising
+    noise_rate: float | None = setting(None, "share of tokens to corrupt; None is 0.3 for bart, else 0.15", 0.001, 1)
+    mean_span: float = setting(3.0, "mean tokens in a span of bart and t5", 1)
+    embedding_dim: int | None = setting(None, "width of albert's embedding table; None is a quarter of dim", 1)
+    generator_fraction: float = setting(0.25, "width of electra's generator, as a share of the model's", 0.01, 1)
+    detection_weight: float = setting(50.0, "weight of electra's replaced-token loss", 0)
+
     # Optimizer
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
@@ -98,7 +107,7 @@ class Config(Settings):
     # Run
     out_dir: str = setting("out/default", "where checkpoints, metrics and final/ go")
     init_from: str = setting("", "start from this model, with its shape and its tokenizer")
-    objective: Literal["causal"] = setting("causal", "what the model learns to predict")
+    objective: ObjectiveName = setting("causal", "what the model learns to predict")
     max_steps: int = setting(1000, "optimizer steps", 1)
     batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1)
     micro_batch_size: int | None = setting(None, "sequences in a forward pass; None chooses one that fits", 1)
@@ -147,6 +156,19 @@ class Config(Settings):
             raise UserError(f"data_dir needs at least one folder, and weights above 0, not {self.data_dir}.")
         if self.lora_rank:
             self.check_lora()
+        if self.denoises:
+            self.check_denoising()
+
+    def check_denoising(self) -> None:
+        unsupported = ["init_from", "lora_rank", "n_experts", "fsdp", "cuda_graphs"]
+        if found := [key for key in unsupported if getattr(self, key)]:
+            raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
+        if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
+            raise UserError("ul2 has a rate and a span for each of its denoisers: see UL2_MIXTURE in vocabulary.py.")
+        if self.window < 2:
+            raise UserError(
+                f"objective={self.objective} needs a seq_len of {FRAMING_TOKENS[self.objective] + 2} or more."
+            )
 
     def check_lora(self) -> None:
         if not self.init_from and not self.dry_run:
@@ -155,6 +177,23 @@ class Config(Settings):
             raise UserError("LoRA does not work with fsdp. Leave it out: several ranks then use DDP.")
         if not self.lora_targets or not set(self.lora_targets) <= set(LORA_TARGETS):
             raise UserError(f"lora_targets must be some of {', '.join(LORA_TARGETS)}, not {list(self.lora_targets)}.")
+
+    @property
+    def denoises(self) -> bool:
+        return self.objective != "causal"
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.objective in ("causal", "bart", "t5", "ul2")
+
+    @property
+    def window(self) -> int:
+        """The tokens of the corpus that a row takes."""
+        return self.seq_len - FRAMING_TOKENS.get(self.objective, 0)
+
+    @property
+    def noise(self) -> float:
+        return self.noise_rate or (0.3 if self.objective == "bart" else 0.15)
 
     @property
     def lora_scale(self) -> float:

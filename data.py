@@ -1,67 +1,21 @@
 """The order in which tokens are read. Sample i is a pure function of (seed, i), so a resume needs one integer."""
 
+import functools
 import math
-import os
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from config import Config
-from data_folder import OFFSET, DataFolder
+from data_folder import SPLITS, DataFolder
 from errors import UserError
 from shuffle import shuffled
+from vocabulary import Vocabulary
+from windows import NO_SAMPLE, DocumentWindows, PassageWindows, Rows, Windows
 
-NO_SAMPLE = -1  # an empty row, which fills up a batch that doesn't divide evenly
 MAX_MIXING_PERIOD = 1_000_000
-
-
-class Rows(NamedTuple):
-    tokens: np.ndarray  # (rows, width) int64, right-padded with zeros
-    lengths: np.ndarray  # (rows,) padding is known by position, never by id
-
-
-class Windows:
-    """One split, cut into windows of seq_len + 1 tokens. Neighbours share a token, so each is a target once."""
-
-    def __init__(self, folder: DataFolder, split: str, seq_len: int, keep_tail: bool) -> None:
-        self.folder, self.seq_len = folder, seq_len
-        self.n_tokens: int = folder.meta[split]["tokens"]
-        self.count = (self.n_tokens - 1 + keep_tail * (seq_len - 1)) // seq_len
-        # Reads go through pread: the pages of a memory map would count against this process.
-        self.file = (folder.path / f"{split}.bin").open("rb", buffering=0)
-
-    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each window starts, and where the tokens that it may take end."""
-        return windows * self.seq_len, np.full(len(windows), self.n_tokens)
-
-    def read(self, windows: np.ndarray) -> Rows:
-        real = np.flatnonzero(windows != NO_SAMPLE)
-        rows = Rows(np.zeros((len(windows), self.seq_len + 1), dtype=np.int64), np.zeros(len(windows), dtype=np.int64))
-        starts, ends = self.spans(windows[real])
-        rows.lengths[real] = np.minimum(ends - starts, self.seq_len + 1)
-        width = self.folder.dtype.itemsize
-        for row, start, length in zip(real.tolist(), starts.tolist(), rows.lengths[real].tolist(), strict=True):
-            rows.tokens[row, :length] = np.frombuffer(
-                os.pread(self.file.fileno(), length * width, start * width), self.folder.dtype
-            )
-        return rows
-
-
-class DocumentWindows(Windows):
-    """One document a row. A document longer than the context takes several rows, so no token is lost."""
-
-    def __init__(self, folder: DataFolder, split: str, seq_len: int) -> None:
-        super().__init__(folder, split, seq_len, keep_tail=True)
-        self.bounds = np.concatenate([[0], np.fromfile(folder.path / f"{split}.docs", OFFSET).astype(np.int64)])
-        self.first_window = np.concatenate([[0], np.cumsum((np.diff(self.bounds) + seq_len - 2) // seq_len)])
-        self.count = int(self.first_window[-1])
-
-    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        documents = np.searchsorted(self.first_window, windows, side="right") - 1
-        return self.bounds[documents] + (windows - self.first_window[documents]) * self.seq_len, self.bounds[
-            documents + 1
-        ]
 
 
 class Mixture:
@@ -97,6 +51,14 @@ class Dataset:
             check_usable(folder, self.folders[0], cfg.seq_len)
         self.mixture = Mixture(list(cfg.data_dirs.values()))
         self.shares: list[float] = (self.mixture.quotas / self.mixture.quotas.sum()).tolist()
+        self.val: Sequence[Windows]
+        self.train: Sequence[Windows]
+        if cfg.denoises:
+            vocabulary = Vocabulary(self.tokenizer, cfg)
+            self.train, self.val = (
+                [PassageWindows(f, split, cfg, vocabulary) for f in self.folders] for split in SPLITS
+            )
+            return
         self.val = [Windows(folder, "val", cfg.seq_len, keep_tail=True) for folder in self.folders]
         self.train = [
             Windows(folder, "train", cfg.seq_len, keep_tail=False)
@@ -105,7 +67,8 @@ class Dataset:
             for folder in self.folders
         ]
 
-    def read(self, samples: np.ndarray) -> Rows:
+    def read(self, samples: np.ndarray) -> Rows | Any:
+        """Rows, or for a denoising objective Passages."""
         sources, turns = self.mixture.locate(samples)
         parts = []
         for source, windows in enumerate(self.train):
@@ -113,9 +76,9 @@ class Dataset:
             chosen = np.full(len(samples), NO_SAMPLE)
             chosen[mine] = shuffled(turns[mine], windows.count, self.cfg.seed + (source << 32))
             parts.append(windows.read(chosen))
-        return Rows(
-            *(np.sum(part, axis=0) for part in zip(*parts, strict=True))
-        )  # each row is zero in all parts but one
+        # Each row is zero in all parts but one.
+        rows = type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
+        return rows._replace(seeds=np.full(len(samples), self.cfg.seed), samples=samples) if self.cfg.denoises else rows
 
     def epochs(self) -> list[float]:
         """How often the whole run reads each source."""

@@ -18,7 +18,9 @@ def make_micro_batches(
     """This rank's part of `samples`, on the host, and its counts."""
     dealt = deal(samples, runtime.rank, runtime.world_size, size)
     rows = read(dealt.ravel())
-    batches = [objective.make_batch(Rows(*part)) for part in zip(*(np.split(f, len(dealt)) for f in rows), strict=True)]
+    batches = [
+        objective.make_batch(type(rows)(*part)) for part in zip(*(np.split(f, len(dealt)) for f in rows), strict=True)
+    ]
     counts: Counter[str] = Counter()
     for batch in batches:
         counts.update(objective.count(batch))

@@ -4,7 +4,7 @@ The gradient of a chunk's logits is softmax minus one-hot, which is known as soo
 Taking it there and then lets the chunk be freed, and costs no second pass over the vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,20 +22,26 @@ def chunk_tokens(vocab_size: int, device_type: str) -> int:
     return max(MIN_CHUNK_TOKENS, CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"] // vocab_size // 64 * 64)
 
 
+def softmax_losses(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For each token: its loss, whether its target is the likeliest, and the gradient of its logits."""
+    scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]  # (tokens, 1)
+    shifted = logits.float() - logits.amax(dim=-1, keepdim=True)
+    of_target, weights = shifted.gather(1, targets), shifted.exp()
+    total = weights.sum(dim=-1, keepdim=True)
+    losses, hits = (total.log() - of_target) * scored, (of_target == 0) & scored
+    if not with_gradient:
+        return losses, hits, None
+    is_target = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device) == targets.int()
+    probabilities = weights * (scored / total)
+    return losses, hits, torch.where(is_target & scored, probabilities - 1, probabilities).to(logits.dtype)
+
+
 class ChunkLoss(nn.Module):
     """A module only so that it can be compiled by itself."""
 
     def forward(self, logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-        scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]  # (tokens, 1)
-        shifted = logits.float() - logits.amax(dim=-1, keepdim=True)
-        of_target, weights = shifted.gather(1, targets), shifted.exp()
-        total = weights.sum(dim=-1, keepdim=True)
-        loss = ((total.log() - of_target) * scored).sum()
-        if not with_gradient:
-            return loss, None
-        is_target = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device) == targets.int()
-        probabilities = weights * (scored / total)
-        return loss, torch.where(is_target & scored, probabilities - 1, probabilities).to(logits.dtype)
+        losses, _, gradient = softmax_losses(logits, targets, with_gradient)
+        return losses.sum(), gradient
 
 
 class HeadLoss(nn.Module):
@@ -63,7 +69,7 @@ class ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        chunk_loss: ChunkLoss,
+        chunk_loss: Callable[[Tensor, Tensor, bool], Any],
         for_hidden: bool,
         for_weight: bool,
         *corrections: Tensor,

@@ -28,6 +28,7 @@ class Objective(nn.Module):
         self.model, self.cfg = model, cfg
         self.head_loss = HeadLoss()
         self.weights = {"loss": 1.0}  # the sums that are trained; any others are only logged
+        self.depth: float = model.shape.n_layers  # in LLaMA blocks of activations, for the memory estimate
         if model.shape.n_experts:
             self.weights |= {"balance_loss": cfg.balance_coef, "z_loss": cfg.z_coef}
 

@@ -42,7 +42,7 @@ def group_of(name: str, parameter: Tensor, cfg: Config) -> str:
     """Muon suits the projections inside blocks, not embeddings, heads or routers."""
     if parameter.ndim == 1:
         return "norms"
-    if name in ("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B") or name.endswith(".new_rows"):
+    if name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows")):
         return "embedding"  # a row a token
     return "muon" if cfg.optimizer == "muon" and "_proj" in name else "adamw"
 

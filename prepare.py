@@ -29,6 +29,7 @@ from prefetch import prefetch
 from records import Document
 from storage import differences, locked
 from tokenizer import TOKENIZER_FILES, Tokenizer, limit_threads, load_tokenizer, tokenizer_for_folder
+from vocabulary import Vocabulary
 
 
 def main(argv: list[str]) -> None:
@@ -104,6 +105,8 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
     started = time.perf_counter()
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
     tokenizer = tokenizer_for_folder(cfg, folder, named)
+    if cfg.denoises:
+        Vocabulary(tokenizer, cfg)  # refuses an unfit tokenizer before the long part
     engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
     writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus))
     train = writer.counts["train"]

@@ -74,6 +74,12 @@ def save_model(
 
     `weights` stand in for those of a model that is on the meta device.
     """
+    write_weights(weights_to_store(model, weights), folder, runtime)
+    on_leader = runtime.on_leader if runtime else lambda work: work()
+    on_leader(partial(write_configs, folder, model, tokenizer))
+
+
+def write_weights(weights: NamedTensors, folder: Path, runtime: Runtime | None = None) -> None:
     on_leader = runtime.on_leader if runtime else lambda work: work()
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
@@ -84,7 +90,7 @@ def save_model(
         shards.append(list(pending))
         pending.clear()
 
-    for name, tensor in weights_to_store(model, weights):
+    for name, tensor in weights:
         if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
             flush()
             pending_bytes = 0
@@ -92,7 +98,6 @@ def save_model(
         total_bytes, pending_bytes = total_bytes + tensor.nbytes, pending_bytes + tensor.nbytes
     flush()
     on_leader(partial(name_shards, folder, shards, total_bytes))
-    on_leader(partial(write_configs, folder, model, tokenizer))
 
 
 def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:

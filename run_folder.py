@@ -12,6 +12,7 @@ from typing import Any, Self
 from checkpoint import TrainingState, load_checkpoint, remove_old_checkpoints, save_checkpoint
 from config import Config
 from data import Dataset
+from denoiser_folders import save_denoiser
 from errors import AlreadyReported, UserError, say
 from lora_folders import save_merged, save_peft_adapter
 from model_card import write_model_card
@@ -71,6 +72,8 @@ class RunFolder:
             **asdict(shape_for(cfg, data.tokenizer.vocab_size)),
             **{key: getattr(cfg, key) for key in IDENTITY_KEYS},
         }
+        if cfg.denoises:
+            self.identity |= {"embedding_dim": cfg.embedding_dim, "generator_fraction": cfg.generator_fraction}
         if cfg.lora_rank:  # its checkpoints are worthless on any other base
             base = runtime.on_leader(lambda: weights_digest(find_model(cfg.init_from, WEIGHT_FILES)))
             self.identity |= {"init_from": base, "lora_scale": cfg.lora_scale, "lora_targets": sorted(cfg.lora_targets)}
@@ -167,6 +170,8 @@ class RunFolder:
         if self.cfg.lora_rank:
             self.runtime.on_leader(lambda: self.write_adapter(state))  # first, since final/ marks the run as finished
             self.runtime.on_leader(lambda: save_merged(state.model, state.tokenizer, self.cfg, draft))
+        elif self.cfg.denoises:
+            self.runtime.on_leader(lambda: save_denoiser(state.model, state.tokenizer, self.cfg, draft))
         else:
             save_model(state.model, state.tokenizer, draft, self.runtime)
         self.runtime.on_leader(

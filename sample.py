@@ -3,6 +3,7 @@
 python sample.py out/spark_v4 --prompt="Photosynthesis is" --max_new_tokens=100
 python sample.py out/spark_v4 --prompt="One" --prompt="Two" --temperature=0
 python sample.py out/spark_v4 --interactive
+python sample.py out/bert_small --prompt="Plants need [MASK] to grow."     an encoder or an encoder-decoder fills gaps
 """
 
 import sys
@@ -30,20 +31,19 @@ def main(argv: list[str]) -> None:
     if len(models) != 1:
         raise UserError('name one model, and quote the prompt: python sample.py MODEL --prompt="Some text".')
     # Imported late, so that --help and a mistyped key don't wait for torch.
-    from generate import print_samples
     from hardware import choose_device, inference_dtype
-    from pretrained import load_model
+    from samplers import open_sampler
 
     device = choose_device(cfg.device)
-    model, tokenizer = load_model(models[0], device, inference_dtype(device))
+    show = open_sampler(models[0], device, inference_dtype(device))
     sampling = {"temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": cfg.top_p, "seed": cfg.seed}
     if cfg.prompt or not cfg.interactive:
-        print_samples(model, tokenizer, list(cfg.prompt or [""]), cfg.max_new_tokens, **sampling)
+        show(list(cfg.prompt or [""]), cfg.max_new_tokens, **sampling)
     while cfg.interactive:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
             return
-        print_samples(model, tokenizer, [line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
+        show([line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
         sampling["seed"] += 1  # the same prompt again gets another answer
 
 

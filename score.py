@@ -60,10 +60,11 @@ def main(argv: list[str]) -> None:
         if not (first := next(batches, None)):
             raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
 
-    from hardware import DTYPES, choose_device, inference_dtype
+    from hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
     from pretrained import load_model
     from scoring import mean_of, score_corpus, score_task
 
+    keep_freed_memory()
     device = choose_device(cfg.device)
     model, tokenizer = load_model(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
     context = model.shape.seq_len

@@ -61,7 +61,10 @@ def score_corpus(
 
 
 def score_task(model: Llama, tokenizer: Tokenizer, task: Task, seq_len: int) -> dict[str, float]:
-    likelihoods, is_greedy = log_likelihoods(model, tokenizer, task.questions, seq_len, task.name)
+    return summarise(task, *log_likelihoods(model, tokenizer, task.questions, seq_len, task.name))
+
+
+def summarise(task: Task, likelihoods: list[np.ndarray], is_greedy: list[np.ndarray]) -> dict[str, float]:
     scores: dict[str, float] = {"items": len(task.questions)}
     if task.layout == "last word":
         perplexity = math.exp(min(-float(np.mean(likelihoods)), 700))  # of the word, not of its tokens

@@ -77,8 +77,9 @@ def dry_run(cfg: Config) -> None:
     micro_batch_size = choose_micro_batch(objective, device, precision, world_size)
     memory = memory_bytes(objective, micro_batch_size, device, precision, world_size)
 
-    tokens, corpus_tokens = cfg.max_steps * cfg.batch_size * cfg.seq_len, cfg.max_tokens or cfg.corpus_tokens
+    tokens, corpus_tokens = cfg.max_steps * cfg.batch_size * cfg.window, cfg.max_tokens or cfg.corpus_tokens
     checkpoint = 4 * count_trainable(objective) + optimizer_bytes(objective)
+    checkpoint += 4 * count_parameters(objective) * cfg.denoises  # as trained, and as a model folder
     # LoRA's merged head may be untied, and its adapter carries the whole embedding and head.
     tables = 2 * objective.model.shape.vocab_size * objective.model.shape.dim if cfg.lora_rank else 0
     # While a checkpoint is being written, the recent ones and the best one are still there.

@@ -6,6 +6,7 @@
 prepare.py does this step by itself; run it alone to compare tokenizers before encoding a corpus.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -121,10 +122,14 @@ class Tokenizer:
 
     def for_generation(self) -> "Tokenizer":
         """A tokenizer that leaves a prompt open, where this one would close it with [SEP] or </s>."""
-        if not self.appends_tokens:
-            return self
-        spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), self.roles, self.recipe, self.chat_template)
+        generative = copy.copy(self)
+        if self.appends_tokens:
+            spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
+            generative.pipeline, generative.appends_tokens = tokenizers.Tokenizer.from_str(json.dumps(spec)), False
+        if self.bos_id is None and self.recipe and "bos_token" in self.roles:
+            # lm-eval starts an empty context with the BOS that is named, and this one was never trained.
+            generative.roles = self.roles | {"bos_token": self.roles["eos_token"]}
+        return generative
 
     def save(self, folder: Path) -> None:
         settings = {

@@ -23,14 +23,13 @@ from cadence import Cadence
 from checkpoint import Progress, TrainingState
 from data import Dataset
 from feed import add_sums, feed
-from generate import print_samples
 from metrics import Monitor
 from objectives import Sums
 from optim import Optimizer
-from pretrained import load_model
 from router_watch import RouterWatch
 from run_folder import RunFolder, prepare_data
 from runtime import Runtime
+from samplers import open_sampler
 from summary import announce, dry_run
 from validate import validate
 
@@ -97,7 +96,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
         return cadence.exit_status
     run.write_final(state)
     if cfg.sample_tokens and runtime.is_leader:
-        print_samples(*load_model(run.final, runtime.device), [cfg.sample_prompt], cfg.sample_tokens, temperature=0.7)
+        open_sampler(run.final, runtime.device)([cfg.sample_prompt], cfg.sample_tokens, temperature=0.7)
     return 0
 
 

@@ -24,6 +24,7 @@ def validate(
         f"val_{name}": sum(share * scores[name] for share, scores in zip(data.shares, sources.values(), strict=True))
         for name in next(iter(sources.values()))
     }
+    row.setdefault("val_bits_per_byte", None)
     row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
     return row | ({"val_sources": sources} if len(sources) > 1 else {})
 
@@ -33,7 +34,7 @@ def score(
     objective: Objective, windows: Windows, batch_size: int, runtime: Runtime, max_tokens: int | None
 ) -> dict[str, float]:
     """Mean losses over every window, or over evenly spaced ones that hold about `max_tokens`."""
-    n_chosen = min(windows.count, math.ceil((max_tokens or windows.n_tokens) / windows.seq_len))
+    n_chosen = min(windows.count, math.ceil(max_tokens / windows.seq_len)) if max_tokens else windows.count
     chosen = np.arange(n_chosen) * windows.count // n_chosen
     stride = 16 * batch_size * runtime.world_size
     groups = (chosen[start : start + stride] for start in range(0, n_chosen, stride))
@@ -48,5 +49,7 @@ def score(
                 add_sums(totals, objective(batch))
     objective.train()
     scores = runtime.means(totals, dict(counts))
+    if objective.cfg.denoises:  # its loss is no code length of the text
+        return scores
     split = windows.folder.meta["val"]
     return scores | {"bits_per_byte": scores["loss"] / math.log(2) * (split["tokens"] - 1) / max(split["bytes"], 1)}

@@ -4,6 +4,7 @@
 
 It takes train.py's keys and writes a metrics.jsonl like train.py's, so one reader serves both.
 With n_experts it trains a Mixtral, by the kernel that the variable EXPERTS_IMPLEMENTATION names.
+With lora_rank it adapts init_from with peft.
 """
 
 import json
@@ -30,6 +31,7 @@ from transformers import (
 
 from benchmarks.peer_common import Blocks, PeerLog, peer_precision, read_tokens
 from config import Config, load_config
+from hardware import DTYPES
 
 
 @torch.no_grad()
@@ -65,8 +67,17 @@ class Recorder(TrainerCallback):
             self.log.leave_out(time.perf_counter() - paused)
 
 
-def main(cfg: Config) -> None:
-    set_seed(cfg.seed)
+def adapted_model(cfg: Config) -> Any:
+    import peft
+
+    base = LlamaForCausalLM.from_pretrained(cfg.init_from, dtype=DTYPES[peer_precision(cfg)], use_cache=False)
+    sizes = {"r": cfg.lora_rank, "lora_alpha": cfg.lora_scale * cfg.lora_rank, "lora_dropout": cfg.lora_dropout}
+    return peft.get_peft_model(
+        base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(cfg.lora_targets), **sizes)
+    )
+
+
+def fresh_model(cfg: Config) -> Any:
     meta = json.loads((Path(str(cfg.data_dir)) / "meta.json").read_text())
     shape: dict[str, Any] = dict(
         vocab_size=math.ceil(meta["vocab_size"] / cfg.vocab_multiple) * cfg.vocab_multiple,
@@ -91,7 +102,12 @@ def main(cfg: Config) -> None:
             router_aux_loss_coef=cfg.balance_coef,
             experts_implementation=os.environ.get("EXPERTS_IMPLEMENTATION"),
         )
-    model = MixtralForCausalLM(MixtralConfig(**shape)) if cfg.n_experts else LlamaForCausalLM(LlamaConfig(**shape))
+    return MixtralForCausalLM(MixtralConfig(**shape)) if cfg.n_experts else LlamaForCausalLM(LlamaConfig(**shape))
+
+
+def main(cfg: Config) -> None:
+    set_seed(cfg.seed)
+    model = adapted_model(cfg) if cfg.lora_rank else fresh_model(cfg)
     micro_batch = cfg.micro_batch_size or cfg.batch_size
     on_gpu, precision = torch.cuda.is_available(), peer_precision(cfg)
     arguments = TrainingArguments(
@@ -110,6 +126,7 @@ def main(cfg: Config) -> None:
         bf16=precision == "bf16",
         fp16=precision == "fp16",
         use_cpu=not on_gpu,
+        gradient_checkpointing=cfg.activation_checkpointing,
         torch_compile=cfg.compile,
         dataloader_num_workers=2 if on_gpu else 0,
         dataloader_pin_memory=on_gpu,

@@ -1,0 +1,79 @@
+"""A LoRA step beside transformers with peft: the same rank, targets, precision and batch, in turns.
+
+    python -m benchmarks.lora_step configs/smollm2_tr_lora.py --init_from=out/smollm2_tr_base
+    python -m benchmarks.lora_step configs/llama3_tr_lora.py --random_base --entrants nanospark
+
+Other flags go to every entrant. peft can't train the new tokens' rows beside LoRA, so it does a little less work.
+--random_base writes a model of the config's shape in place of init_from; for 8B that takes 16 GB of disk.
+"""
+
+import argparse
+import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import Timing, print_table, spread, timed_run
+from config import Config, load_config
+from model import Llama, initial_weights
+from model_folder import find_model
+from pretrained import save_model
+from run_shape import shape_for
+from synthetic import write_synthetic_data
+from tokenizer import TOKENIZER_FILES, load_tokenizer
+
+PEER = ["-m", "benchmarks.peer_trainer"]
+ENTRANTS = {
+    "peft, eager": (PEER, "--compile=False"),
+    "peft, compiled": (PEER, "--compile=True"),
+    "nanospark": (["train.py"], "--compile=True"),
+}
+
+
+def write_random_base(cfg: Config, scratch: Path) -> Path:
+    write_synthetic_data(scratch / "data", cfg.vocab_size, 2**20, cfg.seq_len + 1)
+    with torch.device("meta"):
+        model = Llama(shape_for(replace(cfg, init_from="", dry_run=True), cfg.vocab_size))
+    model.norm.bfloat16()
+    (scratch / "base").mkdir()
+    weights = ((name, weight.bfloat16()) for name, weight in initial_weights(model, cfg))
+    save_model(model, load_tokenizer(scratch / "data"), scratch / "base", weights=weights)
+    return scratch / "base"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("config")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--intervals", type=int, default=4, help="timed steps in a round")
+    parser.add_argument("--random_base", action="store_true")
+    parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
+    args, flags = parser.parse_known_args()
+    cfg = load_config([args.config, *flags])
+    timings: dict[str, list[Timing]] = {name: [] for name in args.entrants}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if args.random_base:
+            flags.append(f"--init_from={write_random_base(cfg, scratch)}")
+        else:
+            tokenizer = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
+            write_synthetic_data(scratch / "data", tokenizer, 2**20, cfg.seq_len + 1)
+        for _ in range(args.rounds):
+            for name, rounds in timings.items():
+                command, compiled = ENTRANTS[name]
+                rounds.append(timed_run([*command, args.config, compiled, *flags], scratch, args.intervals, 1))
+    speeds = {name: [timing.tokens_per_s for timing in rounds] for name, rounds in timings.items()}
+    base = statistics.median(speeds[args.entrants[0]])
+    peaks = {name: max(timing.peak_memory_mb for timing in rounds) for name, rounds in timings.items()}
+    print_table(
+        ["Entrant", "Tokens a second", "Ratio", "Peak MB"],
+        ([name, spread(v), f"{statistics.median(v) / base:.2f}", f"{peaks[name]:,.0f}"] for name, v in speeds.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Masking a batch, beside transformers' DataCollatorForLanguageModeling on the same rows.
+
+    python -m benchmarks.masking configs/bert_small.py --data_dir=data/bert_small
+
+The collator gets its fastest input: rows that are framed already, as arrays, with their special tokens marked.
+Ours also frames the rows, and for whole words also swaps sentences.
+"""
+
+import statistics
+import sys
+import timeit
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+
+from benchmarks.common import print_table, spread
+from config import load_config
+from data import Dataset
+from denoising_batches import BATCH_MAKERS
+from hardware import keep_freed_memory
+from vocabulary import Vocabulary
+
+
+def main(argv: list[str]) -> None:
+    keep_freed_memory()  # as in training; it serves both sides
+    table = []
+    for job, objective in (("Tokens", "roberta"), ("Whole words", "bert")):
+        cfg = replace(load_config(argv, __doc__), objective=objective, pack=True)  # type: ignore[arg-type]
+        data = Dataset(cfg)
+        vocabulary, rows = Vocabulary(data.tokenizer, cfg), data.train[0].read(np.arange(cfg.batch_size))
+        framed = vocabulary.framed_tokenizer()
+        peer = PreTrainedTokenizerFast(tokenizer_object=framed.pipeline, **framed.roles)
+        texts = [data.tokenizer.decode(row) for row in rows.tokens.tolist()]
+        marked = {"return_special_tokens_mask": True, "return_offsets_mapping": objective == "bert"}
+        encoded = peer(
+            texts, max_length=cfg.seq_len, truncation=True, padding="max_length", return_tensors="np", **marked
+        )
+        examples = [{key: encoded[key][row] for key in encoded} for row in range(len(texts))]
+        options: dict[str, Any] = {"whole_word_mask": objective == "bert"}
+        entrants = [
+            partial(DataCollatorForLanguageModeling(peer, **options), examples),
+            partial(BATCH_MAKERS[objective], rows, vocabulary, cfg),
+        ]
+        rounds = [[200 * timeit.timeit(entrant, number=5) for entrant in entrants] for _ in range(6)]
+        theirs, ours = zip(*rounds[1:], strict=True)
+        ratio = statistics.median(theirs) / statistics.median(ours)
+        table.append([job, spread(theirs, ".1f"), spread(ours, ".1f"), f"{ratio:.1f}"])
+    print_table(["Job", "Collator, ms", "nanospark, ms", "Times faster"], table)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,37 @@
+"""ALBERT's n-gram masking and sentence-order prediction, with one shared block and a factorised embedding."""
+
+corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"
+max_docs = 200_000
+corpus_tokens = 240_000_000
+val_fraction = 0.005
+data_dir = "data/albert_small"
+out_dir = "out/albert_small"
+
+tokenizer_kind = "unigram"
+vocab_size = 16_384
+special_tokens = ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]"]
+
+objective = "albert"
+pack = False  # a row never spans two documents, whose sentences have no order
+
+dim = 512
+ffn_dim = 1536
+n_layers = 8
+n_heads = 8
+seq_len = 512
+zero_init_outputs = True
+
+optimizer = "muon"
+muon_lr = 0.01
+muon_momentum = 0.9
+lr = 0.003
+betas = (0.9, 0.95)
+weight_decay = 0.01
+schedule = "wsd"
+warmup_fraction = 0.02
+max_steps = 10_000
+batch_size = 128
+
+log_every = 50
+eval_every = 1000
+eval_tokens = 500_000

@@ -1,0 +1,38 @@
+"""ELECTRA's replaced-token detection: a small LLaMA encoder, and a generator a quarter as wide."""
+
+corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"
+max_docs = 200_000
+corpus_tokens = 240_000_000
+val_fraction = 0.005
+data_dir = "data/electra_small"
+out_dir = "out/electra_small"
+
+tokenizer_kind = "wordpiece"
+vocab_size = 16_384
+special_tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+objective = "electra"
+generator_fraction = 0.25
+detection_weight = 50.0
+
+dim = 256
+ffn_dim = 768
+n_layers = 8
+n_heads = 4
+seq_len = 512
+zero_init_outputs = True
+
+optimizer = "muon"
+muon_lr = 0.01
+muon_momentum = 0.9
+lr = 0.003
+betas = (0.9, 0.95)
+weight_decay = 0.01
+schedule = "wsd"
+warmup_fraction = 0.02
+max_steps = 10_000
+batch_size = 128
+
+log_every = 50
+eval_every = 1000
+eval_tokens = 500_000

@@ -1,0 +1,103 @@
+"""Prompts to printed text: a decoder continues them, an encoder fills their masks, and an encoder-decoder answers."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from denoiser_folders import load_denoiser, objective_of
+from encoder import Encoder
+from errors import UserError, say
+from generate import pick, print_samples
+from model import KVCache
+from pretrained import load_model
+from seq2seq import Caches, Seq2Seq
+from tokenizer import Tokenizer
+from vocabulary import MODES, SENTINEL
+
+MASK_NAMES = ("[MASK]", "<mask>")
+
+
+def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Callable[..., None]:
+    """A function of the prompts, `max_new_tokens` and the keys of `generate`."""
+    objective = objective_of(name)
+    if objective == "causal":
+        return partial(print_samples, *load_model(name, device, dtype))
+    model, tokenizer = load_denoiser(name, device, dtype)
+
+    def show(
+        prompts: list[str],
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        choose = partial(pick, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
+        rows = [encode(prompt, tokenizer, objective, model.shape.seq_len) for prompt in prompts]
+        if isinstance(model, Encoder):
+            texts = [tokenizer.decode(fill_masks(model, tokenizer, row, choose)) for row in rows]
+        else:
+            answers = answer(model, tokenizer, rows, max_new_tokens, choose)
+            texts = [
+                f"{p}\n{tokenizer.pipeline.decode(ids, skip_special_tokens=False)}"
+                for p, ids in zip(prompts, answers, strict=True)
+            ]
+        print("\n---\n".join(texts), flush=True)
+
+    return show
+
+
+def encode(prompt: str, tokenizer: Tokenizer, objective: str, limit: int) -> list[int]:
+    """Either spelling of the mask marks a gap. A prompt that has no gap gets one at its end."""
+    uses_sentinels, n_gaps = objective in ("t5", "ul2"), sum(map(prompt.count, MASK_NAMES))
+    gap = SENTINEL.format(0) if uses_sentinels else tokenizer.roles["mask_token"]
+    is_open_ended = not n_gaps and gap not in prompt
+    first, *rest = (prompt + MASK_NAMES[0] * is_open_ended).replace(*MASK_NAMES).split(MASK_NAMES[1])
+    text = first + "".join((SENTINEL.format(n) if uses_sentinels else gap) + part for n, part in enumerate(rest))
+    if objective == "ul2" and not text.startswith(MODES):
+        text = ("[S]" if is_open_ended else "[R]") + text
+    ids = tokenizer.pipeline.encode(text).ids
+    if len(ids) > limit:
+        raise UserError(f"a prompt has {len(ids)} tokens, and this model reads {limit} at most. Shorten it.")
+    return ids
+
+
+@torch.inference_mode()
+def fill_masks(model: Encoder, tokenizer: Tokenizer, ids: list[int], choose: Callable[..., torch.Tensor]) -> list[int]:
+    """From left to right, so that each choice sees the ones before it."""
+    device, mask_id = model.frequencies.device, tokenizer.vocab[tokenizer.roles["mask_token"]]
+    tokens, specials = torch.tensor([ids], device=device), [tokenizer.vocab[name] for name in tokenizer.special_tokens]
+    for place in (place for place, token in enumerate(ids) if token == mask_id):
+        hidden = model.encode(tokens, torch.tensor([len(ids)], device=device))[:, place]
+        logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size]).float()
+        logits[:, specials] = -torch.inf
+        tokens[0, place] = int(choose(logits))
+        best = zip(*(part.tolist() for part in logits[0].softmax(dim=0).topk(5)), strict=True)
+        say("likeliest: " + ", ".join(f"{tokenizer.decode([token]).strip()!r} {share:.0%}" for share, token in best))
+    return tokens[0].tolist()
+
+
+@torch.inference_mode()
+def answer(
+    model: Seq2Seq,
+    tokenizer: Tokenizer,
+    rows: list[list[int]],
+    max_new_tokens: int,
+    choose: Callable[..., torch.Tensor],
+) -> list[list[int]]:
+    """The decoder's ids for each row, up to its EOS."""
+    device, width, eos_id = model.frequencies.device, max(map(len, rows)), tokenizer.eos_id
+    lengths = torch.tensor(list(map(len, rows)), device=device)
+    memory = model.encode(torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device), lengths)
+    n_steps = min(max_new_tokens, model.shape.seq_len)
+    caches: list[Caches] = [(KVCache(n_steps), KVCache(width)) for _ in model.decoder.layers]
+    written = torch.full((len(rows), 1), eos_id, device=device)
+    while written.size(1) <= n_steps and not (written[:, 1:] == eos_id).any(dim=1).all():
+        hidden = model.decode(written[:, -1:], memory, lengths, caches)[:, 0]
+        ids = choose(F.linear(hidden, model.head.weight[: tokenizer.vocab_size]))
+        written = torch.cat([written, ids[:, None].to(device)], dim=1)
+    return [ids[: [*ids, eos_id].index(eos_id)] for ids in written[:, 1:].tolist()]
