@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from model import KVCache, Llama
+from one_token import one_token_kernels, product_with
 from tokenizer import Tokenizer
 
 
@@ -39,26 +39,28 @@ def generate(
     generator = torch.Generator().manual_seed(seed)
     texts, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
     caches: list[KVCache] = []
-    for step in range(max_new_tokens):
-        if not caches or caches[0].length == context:
-            # Prefill. A full context starts again from its second half: the model never saw further.
-            recent = [text[-(context // 2 if caches else context) :] for text in texts]
-            width = max(map(len, recent))
-            padding = [width - len(text) for text in recent]  # on the left; RoPE sees only distances
-            rows = [[0] * n + text for n, text in zip(padding, recent, strict=True)]
-            caches = [KVCache(min(context, width + max_new_tokens - step)) for _ in model.layers]
-        else:
-            rows = [text[-1:] for text in texts]
-        mask = padding_mask(padding, caches[0].length, len(rows[0]), device) if any(padding) else None
-        hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
-        logits = F.linear(hidden[:, -1], model.head.weight[: tokenizer.vocab_size])  # never the vocabulary's padding
-        ids = pick(logits, temperature, top_k, top_p, generator).tolist()
-        running = [going and token != tokenizer.eos_id for going, token in zip(running, ids, strict=True)]
-        if not any(running):
-            return
-        for text, token in zip(texts, ids, strict=True):
-            text.append(token)
-        yield [token if going else None for going, token in zip(running, ids, strict=True)]
+    head = product_with(model.head.weight)
+    with one_token_kernels(model):
+        for step in range(max_new_tokens):
+            if not caches or caches[0].length == context:
+                # Prefill. A full context starts again from its second half: the model never saw further.
+                recent = [text[-(context // 2 if caches else context) :] for text in texts]
+                width = max(map(len, recent))
+                padding = [width - len(text) for text in recent]  # on the left; RoPE sees only distances
+                rows = [[0] * n + text for n, text in zip(padding, recent, strict=True)]
+                caches = [KVCache(min(context, width + max_new_tokens - step)) for _ in model.layers]
+            else:
+                rows = [text[-1:] for text in texts]
+            mask = padding_mask(padding, caches[0].length, len(rows[0]), device) if any(padding) else None
+            hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
+            logits = head(hidden[:, -1])[:, : tokenizer.vocab_size]  # never the vocabulary's padding
+            ids = pick(logits, temperature, top_k, top_p, generator).tolist()
+            running = [going and token != tokenizer.eos_id for going, token in zip(running, ids, strict=True)]
+            if not any(running):
+                return
+            for text, token in zip(texts, ids, strict=True):
+                text.append(token)
+            yield [token if going else None for going, token in zip(running, ids, strict=True)]
 
 
 def padding_mask(padding: list[int], n_cached: int, n_new: int, device: torch.device) -> Tensor:
