@@ -3,10 +3,12 @@
     python -m benchmarks.gpu
 
 It needs no network, no corpus and no test runner, and passes over peers that are not installed.
-Without a GPU it runs everything on the CPU at toy size.
+Without a GPU it runs on the CPU at toy size, and leaves out LoRA and denoising unless given --all.
 """
 
 import json
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -52,6 +54,15 @@ def check_training(scratch: Path) -> bool:
             final_loss("moe", [*moe, "--compile=True"]),
             final_loss("moe_fp32", [*moe, "--precision=fp32"]),
         )
+    if ON_GPU or "--all" in sys.argv:
+        text = [f"--corpus={sysconfig.get_path('stdlib')}/*.py", "--max_docs=20", "--vocab_size=512"]
+        others = {"LoRA": [*base, f"--init_from={scratch / 'fp32'}", "--lora_rank=4", "--optimizer=adamw"]}
+        for objective in ("albert", "electra", "ul2"):
+            data = [*text, f"--data_dir={scratch / f'{objective}_data'}"]
+            others[objective] = ["train.py", f"configs/{objective}_small.py", *TOY, *data, "--max_steps=12"]
+        for name, command in others.items():
+            fast = final_loss(name, [*command, f"--compile={ON_GPU}", f"--precision={'auto' if ON_GPU else 'bf16'}"])
+            pairs[f"{name}, in 16 bits"] = fast, final_loss(f"{name}_fp32", [*command, "--precision=fp32"])
     passed = {name: abs(loss - expected) < 0.05 for name, (loss, expected) in pairs.items()}
     print_table(
         ["Test", "Final loss", "In plain fp32", "Passed"],

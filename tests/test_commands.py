@@ -74,6 +74,8 @@ def test_help_does_not_wait_for_torch(script):
         (["prepare.py"], "--corpus"),
         (["prepare.py", "--corpus=typo.py", "--tokenizer=typo.py"], "not a tokenizer.json"),
         (["sample.py", "./nowhere"], "no model at"),
+        (["score.py", "./nowhere", "--task=typo.py"], "typo.py: line 1 is broken JSON"),
+        (["extend.py", "./nowhere", "--corpus=typo.py", "--out_dir=."], "exists already"),
     ],
 )
 def test_a_mistake_gives_a_short_error(tmp_path, arguments, named):

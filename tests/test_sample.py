@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 import sample
 from generate import TextStream, generate, pick
+from one_token import one_token_kernels, product_with
 from pretrained import load_model
 
 PROMPTS = ["No 5. The cat", "Öğrenci çalışıyor the moon. My", "No"]
@@ -29,6 +30,15 @@ def test_greedy_decoding_equals_transformers_alone_and_in_a_batch(finished_run, 
             capsys.readouterr().out
             == their_tokenizer.decode(expected, skip_special_tokens=True).removesuffix("\ufffd") + "\n"
         )
+
+
+def test_one_token_kernels_give_the_plain_logits_and_leave_the_model_as_it_was(finished_run):
+    model, token = load_model(finished_run)[0], torch.tensor([[7]])
+    with one_token_kernels(model):
+        fast = product_with(model.head.weight)(model.hidden_states(token))
+    torch.testing.assert_close(fast, model(token))
+    model(token).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
 
 
 def test_sampling_is_seeded_stops_at_eos_and_never_emits_padding(finished_run):
