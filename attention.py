@@ -14,7 +14,7 @@ BLOCKWISE_LENGTHS = (256, 384, 512)  # shorter rows gain little, and longer ones
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
     """Causal unless `mask` is given. The queries are the last of the keys' positions. All are (B, H, T, K)."""
     n_queries, n_keys, group = queries.size(2), keys.size(2), queries.size(1) // keys.size(1)
-    compiled_for_cpu = torch.compiler.is_compiling() and queries.device.type == "cpu" and queries.dtype == torch.float32
+    compiled_for_cpu = torch.compiler.is_compiling() and queries.device.type == "cpu" and queries.dtype != torch.float16
     if compiled_for_cpu and mask is None and has_static_value(n_keys) and n_queries == n_keys in BLOCKWISE_LENGTHS:
         return BlockwiseAttention.apply(queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
     if mask is None and 1 < n_queries < n_keys:

@@ -76,7 +76,10 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     warm_up = -(-WARM_UP_STEPS // interval) * interval
     size = cfg.vocab_size if "vocab_size" in cfg.flags else vocabulary_without_download(cfg)
     tokenizer = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)) if cfg.init_from else size
-    runtime.on_leader(lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1))
+    specials = cfg.special_tokens if cfg.denoises else ()
+    runtime.on_leader(
+        lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1, specials)
+    )
 
     files, flags = split_flags(BenchSettings, argv, __doc__)
     flags = {key: value for key, value in flags.items() if key not in BENCH_KEYS}

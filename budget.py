@@ -82,8 +82,8 @@ def memory_bytes(
     kept = 4 * 2 * shape.dim + width * (2 * (1 + choices) * shape.dim + attention + 3 * hidden)
     if not cfg.compile:
         kept += 4 * 2 * shape.dim + width * hidden
-    elif device.type == "cpu" and precision == "fp32" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
-        kept += 4 * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
+    elif device.type == "cpu" and precision != "fp16" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
+        kept += width * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
     blocks = (
         4 * shape.dim * objective.depth + 2 * kept if cfg.activation_checkpointing else (objective.depth + 1) * kept
     )

@@ -18,7 +18,7 @@ import torch
 from denoiser_folders import save_denoiser
 from errors import UserError, first_line
 from lora import trainable
-from lora_folders import describe_merge
+from lora_folders import Base, describe_merge
 from model import Llama
 from model_folder import TRAINED, checkpoints_in, checksum
 from optim import Optimizer
@@ -56,6 +56,7 @@ class TrainingState:
     optimizer: Optimizer
     scaler: torch.amp.GradScaler
     progress: Progress
+    base: Base | None = None  # under LoRA
 
 
 def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], runtime: Runtime) -> None:
@@ -94,12 +95,14 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
 
 
 def save_weights(state: TrainingState, folder: Path, runtime: Runtime) -> None:
-    cfg = state.optimizer.cfg
-    if not cfg.lora_rank and not cfg.denoises:
-        return save_model(state.model, state.tokenizer, folder, runtime)
-    as_model_folder = describe_merge if cfg.lora_rank else save_denoiser
-    runtime.on_leader(lambda: as_model_folder(state.model, state.tokenizer, cfg, folder))
-    runtime.on_leader(lambda: write_tensors(folder / TRAINED, trainable(state.model)))
+    model, tokenizer, cfg = state.model, state.tokenizer, state.optimizer.cfg
+    if base := state.base:
+        runtime.on_leader(lambda: describe_merge(model, tokenizer, cfg, base, folder))
+    elif cfg.denoises:
+        runtime.on_leader(lambda: save_denoiser(model, tokenizer, cfg, folder))
+    else:
+        return save_model(model, tokenizer, folder, runtime)
+    runtime.on_leader(lambda: write_tensors(folder / TRAINED, trainable(model)))
 
 
 def load_checkpoint(state: TrainingState, path: Path, record: dict[str, Any]) -> None:

@@ -122,8 +122,8 @@ def score_batch(model: Llama, trees: list[Tree], width: int) -> tuple[np.ndarray
         logits = F.linear(hidden[nodes[start : start + size]], model.head.weight).float()
         mine = np.flatnonzero((start <= which) & (which < start + size))
         rows, targets = which[mine] - start, scored[mine, 1]
-        of_target, best = logits[rows, targets], logits.amax(dim=-1, keepdim=True)
+        of_target, (best, likeliest) = logits[rows, targets], logits.max(dim=-1, keepdim=True)
         log_total = logits.sub_(best).exp_().sum(dim=-1).log() + best[:, 0]
         log_probabilities[mine] = (of_target - log_total[rows]).cpu().numpy()
-        is_greedy[mine] = (of_target == best[rows, 0]).cpu().numpy()
+        is_greedy[mine] = likeliest.cpu().numpy()[rows, 0] == targets
     return scored[:, 2], log_probabilities, is_greedy

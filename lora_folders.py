@@ -7,13 +7,33 @@ import torch
 from torch import Tensor
 
 from config import Config
+from errors import UserError
 from lora import merged, merged_shape, trainable, with_new_rows
 from model import Llama
 from model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
+from moe_weights import NamedTensors
 from pretrained import save_model, stored_weights, write_configs
+from shape import Shape
 from storage import write_json
 from tokenizer import Tokenizer
 from weights import write_tensors
+
+
+class Base:
+    """The frozen model, found once: a hub id, or a run that is still going, may mean other weights later."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, find_model(name, WEIGHT_FILES)
+        self.digest = weights_digest(self.folder)
+
+    def weights(self, shape: Shape) -> NamedTensors:
+        """As they are stored, since the copy on the device may be rounded to 16 bits."""
+        if weights_digest(self.folder) != self.digest:
+            raise UserError(
+                f"{self.folder} has changed since this run began, so the adapters can't be merged into it.\n"
+                "The checkpoints are intact. Put that model back, and run the same command again."
+            )
+        return stored_weights(self.folder, shape)
 
 
 def planned_merge(model: Llama) -> Llama:
@@ -26,24 +46,21 @@ def trained_on_host(model: Llama) -> dict[str, Tensor]:
     return {name: parameter.detach().cpu() for name, parameter in trainable(model).items()}
 
 
-def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, checkpoint: Path) -> None:
+def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, checkpoint: Path) -> None:
     """What `stored_weights` needs, beside the trained tensors, to open a checkpoint as the merged model."""
-    base = find_model(cfg.init_from, WEIGHT_FILES)
     # The base is found again if it moved together with the run, or if the run moved alone.
-    places = [os.path.relpath(base.resolve(), checkpoint.resolve()), cfg.init_from]
-    write_json(checkpoint / LORA_RECORD, {"base": places, "base_digest": weights_digest(base), "scale": cfg.lora_scale})
+    places = [os.path.relpath(base.folder.resolve(), checkpoint.resolve()), base.name]
+    write_json(checkpoint / LORA_RECORD, {"base": places, "base_digest": base.digest, "scale": cfg.lora_scale})
     write_configs(checkpoint, planned_merge(model), tokenizer)
 
 
-def save_merged(model: Llama, tokenizer: Tokenizer, cfg: Config, folder: Path) -> None:
-    """From the base as it is stored, since the copy on the device may be rounded to 16 bits."""
-    base = stored_weights(find_model(cfg.init_from, WEIGHT_FILES), model.shape)
-    weights = merged(base, model.shape, trained_on_host(model), cfg.lora_scale)
+def save_merged(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
+    weights = merged(base.weights(model.shape), model.shape, trained_on_host(model), cfg.lora_scale)
     save_model(planned_merge(model), tokenizer, folder, weights=weights)
 
 
-def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, folder: Path) -> None:
-    trained, base = trained_on_host(model), find_model(cfg.init_from, WEIGHT_FILES)
+def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
+    trained = trained_on_host(model)
     tensors = {}
     for name, tensor in trained.items():
         module, _, part = name.rpartition(".")
@@ -52,7 +69,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, folder: P
         elif part != "new_rows":
             tensors[f"{name}.weight"] = tensor
     # peft can't train single rows of a matrix that has LoRA too, but it loads a whole matrix from an adapter.
-    for name, weight in stored_weights(base, model.shape):
+    for name, weight in base.weights(model.shape):
         module = name.removesuffix(".weight")
         if f"{module}.new_rows" in trained:
             key = f"{module}.base_layer.weight" if module in cfg.lora_targets else name
@@ -62,7 +79,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, folder: P
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base) if Path(cfg.init_from).expanduser().exists() else cfg.init_from,
+        "base_model_name_or_path": str(base.folder) if Path(base.name).expanduser().exists() else base.name,
         "r": cfg.lora_rank,
         "lora_alpha": cfg.lora_alpha or 2 * cfg.lora_rank,
         "lora_dropout": cfg.lora_dropout,

@@ -22,25 +22,25 @@ def chunk_tokens(vocab_size: int, device_type: str) -> int:
     return max(MIN_CHUNK_TOKENS, CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"] // vocab_size // 64 * 64)
 
 
-def softmax_losses(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """For each token: its loss, whether its target is the likeliest, and the gradient of its logits."""
+def softmax_losses(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """Each token's loss, and the gradient of its logits."""
     scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]  # (tokens, 1)
     shifted = logits.float() - logits.amax(dim=-1, keepdim=True)
     of_target, weights = shifted.gather(1, targets), shifted.exp()
     total = weights.sum(dim=-1, keepdim=True)
-    losses, hits = (total.log() - of_target) * scored, (of_target == 0) & scored
+    losses = (total.log() - of_target) * scored
     if not with_gradient:
-        return losses, hits, None
+        return losses, None
     is_target = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device) == targets.int()
     probabilities = weights * (scored / total)
-    return losses, hits, torch.where(is_target & scored, probabilities - 1, probabilities).to(logits.dtype)
+    return losses, torch.where(is_target & scored, probabilities - 1, probabilities).to(logits.dtype)
 
 
 class ChunkLoss(nn.Module):
     """A module only so that it can be compiled by itself."""
 
     def forward(self, logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-        losses, _, gradient = softmax_losses(logits, targets, with_gradient)
+        losses, gradient = softmax_losses(logits, targets, with_gradient)
         return losses.sum(), gradient
 
 

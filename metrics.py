@@ -73,8 +73,9 @@ class Monitor:
         progress, row = self.progress, None
         if log or check or self.runtime.device.type == "cpu":
             means = self.runtime.means(sums, counts)
-            if not math.isfinite(means["loss"]):
-                raise diverged("the loss", progress.step)
+            for name, mean in means.items():
+                if name.endswith("loss") and not math.isfinite(mean or 0):
+                    raise diverged(f"the {name}", progress.step)
             self.tick()
             speed = (progress.tokens - self.logged_tokens) / (progress.seconds - self.logged_seconds)
             self.bar.set_postfix_str(f"loss {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)

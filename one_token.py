@@ -6,6 +6,7 @@ torch hands such a product to one thread. Cut into blocks of rows, it is a batch
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,9 @@ def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
 @contextmanager
 def one_token_kernels(model: nn.Module) -> Iterator[None]:
     """The model still runs its own code, so a fork of model.py needs no change here."""
-    modules = [m for m in model.modules() if type(m) in (nn.Linear, nn.RMSNorm) and getattr(m, "bias", None) is None]
+    modules: list[Any] = [
+        m for m in model.modules() if type(m) in (nn.Linear, nn.RMSNorm) and getattr(m, "bias", None) is None
+    ]
     for module in modules:
         if module.weight.is_cpu and module.weight.dtype == torch.float32:
             vars(module)["forward"] = norm_of(module) if isinstance(module, nn.RMSNorm) else product_with(module.weight)

@@ -97,7 +97,7 @@ def draw(runs: list[Run], axis: str) -> Any:
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
-    parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "_accuracy"))]
+    parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "accuracy"))]
     keys = list(dict.fromkeys([*TITLES, *parts]))
     loads = [(run, index) for run in runs for index in range(len(run.routed_layers()))]
     n_panels = len(keys) + len(loads)

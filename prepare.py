@@ -24,11 +24,10 @@ from corpus import Batch, SplitCorpus
 from data_folder import SPLITS, DataFolder
 from engines import Engine, choose_engine
 from errors import UserError, run_script, say
-from model_folder import find_model
 from prefetch import prefetch
 from records import Document
 from storage import differences, locked
-from tokenizer import TOKENIZER_FILES, Tokenizer, limit_threads, load_tokenizer, tokenizer_for_folder
+from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from vocabulary import Vocabulary
 
 
@@ -52,12 +51,6 @@ def main(argv: list[str]) -> None:
     finished = DataFolder(folder)
     check_matches(cfg, finished)
     say(f"using {finished.describe()}")
-
-
-def named_tokenizer(cfg: Config) -> Tokenizer | None:
-    if cfg.init_from:
-        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
-    return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
 
 
 def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:

@@ -14,15 +14,12 @@ from config import Config
 from data import Dataset
 from denoiser_folders import save_denoiser
 from errors import AlreadyReported, UserError, say
-from lora_folders import save_merged, save_peft_adapter
+from lora_folders import Base, save_merged, save_peft_adapter
 from model_card import write_model_card
 from model_folder import (
-    WEIGHT_FILES,
     checkpoint_path,
     checkpoints_in,
-    find_model,
     read_checkpoint_state,
-    weights_digest,
 )
 from pretrained import save_model
 from run_shape import shape_for
@@ -74,9 +71,13 @@ class RunFolder:
         }
         if cfg.denoises:
             self.identity |= {"embedding_dim": cfg.embedding_dim, "generator_fraction": cfg.generator_fraction}
-        if cfg.lora_rank:  # its checkpoints are worthless on any other base
-            base = runtime.on_leader(lambda: weights_digest(find_model(cfg.init_from, WEIGHT_FILES)))
-            self.identity |= {"init_from": base, "lora_scale": cfg.lora_scale, "lora_targets": sorted(cfg.lora_targets)}
+        self.base = runtime.on_leader(lambda: Base(cfg.init_from)) if cfg.lora_rank else None
+        if self.base:  # its checkpoints are worthless on any other base
+            self.identity |= {
+                "init_from": self.base.digest,
+                "lora_scale": cfg.lora_scale,
+                "lora_targets": sorted(cfg.lora_targets),
+            }
         self.lock = ExitStack()
 
     def __enter__(self) -> Self:
@@ -119,6 +120,7 @@ class RunFolder:
 
     def resume(self, state: TrainingState) -> None:
         """Load the newest whole checkpoint, if there is one."""
+        state.base = self.base
         if found := self.runtime.on_leader(self.choose_checkpoint):
             load_checkpoint(state, *found)
             say(f"resuming from step {state.progress.step}, in {found[0]}")
@@ -167,9 +169,9 @@ class RunFolder:
     def write_final(self, state: TrainingState) -> None:
         draft = draft_of(self.final)
         self.runtime.on_leader(lambda: start_draft(self.final))
-        if self.cfg.lora_rank:
-            self.runtime.on_leader(lambda: self.write_adapter(state))  # first, since final/ marks the run as finished
-            self.runtime.on_leader(lambda: save_merged(state.model, state.tokenizer, self.cfg, draft))
+        if base := self.base:  # the adapter goes first, since final/ marks the run as finished
+            self.runtime.on_leader(lambda: self.write_adapter(state, base))
+            self.runtime.on_leader(lambda: save_merged(state.model, state.tokenizer, self.cfg, base, draft))
         elif self.cfg.denoises:
             self.runtime.on_leader(lambda: save_denoiser(state.model, state.tokenizer, self.cfg, draft))
         else:
@@ -181,8 +183,8 @@ class RunFolder:
         self.runtime.on_leader(lambda: publish_draft(self.final))
         say(f"the model is in {self.final}")
 
-    def write_adapter(self, state: TrainingState) -> None:
+    def write_adapter(self, state: TrainingState, base: Base) -> None:
         start_draft(self.adapter)
-        save_peft_adapter(state.model, state.tokenizer, self.cfg, draft_of(self.adapter))
+        save_peft_adapter(state.model, state.tokenizer, self.cfg, base, draft_of(self.adapter))
         publish_draft(self.adapter)
         say(f"the adapter is in {self.adapter}")

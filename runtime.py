@@ -105,13 +105,15 @@ class Runtime:
         return total.tolist()
 
     def means(self, sums: dict[str, Tensor], counts: dict[str, float]) -> dict[str, Any]:
-        """Each sum over all ranks, divided by its count. This waits for the device."""
+        """Each sum over all ranks, divided by its count, or None for a part without any. This waits for the device."""
         flat = torch.cat([value.flatten().float() for value in sums.values()]).tolist()
         totals = torch.tensor(self.sum_on_host(flat), dtype=torch.float64).split(
             [value.numel() for value in sums.values()]
         )
         return {
             name: (total.view(sums[name].shape) / max(counts[name], 1)).tolist()
+            if counts[name] or name == "loss"
+            else None
             for name, total in zip(sums, totals, strict=True)
         }
 

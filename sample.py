@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from errors import UserError, run_script
+from errors import UserError, run_script, say
 from settings import Settings, parse_arguments, repeatable, setting
 
 
@@ -43,7 +43,10 @@ def main(argv: list[str]) -> None:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
             return
-        show([line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
+        try:
+            show([line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
+        except UserError as error:
+            say(f"error: {error}")
         sampling["seed"] += 1  # the same prompt again gets another answer
 
 

@@ -73,6 +73,8 @@ def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
     for source in itertools.chain.from_iterable(map(listed, sources)):
         path, name = Path(source).expanduser(), source.lower().replace("-", "_").removesuffix("_openai")
         if name in HUB_TASKS and not path.exists():
+            if namesake := found.get(name):
+                found[str(namesake)] = namesake
             found[name] = None
             continue
         matches = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
@@ -94,9 +96,12 @@ def listed(source: str) -> list[str]:
 def task_from_file(name: str, path: Path, limit: int | None) -> Task:
     try:
         with open_text(path) as file:
-            return make_task(name, itertools.islice(json_rows(file), limit))
+            task = make_task(name, itertools.islice(json_rows(file), limit))
     except (UserError, OSError) as error:
         raise UserError(f"{path}: {first_line(error)}") from None
+    return task._replace(
+        questions=[question._replace(where=f"{path}: {question.where}") for question in task.questions]
+    )
 
 
 def task_from_hub(name: str, limit: int | None) -> Task:

@@ -19,7 +19,8 @@ class ChunkScores(nn.Module):
     """A module only so that it can be compiled by itself."""
 
     def forward(self, logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        return softmax_losses(logits, targets, with_gradient)
+        losses, gradient = softmax_losses(logits, targets, with_gradient)
+        return losses, logits.argmax(dim=-1) == targets, gradient
 
 
 def sample(logits: Tensor, draws: Tensor, allowed: Tensor) -> Tensor:

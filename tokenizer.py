@@ -23,6 +23,7 @@ from config import TOKENIZER_KEYS, Config, load_config
 from corpus import SplitCorpus
 from errors import UserError, first_line, run_script, say
 from hub import local_or_hub_folder
+from model_folder import find_model
 from storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
 from tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
@@ -173,6 +174,12 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
     return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"), chat_template)
 
 
+def named_tokenizer(cfg: Config) -> Tokenizer | None:
+    if cfg.init_from:
+        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
+    return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
+
+
 def tokenizer_for_folder(
     cfg: Config, folder: Path, named: Tokenizer | None, texts: list[str] | None = None
 ) -> Tokenizer:
@@ -221,7 +228,7 @@ def main(argv: list[str]) -> None:
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         raise UserError("give some text with --corpus, and one folder with --data_dir.")
     limit_threads(cfg.workers)
-    named = load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
+    named = named_tokenizer(cfg)
     texts, held_out = sample_texts(SplitCorpus(cfg))
     with locked(Path(cfg.data_dir), wait=True):
         tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, texts)

@@ -1,6 +1,7 @@
 """Loss, perplexity and bits per byte on the validation split."""
 
 import math
+import operator
 from collections import Counter
 from typing import Any
 
@@ -20,10 +21,10 @@ def validate(
     sources = {
         str(windows.folder.path): score(objective, windows, batch_size, runtime, max_tokens) for windows in data.val
     }
-    row: dict[str, Any] = {
-        f"val_{name}": sum(share * scores[name] for share, scores in zip(data.shares, sources.values(), strict=True))
-        for name in next(iter(sources.values()))
-    }
+    row: dict[str, Any] = {}
+    for name in next(iter(sources.values())):
+        values = [scores[name] for scores in sources.values()]
+        row[f"val_{name}"] = None if None in values else sum(map(operator.mul, data.shares, values))
     row.setdefault("val_bits_per_byte", None)
     row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
     return row | ({"val_sources": sources} if len(sources) > 1 else {})

@@ -24,6 +24,12 @@ SETTINGS = {
     "lr": 0.01,
 }
 RUNS = {"dense": {}, "sharded_moe": {"n_experts": 2, "optimizer": "muon", "fsdp": True}}
+# Runs whose checkpoints hold a trained.safetensors. Their paths are relative to the fixtures.
+TRAINED_RUNS = {
+    "lora": {"init_from": "extended", "lora_rank": 2, "precision": "fp32"},
+    "electra": {"objective": "electra"},
+    "t5": {"objective": "t5"},
+}
 
 
 @pytest.fixture
@@ -44,6 +50,18 @@ def test_a_run_is_finished_and_its_checkpoint_resumes_to_the_same_end(v1, name, 
     again = shutil.copytree(v1 / name, v1 / "again")
     remove_folder(again / "final")
     train_tiny(v1 / "data", again, **SETTINGS, **RUNS[name])
+    assert "resuming from step 2" in capsys.readouterr().err
+    assert_same_run(again, v1 / name, 1e-4)
+
+
+@pytest.mark.parametrize("name", TRAINED_RUNS)
+def test_an_adapting_or_denoising_run_samples_and_resumes_to_the_same_end(v1, name, capsys, monkeypatch):
+    monkeypatch.chdir(v1)
+    again = shutil.copytree(v1 / name, v1 / "again")
+    remove_folder(again / "final")
+    for model in (name, "again"):
+        sample.main([model, "--max_new_tokens=2"])
+    train_tiny("extended_data" if name == "lora" else "denoising_data", again, **SETTINGS, **TRAINED_RUNS[name])
     assert "resuming from step 2" in capsys.readouterr().err
     assert_same_run(again, v1 / name, 1e-4)
 

@@ -92,10 +92,23 @@ def test_the_chunked_loss_has_the_gradients_of_whole_logits(bases, tmp_path, mon
     targets = IDS.roll(1).masked_fill(IDS % 5 == 0, -100)
     chunked = objective({"inputs": IDS, "targets": targets})["loss"]
     plain = F.cross_entropy(objective.model(IDS).flatten(0, 1), targets.flatten(), reduction="sum")
-    torch.testing.assert_close(chunked, plain)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(loss, parameters) for loss in (chunked, plain)), atol=1e-3, rtol=1e-3
-    )
+    whole_graph = torch.compile(objective, backend="aot_eager", fullgraph=True)  # as CUDA graphs need it
+    traced = whole_graph({"inputs": IDS, "targets": targets})["loss"]
+    torch.testing.assert_close([chunked, traced], [plain, plain])
+    expected = torch.autograd.grad(plain, parameters)
+    for loss in (chunked, traced):
+        torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_base_that_changes_during_the_run_is_not_merged(bases, tmp_path, monkeypatch):
+    home = shutil.copytree(bases, tmp_path / "home")
+    weights = home / "tied/model.safetensors"
+    original = weights.read_bytes()
+    monkeypatch.setattr("cadence.Cadence.saved", lambda self: weights.write_bytes(original[:-4] + bytes(4)))
+    with pytest.raises(UserError, match="changed since this run began"):
+        adapt(home, home / "run", save_every=2)
+    weights.write_bytes(original)
+    assert_same_run(adapt(home, home / "run", save_every=2), adapt(bases, tmp_path / "untouched"))
 
 
 def test_the_frozen_base_is_held_in_bf16_and_merged_as_it_is_stored(bases, tmp_path):

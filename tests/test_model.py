@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import loss
 from assemble import plan_objective
-from attention import attention
+from attention import BlockwiseAttention, attention
 from budget import count_parameters
 from config import Config, load_config
 from data import Rows
@@ -126,6 +126,20 @@ def test_attention_equals_its_definition(length, kv_heads):
     assert_same_with_gradients(attention(queries, keys, values), expected, inputs)
     blockwise = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=False)
     assert_same_with_gradients(blockwise(queries, keys, values), expected, inputs)
+
+
+def test_blockwise_attention_in_bf16_stays_close_to_fp32():
+    *inputs, direction = torch.randn(4, 1, 2, 256, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def result(function, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs]
+        mixed = function(*leaves)
+        return mixed, *torch.autograd.grad(mixed, leaves, direction.to(dtype))
+
+    for rounded, exact in zip(
+        result(BlockwiseAttention.apply, torch.bfloat16), result(attention, torch.float32), strict=True
+    ):
+        assert (rounded - exact).norm() < 0.01 * exact.norm()
 
 
 def tiny_objective(**changes):

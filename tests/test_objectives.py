@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_same_run, column, flags, make_documents, prepared, rows, run, tiny_flags
+from helpers import ROOT, TINY, assert_same_run, column, flags, make_documents, prepared, rows, run, tiny_flags
 
+import bench
 import prepare
 import sample
 import score
@@ -69,6 +70,19 @@ def test_resume_is_exact_and_accumulation_changes_nothing(folders, tmp_path, obj
     parts = {"bert": ["sop_"], "albert": ["sop_"], "electra": ["detection_"], "ul2": ["r_", "x_", "s_"]}
     for part, measure in itertools.product(["", *parts.get(objective, [])], ["loss", "accuracy"]):
         assert len(column(whole, part + measure)) == 6 and column(whole, f"val_{part}{measure}")[0] >= 0
+        assert measure == "accuracy" or 0 not in column(whole, part + measure)
+
+
+def test_a_part_that_is_not_finite_stops_the_run(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.binary_cross_entropy_with_logits", lambda x, *_, **__: x * torch.nan)
+    with pytest.raises(UserError, match="detection_loss is not finite at step 1"):
+        pretrain(folders, "electra", tmp_path, precision="fp16")
+
+
+@pytest.mark.parametrize("objective", ["bert", "ul2"])
+def test_bench_times_a_denoising_config(objective, capsys):
+    bench.main([config_of(objective), *flags(**TINY, vocab_size=320, peak_tflops=1)])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["mfu"] > 0
 
 
 @pytest.mark.parametrize(
