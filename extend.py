@@ -7,6 +7,7 @@ The last line of stdout is the report as JSON.
 """
 
 import json
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,11 +94,13 @@ def main(argv: list[str]) -> None:
     from new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
     start_draft(out_dir)
-    save_extended_model(
-        models[0], base, extended, draft_of(out_dir), cfg.split_seed if cfg.new_rows == "random" else None
-    )
-    write_json(draft_of(out_dir) / "extension.json", report | {"settings": cfg.as_dict()})
-    publish_draft(out_dir)
+    try:
+        seed = cfg.split_seed if cfg.new_rows == "random" else None
+        save_extended_model(models[0], base, extended, draft_of(out_dir), seed)
+        write_json(draft_of(out_dir) / "extension.json", report | {"settings": cfg.as_dict()})
+        publish_draft(out_dir)
+    finally:
+        shutil.rmtree(draft_of(out_dir), ignore_errors=True)
     say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
     for name, score in scores.items():
         print(

@@ -59,6 +59,12 @@ def to_hf_config(shape: Shape) -> dict[str, Any]:
 def read_shape(folder: Path) -> Shape:
     config = read_json(folder / "config.json")
     check_version(config.get("nanospark", {}), "model folder", folder / "config.json")
+    if objective := config.get("nanospark", {}).get("objective"):
+        raise UserError(
+            f"{folder} is a {config['model_type']} model, pretrained with objective={objective}, "
+            "and this takes a causal one. "
+            "Use it with sample.py, or in transformers."
+        )
     rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     kind, window = config.get("model_type", ""), config.get("sliding_window")

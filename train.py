@@ -54,8 +54,8 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
 
     with Cadence(cfg, runtime) as cadence, Monitor(cfg, progress, flops_per_token(objective), runtime) as monitor:
         for micro_batches, counts in feed(data.read, samples, micro_batch_size, objective, runtime):
-            # Forward and backward. Nothing here reads a value from the device, so the host runs ahead of it.
             runtime.reseed(cfg.seed, progress.step)
+            # Forward and backward. Nothing here reads a value from the device, so the host runs ahead of it.
             totals: Sums = {}
             for batch in micro_batches:
                 with gradient_sync(replica, enabled=batch is micro_batches[-1]):
