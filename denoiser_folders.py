@@ -87,7 +87,8 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     if isinstance(model, Seq2Seq):
         config, weights = t5gemma_config(model.shape, vocabulary), to_t5gemma(weights)
         padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
-        write_json(folder / "generation_config.json", decoding_ids(vocabulary) | {"suppress_tokens": padding or None})
+        never = {"suppress_tokens": padding or None, "begin_suppress_tokens": [tokenizer.eos_id]}
+        write_json(folder / "generation_config.json", decoding_ids(vocabulary) | never)
     else:
         config = eurobert_config(model.shape, vocabulary, has_head=not hasattr(model, GENERATOR))
     if hasattr(model, GENERATOR):

@@ -119,11 +119,9 @@ def score_batch(model: Llama, trees: list[Tree], width: int) -> tuple[np.ndarray
     log_probabilities, is_greedy = np.zeros(len(scored)), np.zeros(len(scored), dtype=bool)
     size = chunk_tokens(model.shape.vocab_size, device.type)
     for start in range(0, len(nodes), size):
-        logits = F.linear(hidden[nodes[start : start + size]], model.head.weight).float()
+        log_shares = F.linear(hidden[nodes[start : start + size]], model.head.weight).float().log_softmax(dim=-1)
         mine = np.flatnonzero((start <= which) & (which < start + size))
         rows, targets = which[mine] - start, scored[mine, 1]
-        of_target, (best, likeliest) = logits[rows, targets], logits.max(dim=-1, keepdim=True)
-        log_total = logits.sub_(best).exp_().sum(dim=-1).log() + best[:, 0]
-        log_probabilities[mine] = (of_target - log_total[rows]).cpu().numpy()
-        is_greedy[mine] = likeliest.cpu().numpy()[rows, 0] == targets
+        log_probabilities[mine] = log_shares[rows, targets].cpu().numpy()
+        is_greedy[mine] = log_shares.argmax(dim=-1).cpu().numpy()[rows] == targets
     return scored[:, 2], log_probabilities, is_greedy

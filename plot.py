@@ -29,7 +29,7 @@ class PlotSettings(Settings):
 
 class Run:
     def __init__(self, path: Path, name: str) -> None:
-        self.name = name
+        self.name, self.label = name, name.replace("$", r"\$")  # matplotlib reads $...$ as a formula
         file = path if path.is_file() else path / "metrics.jsonl"
         if not file.is_file():
             raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
@@ -68,7 +68,7 @@ def open_runs(names: list[str]) -> list[Run]:
 
 
 def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
-    late = []
+    drawn = []
     for number, run in enumerate(runs):
         (x, y), color = run.curve(key, axis), f"C{number}"
         window = len(y) // 50 if len(y) >= SMOOTH_FROM and key != "lr" else 1
@@ -76,9 +76,9 @@ def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
         if window > 1:
             panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), color=color, lw=1.2)
         panel.plot(*run.curve(f"val_{key}", axis), "o", color=color, ms=5, mec="black", mew=0.7, zorder=3)
-        late += y[len(y) // 25 :].tolist()
+        drawn += y.tolist()
     panel.set_title(TITLES.get(key, key.replace("_", " ")))
-    if key == "grad_norm" and late and min(late) > 0:
+    if key == "grad_norm" and drawn and 0 < 30 * min(drawn) < max(drawn):  # or one spike would flatten the rest
         panel.set_yscale("log")
     elif key in ("lr", "tokens_per_s"):
         panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
@@ -89,7 +89,7 @@ def draw_load(panel: Any, run: Run, index: int, axis: str) -> None:
     panel.plot(x, 100 * load[:, index], lw=0.9, marker="." if len(x) == 1 else "")
     panel.axhline(100 / load.shape[2], color="black", lw=0.8, ls="--")
     panel.set_ylim(0, 105 * load.max())
-    panel.set_title(f"{run.name}, layer {run.routed_layers()[index]}: % to each expert", fontsize=10)
+    panel.set_title(f"{run.label}, layer {run.routed_layers()[index]}: % to each expert", fontsize=10)
 
 
 def draw(runs: list[Run], axis: str) -> Any:
@@ -117,7 +117,7 @@ def draw(runs: list[Run], axis: str) -> Any:
     marks = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
     marks.append(Line2D([], [], color="grey", marker="o", mec="black", ls=""))
     figure.legend(
-        marks, [*(run.name for run in runs), "validation"], loc="outside upper center", ncols=4, frameon=False
+        marks, [*(run.label for run in runs), "validation"], loc="outside upper center", ncols=4, frameon=False
     )
     return figure
 
@@ -131,11 +131,8 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
     runs = open_runs(names)
     require_extra("matplotlib", "plot")
-    import matplotlib
-
     out.parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.min_exponent": 4}):  # a $ in a name stays a $
-        draw(runs, cfg.x).savefig(out)
+    draw(runs, cfg.x).savefig(out)
     say(f"wrote {out}")
 
 

@@ -98,6 +98,11 @@ def answer(
     written = torch.full((len(rows), 1), eos_id, device=device)
     while written.size(1) <= n_steps and not (written[:, 1:] == eos_id).any(dim=1).all():
         hidden = model.decode(written[:, -1:], memory, lengths, caches)[:, 0]
-        ids = choose(F.linear(hidden, model.head.weight[: tokenizer.vocab_size]))
+        logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size])
+        if (
+            written.size(1) == 1
+        ):  # no target is empty, but a young tied model tends to repeat the EOS that it starts from
+            logits[:, eos_id] = -torch.inf
+        ids = choose(logits)
         written = torch.cat([written, ids[:, None].to(device)], dim=1)
     return [ids[: [*ids, eos_id].index(eos_id)] for ids in written[:, 1:].tolist()]

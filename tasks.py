@@ -152,6 +152,8 @@ def make_question(layout: str, row: Row, where: str) -> Question:
     choices, gold = row["choices"], row["gold"]
     if not isinstance(choices, list) or len(choices) < 2:
         raise UserError(f"{where}: choices must be a list of two or more texts.")
-    if type(gold) not in (int, float) or gold not in range(len(choices)):
+    if str(gold).removesuffix(".0") not in map(str, range(len(choices))):  # also 1.0 and "1"
         raise UserError(f"{where}: gold must be an index from 0 to {len(choices) - 1}, not {gold!r:.40}.")
-    return Question(where, text(row["query"], "query", True), [text(one, "a choice") for one in choices], int(gold))
+    return Question(
+        where, text(row["query"], "query", True), [text(one, "a choice") for one in choices], int(float(gold))
+    )

@@ -120,7 +120,7 @@ def test_tasks_by_name_read_the_hubs_columns(tmp_path, monkeypatch):
 
 def test_a_file_as_people_save_it_reads_the_same(files, tmp_path):
     saved = tmp_path / "saved.jsonl"
-    saved.write_bytes(b"\xef\xbb\xbf" + files[2].read_bytes().replace(b"\n", b"\r\n\r\n"))
+    saved.write_bytes(b"\xef\xbb\xbf" + files[2].read_bytes().replace(b"\n", b"\r\n\r\n").replace(b": 1}", b': "1"}'))
     clean, windows = load_tasks([str(files[2]), str(saved)])
     assert [question[1:] for question in clean.questions] == [question[1:] for question in windows.questions]
     assert [task.name for task in load_tasks([str(tmp_path)])] == ["choices", "pairs", "saved", "words"]
