@@ -33,7 +33,7 @@ def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
     def normed(x: Tensor) -> Tensor:
         if x.numel() != size:
             return nn.RMSNorm.forward(norm, x)
-        return x * weight * (float(torch.linalg.vector_norm(x)) ** 2 / size + eps) ** -0.5
+        return x * weight * (torch.linalg.vector_norm(x).item() ** 2 / size + eps) ** -0.5
 
     return normed
 
