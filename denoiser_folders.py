@@ -13,13 +13,12 @@ from errors import UserError
 from hf_config import HF_NAMES
 from model_folder import WEIGHT_FILES, find_model
 from moe_weights import NamedTensors
-from pretrained import stored_weights, write_weights
+from pretrained import load_into, stored_name, stored_weights, write_weights
 from seq2seq import Seq2Seq
 from shape import Shape
 from storage import FORMAT_VERSIONS, check_version, read_json, write_json
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from vocabulary import Vocabulary
-from weights import fill, materialize
 
 GENERATOR = "generator"  # ELECTRA's, a model folder inside the discriminator's
 
@@ -94,7 +93,7 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     if hasattr(model, GENERATOR):
         (folder / GENERATOR).mkdir()
         save_denoiser(model.generator, tokenizer, cfg, folder / GENERATOR)
-    write_weights(((name if name.startswith("lm_head.") else f"model.{name}", w) for name, w in weights), folder)
+    write_weights(((stored_name(name), weight) for name, weight in weights), folder)
     ours = {"format_version": FORMAT_VERSIONS["model folder"], "objective": cfg.objective}
     write_json(folder / "config.json", config | {"dtype": "float32", "nanospark": ours})
     vocabulary.framed_tokenizer().save(folder)
@@ -122,9 +121,6 @@ def load_denoiser(
     shape = Shape(**{ours: stack[theirs] for ours, theirs in HF_NAMES.items()})
     with torch.device("meta"):
         model = Seq2Seq(shape, one_embedding=False) if "decoder" in config else Encoder(shape)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    materialize(model, torch.device(device))
     weights = stored_weights(folder, shape)
-    fill(dict(model.named_parameters()), from_t5gemma(weights, shape) if "decoder" in config else weights)
-    return model.eval(), load_tokenizer(folder)
+    load_into(model, from_t5gemma(weights, shape) if "decoder" in config else weights, device, dtype)
+    return model, load_tokenizer(folder)

@@ -26,6 +26,10 @@ PASS_TOKENS = {"cpu": 1024, "gpu": 16_384}
 FULL_TREE = 1024  # attention is quadratic in a row, so past this a sequence that shares little starts another
 
 
+def rows_in_a_pass(width: int, device: torch.device) -> int:
+    return max(1, PASS_TOKENS["cpu" if device.type == "cpu" else "gpu"] // width)
+
+
 @dataclass
 class Tree:
     tokens: list[int] = field(default_factory=list)
@@ -94,7 +98,7 @@ def log_likelihoods(
         start = 0
         while start < len(trees):
             width = len(trees[start].tokens)
-            batch = trees[start : start + max(1, PASS_TOKENS["cpu" if device.type == "cpu" else "gpu"] // width)]
+            batch = trees[start : start + rows_in_a_pass(width, device)]
             numbers, log_probabilities, is_greedy = score_batch(model, batch, width)
             np.add.at(totals, numbers, log_probabilities)
             np.add.at(misses, numbers, ~is_greedy)

@@ -69,11 +69,10 @@ def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
     for name, module in list(model.named_modules()):
         if name.endswith("_proj") and name.rpartition(".")[2] in cfg.lora_targets:
             model.set_submodule(name, LoraLinear(module.weight, cfg))
-    n_new = shape.vocab_size - (shape.first_new_token or shape.vocab_size)
     embedding = model.get_parameter("embed_tokens.weight")
     head = embedding if shape.tie_embeddings else model.get_parameter("lm_head.weight")
-    model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, n_new)
-    model.lm_head = table = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, n_new)
+    model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, shape.n_new_tokens)
+    model.lm_head = table = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, shape.n_new_tokens)
     if shape.tie_embeddings:  # a tied head has a low-rank update of its own, but shares the new rows
         table.new_rows = model.embed_tokens.new_rows
 

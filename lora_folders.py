@@ -12,7 +12,7 @@ from lora import merged, merged_shape, trainable, with_new_rows
 from model import Llama
 from model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
 from moe_weights import NamedTensors
-from pretrained import save_model, stored_weights, write_configs
+from pretrained import save_model, stored_name, stored_weights, write_configs
 from shape import Shape
 from storage import write_json
 from tokenizer import Tokenizer
@@ -74,7 +74,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         if f"{module}.new_rows" in trained:
             key = f"{module}.base_layer.weight" if module in cfg.lora_targets else name
             tensors[key] = with_new_rows(weight, trained[f"{module}.new_rows"])
-    prefixed = {f"base_model.model.{'' if k.startswith('lm_head.') else 'model.'}{k}": v for k, v in tensors.items()}
+    prefixed = {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", prefixed)
     settings = {
         "peft_type": "LORA",

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from errors import UserError
 from hf_config import read_shape, to_hf_config
@@ -31,11 +31,22 @@ def load_model(
     folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
     with torch.device("meta"):
         model = Llama(shape)
+    load_into(model, stored_weights(folder, shape), device, dtype)
+    return model, load_tokenizer(folder)
+
+
+def load_into(model: nn.Module, weights: NamedTensors, device: str | torch.device, dtype: torch.dtype) -> None:
+    """Make a model that was built on the meta device ready for inference."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     materialize(model, torch.device(device))
-    fill(dict(model.named_parameters()), stored_weights(folder, shape))
-    return model.eval(), load_tokenizer(folder)
+    fill(dict(model.named_parameters()), weights)
+    model.eval()
+
+
+def stored_name(name: str) -> str:
+    """transformers keeps everything but the head under `model`."""
+    return name if name.startswith("lm_head.") else f"model.{name}"
 
 
 def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
@@ -60,7 +71,7 @@ def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
 def weights_to_store(model: Llama, weights: NamedTensors | None = None) -> Iterator[tuple[str, Tensor]]:
     gathered = ((name, whole(parameter.detach())) for name, parameter in weights or model.named_parameters())
     for name, tensor in to_stored(gathered, model.shape):
-        yield name if name.startswith("lm_head.") else f"model.{name}", tensor
+        yield stored_name(name), tensor
 
 
 def save_model(

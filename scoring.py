@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from engines import choose_engine
-from likelihood import PASS_TOKENS, log_likelihoods
+from likelihood import log_likelihoods, rows_in_a_pass
 from loss import IGNORE, HeadLoss
 from model import Llama
 from records import Document
@@ -22,7 +22,7 @@ def score_corpus(
 ) -> dict[str, float]:
     """As training validates: documents end to end, each closed by its EOS, in consecutive windows."""
     device, head_loss = model.frequencies.device, HeadLoss()
-    n_rows = max(1, PASS_TOKENS["cpu" if device.type == "cpu" else "gpu"] // seq_len)
+    n_rows = rows_in_a_pass(seq_len, device)
     encode, bos = choose_engine(tokenizer)[1], [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     total, n_targets, n_bytes = 0.0, 0, 0
 

@@ -33,6 +33,10 @@ class Shape:
         return self.n_experts > 0 and layer not in self.dense_layers
 
     @property
+    def n_new_tokens(self) -> int:
+        return self.vocab_size - (self.first_new_token or self.vocab_size)
+
+    @property
     def model_type(self) -> str:
         """The plainest of transformers' classes that can express this shape."""
         if not self.n_experts:

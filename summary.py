@@ -36,8 +36,7 @@ def describe_model(objective: Objective) -> str:
     shape, total = objective.model.shape, count_parameters(objective)
     trainable, active = count_trainable(objective), count_active_parameters(objective)
     if objective.cfg.lora_rank:
-        n_new = shape.vocab_size - (shape.first_new_token or shape.vocab_size)
-        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {n_new:,} new tokens"
+        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {shape.n_new_tokens:,} new tokens"
         return f"{total:,} parameters, {trainable:,} trainable: {lora}"
     if not shape.n_experts:
         return f"{total:,} parameters"
