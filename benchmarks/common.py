@@ -36,16 +36,21 @@ class Timing(NamedTuple):
 
 
 def timed_run(
-    command: list[str], scratch: Path, n_intervals: int, interval: int, env: dict[str, str] | None = None
+    command: list[str],
+    scratch: Path,
+    n_intervals: int,
+    interval: int,
+    env: dict[str, str] | None = None,
+    stop_early: bool = False,
 ) -> Timing:
-    """Run train.py or a peer on scratch/data, and take the median of its intervals after two of warm-up."""
+    """Run train.py or a peer on scratch/data, and take the median of its intervals after two of warm-up.
+
+    With `stop_early`, train.py does the same steps but writes no final/.
+    """
     with tempfile.TemporaryDirectory(dir=scratch) as run:
-        cadence = [
-            f"--max_steps={(n_intervals + 2) * interval}",
-            f"--log_every={interval}",
-            "--eval_every=0",
-            "--save_every=0",
-        ]
+        n_steps = (n_intervals + 2) * interval
+        cadence = [f"--max_steps={n_steps + stop_early}", f"--log_every={interval}", "--eval_every=0", "--save_every=0"]
+        cadence += [f"--stop_at_step={n_steps}"] if stop_early else []
         python(*command, *cadence, f"--data_dir={scratch / 'data'}", f"--out_dir={run}", env=env)
         rows = rows_of(Path(run), "seconds")[1:]
     speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(rows)]

@@ -64,8 +64,9 @@ def main() -> None:
             write_synthetic_data(scratch / "data", tokenizer, 2**20, cfg.seq_len + 1)
         for _ in range(args.rounds):
             for name, rounds in timings.items():
-                command, compiled = ENTRANTS[name]
-                rounds.append(timed_run([*command, args.config, compiled, *flags], scratch, args.intervals, 1))
+                script, compiled = ENTRANTS[name]
+                command = [*script, args.config, compiled, *flags]  # a merged 8B model would take 33 GB more of disk
+                rounds.append(timed_run(command, scratch, args.intervals, 1, stop_early=script is not PEER))
     speeds = {name: [timing.tokens_per_s for timing in rounds] for name, rounds in timings.items()}
     base = statistics.median(speeds[args.entrants[0]])
     peaks = {name: max(timing.peak_memory_mb for timing in rounds) for name, rounds in timings.items()}
