@@ -19,7 +19,7 @@ from tqdm import tqdm
 from errors import UserError
 from loss import chunk_tokens
 from model import Llama
-from tasks import Question
+from tasks import Question, Task
 from tokenizer import Tokenizer
 
 PASS_TOKENS = {"cpu": 1024, "gpu": 16_384}
@@ -87,14 +87,13 @@ def grow_trees(questions: list[Question], tokenizer: Tokenizer, seq_len: int) ->
 
 
 @torch.inference_mode()
-def log_likelihoods(
-    model: Llama, tokenizer: Tokenizer, questions: list[Question], seq_len: int, label: str = ""
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def log_likelihoods(model: Llama, task: Task, trees: list[Tree]) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each question, (choices,): the summed log-probability, and whether greedy decoding gives that choice."""
-    device, sizes = model.frequencies.device, [len(question.choices) for question in questions]
-    trees = sorted(grow_trees(questions, tokenizer, seq_len), key=lambda tree: -len(tree.tokens))
+    device, sizes = model.frequencies.device, [len(question.choices) for question in task.questions]
+    trees = sorted(trees, key=lambda tree: -len(tree.tokens))
+    n_tokens = sum(len(tree.tokens) for tree in trees)
     totals, misses = np.zeros(sum(sizes)), np.zeros(sum(sizes))
-    with tqdm(total=sum(len(tree.tokens) for tree in trees), desc=label, unit=" tokens", leave=False, delay=2) as bar:
+    with tqdm(total=n_tokens, desc=task.name, unit=" tokens", leave=False, delay=2) as bar:
         start = 0
         while start < len(trees):
             width = len(trees[start].tokens)

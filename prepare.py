@@ -160,10 +160,7 @@ def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_
         kept = np.arange(len(ids)) - np.repeat(firsts, lengths) < room
         ids, lengths, starts = ids[kept], np.minimum(lengths, room), None if starts is None else starts[kept]
 
-    # np.insert keeps the given order at equal places, so an EOS stays before the next document's BOS.
-    ends = np.cumsum(lengths)
-    places = np.stack([ends - lengths, ends], axis=1).ravel() if has_bos else ends
-    marks = np.tile([tokenizer.bos_id, tokenizer.eos_id] if has_bos else [tokenizer.eos_id], len(ends))
+    places, marks = tokenizer.document_marks(lengths)
     starts = None if starts is None else np.insert(starts, places, False)
     return Encoded(np.insert(ids, places, marks), lengths + 1 + has_bos, n_bytes, starts)
 

@@ -61,9 +61,8 @@ def main(argv: list[str]) -> None:
             raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
 
     from hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
-    from likelihood import grow_trees
     from pretrained import load_model
-    from scoring import mean_of, score_corpus, score_task
+    from scoring import mean_of, score_corpus, score_tasks
 
     keep_freed_memory()
     device = choose_device(cfg.device)
@@ -73,9 +72,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
     result: dict[str, Any] = {}
     if tasks:
-        for task in tasks[1:]:  # an item that can't fit is found now, not after the tasks before it
-            grow_trees(task.questions, tokenizer, cfg.seq_len or context)
-        scores = {task.name: score_task(model, tokenizer, task, cfg.seq_len or context) for task in tasks}
+        scores = score_tasks(model, tokenizer, tasks, cfg.seq_len or context)
         overall = mean_of(list(scores.values())) if len(tasks) > 1 else scores[tasks[0].name]
         print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {})))
         result = overall | {"tasks": scores}

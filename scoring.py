@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from engines import choose_engine
-from likelihood import log_likelihoods, rows_in_a_pass
+from likelihood import grow_trees, log_likelihoods, rows_in_a_pass
 from loss import IGNORE, HeadLoss
 from model import Llama
 from records import Document
@@ -23,7 +23,7 @@ def score_corpus(
     """As training validates: documents end to end, each closed by its EOS, in consecutive windows."""
     device, head_loss = model.frequencies.device, HeadLoss()
     n_rows = rows_in_a_pass(seq_len, device)
-    encode, bos = choose_engine(tokenizer)[1], [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    encode = choose_engine(tokenizer)[1]
     total, n_targets, n_bytes = 0.0, 0, 0
 
     def passes() -> Iterator[np.ndarray]:
@@ -32,10 +32,7 @@ def score_corpus(
         for documents in batches:
             n_bytes += sum(document.n_bytes for document in documents)
             ids, lengths = encode([document.text for document in documents])
-            marked = [
-                part for text in np.split(ids, np.cumsum(lengths)[:-1]) for part in (bos, text, [tokenizer.eos_id])
-            ]
-            pending = np.concatenate([pending, *marked], dtype=np.int64, casting="unsafe")
+            pending = np.concatenate([pending, np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths))])
             while len(pending) > n_rows * seq_len:
                 yield pending[: n_rows * seq_len + 1]
                 pending = pending[n_rows * seq_len :]
@@ -60,8 +57,10 @@ def score_corpus(
     }
 
 
-def score_task(model: Llama, tokenizer: Tokenizer, task: Task, seq_len: int) -> dict[str, float]:
-    return summarise(task, *log_likelihoods(model, tokenizer, task.questions, seq_len, task.name))
+def score_tasks(model: Llama, tokenizer: Tokenizer, tasks: list[Task], seq_len: int) -> dict[str, dict[str, float]]:
+    # All are tokenized first, so that an item that can't fit is found now, not after the tasks before it.
+    grown = [(task, grow_trees(task.questions, tokenizer, seq_len)) for task in tasks]
+    return {task.name: summarise(task, *log_likelihoods(model, task, trees)) for task, trees in grown}
 
 
 def summarise(task: Task, likelihoods: list[np.ndarray], is_greedy: list[np.ndarray]) -> dict[str, float]:

@@ -118,6 +118,14 @@ class Tokenizer:
         """The text as the start of a document. Without a BOS, an empty one is what follows an EOS."""
         return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text) or [self.eos_id]
 
+    def document_marks(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For texts that lie end to end: the places and the ids with which np.insert opens and closes each."""
+        ends = np.cumsum(lengths)
+        if self.bos_id is None:
+            return ends, np.full(len(ends), self.eos_id)
+        # np.insert keeps the given order at equal places, so an EOS stays before the next document's BOS.
+        return np.stack([ends - lengths, ends], axis=1).ravel(), np.tile([self.bos_id, self.eos_id], len(ends))
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.pipeline.decode(list(ids)))
 
