@@ -1,6 +1,7 @@
 """A user's mistake ends a script with a short message; only our own bugs show a traceback."""
 
 import errno
+import functools
 import importlib.util
 import os
 import sys
@@ -24,6 +25,9 @@ def say(message: str) -> None:
     """Progress and warnings go to stderr, from the first rank only."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(message, file=sys.stderr)  # above the progress bar, if there is one
+
+
+say_once = functools.cache(say)
 
 
 def first_line(error: BaseException) -> str:

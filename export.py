@@ -27,6 +27,8 @@ def main(argv: list[str]) -> None:
     if len(models) != 1 or not cfg.gguf:
         raise UserError("name one model and a file: python export.py MODEL --gguf=FILE.gguf.")
     out = Path(cfg.gguf).expanduser()
+    if cfg.gguf.endswith("/"):
+        raise UserError(f"--gguf names a file, not a folder. Try {out / 'model.gguf'}.")
     if out.exists() and (out.is_dir() or out.suffix != ".gguf"):
         raise UserError(f"{out} exists, and only a .gguf file is overwritten. Choose another name.")
     require_extra("gguf", "gguf")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from errors import say
 from model import KVCache, Llama
 from one_token import one_token_kernels, product_with
 from tokenizer import Tokenizer
@@ -13,7 +14,7 @@ from tokenizer import Tokenizer
 
 def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> Tensor:
     """(B, V) logits to (B,) ids."""
-    if temperature == 0:
+    if temperature < 1e-30:  # also what fp32 would round to zero
         return logits.argmax(dim=-1)
     logits = logits.float().cpu()  # the same seed then gives the same draws on any device
     ranked, ids = logits.topk(min(top_k or logits.size(1), logits.size(1)))
@@ -96,6 +97,8 @@ def stream_text(
 ) -> Iterator[list[str]]:
     """Each step's new text for every prompt. A character that the token limit cuts short is left out."""
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+    if (longest := max(map(len, encoded))) > model.shape.seq_len:
+        say(f"warning: a prompt has {longest:,} tokens, and the model reads only the last {model.shape.seq_len:,}")
     streams = [TextStream(tokenizer, ids) for ids in encoded]
     for ids in generate(model, tokenizer, encoded, max_new_tokens, **sampling):
         yield ["" if token is None else stream.add(token) for stream, token in zip(streams, ids, strict=True)]

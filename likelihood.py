@@ -57,31 +57,32 @@ class Tree:
         self.scored += [(self.path[at], ids[at + 1], number) for at in range(n_inputs - n_targets, n_inputs)]
 
 
-def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int]]:
-    """For each choice: the ids of context and continuation, cut from the left, and the continuation's length."""
+def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
+    """The ids of context and continuation, cut from the left; how many of them are scored; and for which choice."""
     # As in lm-eval, the text is encoded whole, and the continuation is what follows the context's share of ids.
     context = tokenizer.encode_prompt(question.context.rstrip())
-    for choice in question.choices:
+    for number, choice in enumerate(question.choices):
         whole = f"{question.context} {choice}"
         targets = (
             tokenizer.encode_prompt(whole)[len(context) :] if question.context.strip() else tokenizer.encode(whole)
         )
-        if not 0 < len(targets) <= seq_len:
-            raise UserError(
-                f"{question.where}: a continuation has {len(targets)} tokens, and 1 to {seq_len} fit the model."
-            )
-        yield (context + targets)[-seq_len - 1 :], len(targets)
+        if not targets:
+            raise UserError(f"{question.where}: the continuation {choice!r:.40} adds no token to its context.")
+        # One that the model can't hold, where lm-eval stops, is scored in parts that each keep half a context.
+        stride = seq_len if len(targets) <= seq_len else max(1, seq_len // 2)
+        for start in range(0, len(targets), stride):
+            yield (context + targets[: start + stride])[-seq_len - 1 :], min(stride, len(targets) - start), number
 
 
 def grow_trees(questions: list[Question], tokenizer: Tokenizer, seq_len: int) -> list[Tree]:
     trees, first = [], 0
     for question in questions:
         trees.append(Tree())
-        sequences = enumerate(sequences_of(question, tokenizer, seq_len), first)
-        for number, (ids, n_targets) in sorted(sequences, key=lambda item: item[1][0][:-1]):
+        sequences = sequences_of(question, tokenizer, seq_len)
+        for ids, n_targets, number in sorted(sequences, key=lambda sequence: sequence[0][:-1]):
             if len(trees[-1].tokens) > FULL_TREE and trees[-1].n_shared(ids) < len(ids) // 2:
                 trees.append(Tree())
-            trees[-1].add(ids, n_targets, number)
+            trees[-1].add(ids, n_targets, first + number)
         first += len(question.choices)
     return trees
 

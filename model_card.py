@@ -10,14 +10,18 @@ from config import Config
 from corpus import HUB_SOURCE
 from data import Dataset
 from hub import could_be_hub_id
+from model_folder import WEIGHT_FILES
+from run_shape import SHAPE_KEYS
+from shape import Shape
 from storage import read_json, read_metrics, write_file
+from weights import read_tensors
 
 # For each model_type: the hub's name for its task, and the class that opens it.
 USES = {
     "eurobert": ("fill-mask", "AutoModelForMaskedLM"),
     "t5gemma": ("text-generation", "AutoModelForSeq2SeqLM"),
 }
-ALWAYS_SHOWN = ("objective", "optimizer", "lr", "schedule", "max_steps", "batch_size", "seq_len", "seed")
+ALWAYS_SHOWN = (*SHAPE_KEYS, "seq_len", "objective", "optimizer", "lr", "schedule", "max_steps", "batch_size", "seed")
 
 
 def fenced(text: str, language: str = "") -> str:
@@ -43,7 +47,11 @@ def hub_base(cfg: Config) -> str | None:
     return name if is_hub_id(name) else None
 
 
-def write_model_card(folder: Path, cfg: Config, data: Dataset, progress: Progress) -> None:
+def count_stored(folder: Path) -> int:
+    return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_tensors(file))
+
+
+def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, progress: Progress) -> None:
     model = read_json(folder / "config.json")
     architecture = model["architectures"][0]
     task, loader = USES.get(model["model_type"], ("text-generation", "AutoModelForCausalLM"))
@@ -62,15 +70,17 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, progress: Progres
         for source, share, epochs in zip(data.folders, data.shares, data.epochs(), strict=True)
     ]
     defaults = Config().as_dict()
-    recipe = [
-        f"{key} = {value!r}" for key, value in cfg.as_dict().items() if value != defaults[key] or key in ALWAYS_SHOWN
-    ]
+    settings = cfg.as_dict()
+    if cfg.init_from:  # which overrules the config's shape
+        settings |= {key: getattr(shape, key) for key in (*SHAPE_KEYS, "n_kv_heads")}
+    recipe = [f"{key} = {value!r}" for key, value in settings.items() if value != defaults[key] or key in ALWAYS_SHOWN]
     origin = "adapted from a pretrained model" if cfg.init_from else "trained from scratch"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
         f"# A {architecture}, trained with nanospark",
-        f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. It has a vocabulary of "
-        f"{data.tokenizer.vocab_size:,} tokens, and saw {cfg.seq_len:,} tokens of context. "
+        f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
+        f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
+        f"and saw {cfg.seq_len:,} tokens of context. "
         "It was not tuned to follow instructions by this run, and repeats the errors and biases of its data.",
         "## Load it",
         fenced(
@@ -85,7 +95,7 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, progress: Progres
         "## Data",
         fenced("\n".join(sources)),
         "## Recipe",
-        "Keys that are not shown have their defaults. `run.json` has them all.",
+        "The keys that the run was last started with. The others have their defaults, which `run.json` lists.",
         fenced("\n".join(recipe), "python"),
     ]
     write_file(folder / "README.md", ("\n\n".join(sections) + "\n").encode(errors="backslashreplace"))

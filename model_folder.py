@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from errors import UserError, first_line, say
+from errors import UserError, first_line, say, say_once
 from hub import local_or_hub_folder
 from storage import check_version, quick_digest, read_json
 
@@ -18,13 +18,24 @@ LORA_RECORD = "lora.json"
 def find_model(name: str | Path, files: list[str]) -> Path:
     """A model folder, a checkpoint, a run's out_dir, or a hub id, of which only `files` are fetched."""
     folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
-    for candidate in (folder, folder / "final"):
-        if (candidate / "config.json").is_file():
-            return candidate
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / "final/config.json").is_file():
+        warn_if_overtaken(folder)
+        return folder / "final"
     for checkpoint in checkpoints_in(folder):
         if read_checkpoint_state(checkpoint):
             return checkpoint
     raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+
+
+def warn_if_overtaken(out_dir: Path) -> None:
+    """A finished run that is being extended keeps its old final/ until it ends again."""
+    record, checkpoints = out_dir / "final/run.json", checkpoints_in(out_dir)
+    if checkpoints and record.is_file():
+        step = read_json(record)["progress"]["step"]
+        if checkpoints[0] > checkpoint_path(out_dir, step):
+            say_once(f"warning: {out_dir} means its final/, of step {step}. For later weights, name {checkpoints[0]}")
 
 
 def weights_digest(folder: Path) -> str:

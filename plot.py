@@ -35,7 +35,8 @@ class Run:
             raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
         self.rows = [row for row in read_metrics(file) if isinstance(row, dict) and "step" in row]
         record = file.with_name("run.json")
-        self.dense_layers = read_json(record)["identity"].get("dense_layers", []) if record.is_file() else []
+        identity = read_json(record)["identity"] if record.is_file() else {}
+        self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
         self.training = [row for row in self.rows if "loss" in row]
 
     def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
@@ -67,17 +68,23 @@ def open_runs(names: list[str]) -> list[Run]:
     return [run for run in runs if run.training]
 
 
+def style_of(number: int) -> dict[str, Any]:
+    """matplotlib has ten colours."""
+    return {"color": f"C{number}", "ls": ("-", "--", ":", "-.")[number // 10 % 4], "lw": 1.2}
+
+
 def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
     drawn = []
     for number, run in enumerate(runs):
-        (x, y), color = run.curve(key, axis), f"C{number}"
+        (x, y), style = run.curve(key, axis), style_of(number)
         window = len(y) // 50 if len(y) >= SMOOTH_FROM and key != "lr" else 1
-        panel.plot(x, y, color=color, lw=1.2, alpha=0.25 if window > 1 else 1, marker="." if len(y) == 1 else "")
+        panel.plot(x, y, **style, alpha=0.25 if window > 1 else 1, marker="." if len(y) == 1 else "")
         if window > 1:
-            panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), color=color, lw=1.2)
-        panel.plot(*run.curve(f"val_{key}", axis), "o", color=color, ms=5, mec="black", mew=0.7, zorder=3)
+            panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), **style)
+        panel.plot(*run.curve(f"val_{key}", axis), "o", color=style["color"], ms=5, mec="black", mew=0.7, zorder=3)
         drawn += y.tolist()
-    panel.set_title(TITLES.get(key, key.replace("_", " ")))
+    note = " (AdamW's; Muon's has the same shape)" if key == "lr" and any(run.uses_muon for run in runs) else ""
+    panel.set_title(TITLES.get(key, key.replace("_", " ")) + note)
     if key == "grad_norm" and drawn and 0 < 30 * min(drawn) < max(drawn):  # or one spike would flatten the rest
         panel.set_yscale("log")
     elif key in ("lr", "tokens_per_s"):
@@ -85,10 +92,16 @@ def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
 
 
 def draw_load(panel: Any, run: Run, index: int, axis: str) -> None:
+    from matplotlib import colormaps
+
     x, load = run.curve("expert_load", axis)  # (rows, routed layers, experts)
-    panel.plot(x, 100 * load[:, index], lw=0.9, marker="." if len(x) == 1 else "")
-    panel.axhline(100 / load.shape[2], color="black", lw=0.8, ls="--")
-    panel.set_ylim(0, 105 * load.max())
+    last = load.shape[2] - 1
+    panel.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.95, last + 1)))  # which no run is drawn in
+    lines = panel.plot(x, 100 * load[:, index], lw=0.9, marker="." if len(x) == 1 else "")
+    even = panel.axhline(100 / load.shape[2], color="black", lw=0.8, ls="--")
+    labels = ["expert 0", f"expert {last}", "even"]
+    panel.legend([lines[0], lines[-1], even], labels, loc="upper center", ncols=3, fontsize=8, frameon=False)
+    panel.set_ylim(0, 120 * load.max())
     panel.set_title(f"{run.label}, layer {run.routed_layers()[index]}: % to each expert", fontsize=10)
 
 
@@ -114,7 +127,7 @@ def draw(runs: list[Run], axis: str) -> Any:
         panel.grid(alpha=0.25)
         if axis != "time":
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-    marks = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+    marks = [Line2D([], [], **style_of(number)) for number in range(len(runs))]
     marks.append(Line2D([], [], color="grey", marker="o", mec="black", ls=""))
     figure.legend(
         marks, [*(run.label for run in runs), "validation"], loc="outside upper center", ncols=4, frameon=False

@@ -179,7 +179,7 @@ class RunFolder:
         self.runtime.on_leader(
             lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
         )
-        self.runtime.on_leader(lambda: write_model_card(draft, self.cfg, self.data, state.progress))
+        self.runtime.on_leader(lambda: write_model_card(draft, self.cfg, self.data, state.model.shape, state.progress))
         self.runtime.on_leader(lambda: publish_draft(self.final))
         say(f"the model is in {self.final}")
 

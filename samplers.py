@@ -99,9 +99,8 @@ def answer(
     while written.size(1) <= n_steps and not (written[:, 1:] == eos_id).any(dim=1).all():
         hidden = model.decode(written[:, -1:], memory, lengths, caches)[:, 0]
         logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size])
-        if (
-            written.size(1) == 1
-        ):  # no target is empty, but a young tied model tends to repeat the EOS that it starts from
+        # No target is empty, but a young tied model tends to repeat the EOS that it starts from.
+        if written.size(1) == 1:
             logits[:, eos_id] = -torch.inf
         ids = choose(logits)
         written = torch.cat([written, ids[:, None].to(device)], dim=1)

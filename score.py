@@ -35,14 +35,15 @@ class ScoreSettings(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
 
 
-def table(tasks: dict[str, dict[str, float]]) -> str:
+def table(tasks: dict[str, dict[str, float]], layouts: dict[str, str]) -> str:
     def share(scores: dict[str, float], name: str) -> str:
         return f"{scores[name]:.1%} ± {100 * scores[f'{name}_stderr']:.1f}" if name in scores else ""
 
-    rows = [["task", "items", "acc", "acc_norm", "chance", "perplexity"]]
+    rows = [["task", "layout", "items", "acc", "acc_norm", "chance", "perplexity"]]
     for name, scores in tasks.items():
         last = [f"{scores['chance']:.1%}", f"{scores['perplexity']:,.1f}" if "perplexity" in scores else ""]
-        rows.append([name, f"{scores['items']:,}", share(scores, "acc"), share(scores, "acc_norm"), *last])
+        first = [name, layouts.get(name, ""), f"{scores['items']:,}"]
+        rows.append([*first, share(scores, "acc"), share(scores, "acc_norm"), *last])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
     return "\n".join(map(str.rstrip, lines))
@@ -74,13 +75,14 @@ def main(argv: list[str]) -> None:
     if tasks:
         scores = score_tasks(model, tokenizer, tasks, cfg.seq_len or context)
         overall = mean_of(list(scores.values())) if len(tasks) > 1 else scores[tasks[0].name]
-        print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {})))
+        layouts = {task.name: task.layout for task in tasks}
+        print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {}), layouts))
         result = overall | {"tasks": scores}
     if cfg.corpus and first:
         window = cfg.seq_len or min(context, CORPUS_WINDOW)
         result |= score_corpus(model, tokenizer, itertools.chain([first], batches), window)
         print(
-            f"loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
+            f"{cfg.corpus}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
             f"{result['bits_per_byte']:.4f} bits per byte, on {result['tokens']:,} tokens in windows of {window}"
         )
     print(json.dumps(result))

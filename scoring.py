@@ -58,7 +58,7 @@ def score_corpus(
 
 
 def score_tasks(model: Llama, tokenizer: Tokenizer, tasks: list[Task], seq_len: int) -> dict[str, dict[str, float]]:
-    # All are tokenized first, so that an item that can't fit is found now, not after the tasks before it.
+    # All are tokenized first, so that a bad item is found now, not after the tasks before it.
     grown = [(task, grow_trees(task.questions, tokenizer, seq_len)) for task in tasks]
     return {task.name: summarise(task, *log_likelihoods(model, task, trees)) for task, trees in grown}
 

@@ -10,13 +10,14 @@ Prompts are lm-eval's, down to the space before each continuation, so that score
 import glob
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from errors import UserError, first_line
 from hub import stream_rows, subsets_of
-from records import as_utf8, json_rows, kind_of, open_text
+from records import COMPRESSIONS, as_utf8, json_rows, kind_of, open_text
 from settings import read_value
 
 LAYOUTS = {
@@ -24,6 +25,7 @@ LAYOUTS = {
     "multiple choice": ("query", "choices", "gold"),
     "last word": ("text",),
 }
+VAGUE_KEYS = {"query", "gold"}  # which a file of any layout may carry beside its own
 Row = dict[str, Any]
 
 
@@ -69,31 +71,52 @@ HUB_TASKS: dict[str, tuple[str, str, str, Callable[[Row], Row]]] = {
 
 def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
     """Each source is a task's name, a file, a folder or a glob, or several of those in a list."""
-    found: dict[str, Path | None] = {}
+    found: dict[Path | str, Task] = {}  # by origin, so that what is named twice counts once
     for source in itertools.chain.from_iterable(map(listed, sources)):
         path, name = Path(source).expanduser(), source.lower().replace("-", "_").removesuffix("_openai")
         if name in HUB_TASKS and not path.exists():
-            if namesake := found.get(name):
-                found[str(namesake)] = namesake
-            found[name] = None
+            found[name] = task_from_hub(name, limit)
             continue
-        matches = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-        files = [path] if path.is_file() else sorted(f for f in matches if kind_of(f) == "json" and f.name[0] != ".")
-        if not files:
+        if not (files := task_files(path)):
             raise UserError(f"there is no task {source}. Give a JSON Lines file, or one of {', '.join(HUB_TASKS)}.")
-        for file in files:
-            found[file.stem if found.get(file.stem, file) == file else str(file)] = file
-    return [task_from_file(name, file, limit) if file else task_from_hub(name, limit) for name, file in found.items()]
+        tasks = {file.resolve(): task_from_file(file, limit) for file in files}
+        found.update((pool_paradigms(tasks) if path.is_dir() else tasks).items())
+    names = Counter(task.name for task in found.values())
+    return [task._replace(name=str(origin)) if names[task.name] > 1 else task for origin, task in found.items()]
 
 
 def listed(source: str) -> list[str]:
     if Path(source).exists():
         return [source]
     literal = read_value(source, list)
-    return [str(part) for part in literal] if isinstance(literal, list) else list(filter(None, source.split(",")))
+    parts = map(str, literal) if isinstance(literal, list) else map(str.strip, source.split(","))
+    return list(filter(None, parts))
 
 
-def task_from_file(name: str, path: Path, limit: int | None) -> Task:
+def task_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)  # glob leaves out what is hidden
+    return sorted(file for file in map(Path, glob.glob(pattern, recursive=True)) if kind_of(file) == "json")
+
+
+def pool_paradigms(tasks: dict[Path, Task]) -> dict[Path, Task]:
+    """A folder of nothing but minimal pairs is one task, as BLiMP is by name. Else its files would swamp a mean."""
+    pooled = {}
+    for file, task in tasks.items():
+        neighbours = [other for place, other in tasks.items() if place.parent == file.parent]
+        if len(neighbours) == 1 or any(other.layout != "minimal pairs" for other in neighbours):
+            pooled[file] = task
+        elif file.parent not in pooled:
+            questions = [question for other in neighbours for question in other.questions]
+            pooled[file.parent] = Task(file.parent.name, task.layout, questions)
+    return pooled
+
+
+def task_from_file(path: Path, limit: int | None) -> Task:
+    if kind_of(path) in ("parquet", "csv", "tsv"):
+        raise UserError(f"{path} is a {kind_of(path)} file, and a task is read from JSON Lines. Convert it.")
+    name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
     try:
         with open_text(path) as file:
             task = make_task(name, itertools.islice(json_rows(file), limit))
@@ -123,7 +146,7 @@ def make_task(name: str, rows: Iterable[tuple[str, Any]]) -> Task:
     for where, row in rows:
         if not isinstance(row, dict):
             raise UserError(f"{where} is a JSON {type(row).__name__}, not an object.")
-        layout = layout or next((kind for kind, keys in LAYOUTS.items() if row.keys() & keys), "")
+        layout = layout or next((kind for kind, keys in LAYOUTS.items() if (row.keys() - VAGUE_KEYS) & set(keys)), "")
         if not layout:
             expected = "; or ".join(", ".join(keys) for keys in LAYOUTS.values())
             raise UserError(f"{where} has the keys {', '.join(list(row)[:10])}. A task has {expected}.")

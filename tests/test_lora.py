@@ -185,6 +185,7 @@ def test_the_8b_config_fits_24_gb_and_counts_as_peft_does(tmp_path, monkeypatch,
 
 def test_full_fine_tuning_starts_at_the_bases_loss(bases, tmp_path):
     full, adapted = adapt(bases, tmp_path / "full", lora_rank=0), adapt(bases, tmp_path / "lora")
+    assert "\ndim = 32\n" in (full / "final/README.md").read_text()  # the base's, where the config has its default
     assert column(full)[0] == pytest.approx(column(adapted)[0]) and column(full)[-1] < column(full)[0]
     assert (
         json.loads((full / "final/config.json").read_text())["tie_word_embeddings"] and not (full / "adapter").exists()

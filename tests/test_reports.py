@@ -82,6 +82,7 @@ def test_the_card_is_valid_loads_the_model_and_keeps_text_as_text(corpus, tmp_pa
     names = {}
     exec(loading + recipe, names)
     assert names["model"].config.hidden_size == names["dim"] == 32 and names["sample_prompt"] == "\n---\n````\n# x"
+    assert f"{names['model'].num_parameters():,} parameters" in card.text
 
 
 def test_the_notebook_trains_and_goes_on_after_a_cut_off(corpus, tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import math
 
@@ -5,8 +6,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from bases import save_base
-from helpers import OBJECTS, SUBJECTS, VERBS, column, documents_in, make_documents, write_jsonl
+import torch
+from bases import open_in_transformers, save_base
+from helpers import OBJECTS, SUBJECTS, VERBS, column, documents_in, make_documents, train_tiny, write_jsonl
 
 import likelihood
 import score
@@ -144,3 +146,44 @@ def test_a_malformed_task_is_named_with_its_line(tmp_path, line, message):
     path.write_text(json.dumps(ROWS["choices"][0]) + f"\n\n{line}\n")
     with pytest.raises(UserError, match=f"task.jsonl: line 3.*{message}"):
         score.main(["no model is loaded first", f"--task={path}"])
+
+
+def test_a_folder_of_paradigms_is_one_task_and_no_file_counts_twice(files, tmp_path):
+    for name in ("blimp/one", "blimp/two", ".ipynb_checkpoints/words-checkpoint", "more/words"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_rows(tmp_path / f"{name}.jsonl", ROWS["pairs" if "blimp" in name else "words"])
+    (tmp_path / "zipped.jsonl.gz").write_bytes(gzip.compress(files[2].read_bytes()))
+    tasks = load_tasks([f"{tmp_path}, {tmp_path}/more/../pairs.jsonl"], limit=2)
+    namesakes = [str(tmp_path / name) for name in ("more/words.jsonl", "words.jsonl")]
+    expected = dict.fromkeys(["choices", "pairs", "zipped", *namesakes], 2) | {"blimp": 4}
+    assert {task.name: len(task.questions) for task in tasks} == expected and len(tasks) == 6
+    assert [task.name for task in load_tasks([f"{tmp_path}/blimp/*.jsonl"])] == ["one", "two"]
+
+
+def test_extra_keys_do_not_change_a_layout(tmp_path):
+    (task,) = load_tasks([str(write_rows(tmp_path / "a.jsonl", [{"text": "a b", "gold": "b", "query": "a"}]))])
+    assert task.layout == "last word"
+    with pytest.raises(UserError, match="lacks 'query'"):
+        load_tasks([str(write_rows(tmp_path / "b.jsonl", [{"text": "a b", "choices": ["c", "d"], "gold": 0}]))])
+
+
+def test_a_continuation_longer_than_the_context_is_scored_in_parts(finished_run, tmp_path):
+    row = {"query": "The cat", "choices": [LONG, "sleeps"], "gold": 0}
+    (task,), (model, tokenizer) = load_tasks([str(write_rows(tmp_path / "a.jsonl", [row]))]), load_model(finished_run)
+    found = likelihood.log_likelihoods(model, task, likelihood.grow_trees(task.questions, tokenizer, 16))[0][0]
+    ids, first = torch.tensor(tokenizer.encode(f"The cat {LONG}")), len(tokenizer.encode("The cat"))
+    peer, expected = open_in_transformers(finished_run / "final"), 0.0
+    for at in range(first, len(ids)):
+        end_of_part = min(at - (at - first) % 8 + 8, len(ids))
+        expected += peer(ids[None, max(0, end_of_part - 17) : at]).logits[0, -1].log_softmax(-1)[ids[at]].item()
+    assert len(ids) > 64 and found[0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_run_that_has_gone_past_its_final_says_so_once(data_dir, tmp_path, files, capsys):
+    out = train_tiny(data_dir, tmp_path / "run", max_steps=2)
+    score.main([str(out), f"--task={files[0]}"])
+    assert "warning" not in capsys.readouterr().err
+    train_tiny(data_dir, out, max_steps=6, stop_at_step=4)
+    capsys.readouterr()
+    score.main([str(out), f"--task={files[0]}"])
+    assert capsys.readouterr().err.count(f"of step 2. For later weights, name {out}/checkpoints/step_00000004") == 1
