@@ -193,14 +193,15 @@ def random_cut(inner: np.ndarray, lengths: np.ndarray, dice: Dice) -> np.ndarray
 
 def swap_segments(
     tokens: np.ndarray, lengths: np.ndarray, marks: np.ndarray, sep_id: int, dice: Dice
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Two runs of sentences around a separator, swapped in half the rows; the new lengths; and which rows.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Two runs of sentences around a separator; the new lengths; which rows are swapped; and which might have been.
 
-    A piece of a sentence at either end of the window stays where it is, since it would give the order away:
+    A piece of a sentence at either end of the window stays where it is, since it would give the order away.
+    So a row that has a boundary, but not two whole sentences, is never swapped.
 
     >>> marks = np.array([[0, 1, 0, 1, 1, 0]], bool)
     >>> swap_segments(np.array([[1, 2, 2, 3, 4]]), np.array([5]), marks, 9, Dice(0, np.array([1])))
-    (array([[1, 3, 9, 2, 2, 4]]), array([6]), array([ True]))
+    (array([[1, 3, 9, 2, 2, 4]]), array([6]), array([ True]), array([ True]))
     """
     width = tokens.shape[1]
     at = np.arange(width + 1)
@@ -208,14 +209,16 @@ def swap_segments(
     has_two = np.count_nonzero(marks, axis=1) >= 3
     first = np.where(has_two, marks.argmax(axis=1), 0)[:, None]
     last = np.where(has_two, width - marks[:, ::-1].argmax(axis=1), lengths)[:, None]
-    cut = random_cut(marks & (first < at) & (at < last), lengths, dice)[:, None]
-    swapped = (dice.uniform("swap", 1) < 0.5) & (lengths[:, None] > 1)
+    inner = marks & (first < at) & (at < last)
+    cut = random_cut(inner, lengths, dice)[:, None]
+    may_swap = (has_two | ~inner.any(axis=1)) & (lengths > 1)
+    swapped = (dice.uniform("swap", 1) < 0.5) & may_swap[:, None]
     middle = np.where(swapped, first + last - cut, cut)
     source = at - (at > middle)  # the separator takes one place
     rotated = first + (source + cut - 2 * first) % np.maximum(last - first, 1)
     source = np.where(swapped & (first <= source) & (source < last), rotated, source)
     ordered = np.take_along_axis(tokens, source.clip(max=width - 1), axis=1)
-    return np.where(at == middle, sep_id, ordered), lengths + 1, swapped[:, 0]
+    return np.where(at == middle, sep_id, ordered), lengths + 1, swapped[:, 0], may_swap
 
 
 def permute_sentences(tokens: np.ndarray, lengths: np.ndarray, marks: np.ndarray, dice: Dice) -> np.ndarray:

@@ -96,7 +96,7 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     write_weights(((stored_name(name), weight) for name, weight in weights), folder)
     ours = {"format_version": FORMAT_VERSIONS["model folder"], "objective": cfg.objective}
     write_json(folder / "config.json", config | {"dtype": "float32", "nanospark": ours})
-    vocabulary.framed_tokenizer().save(folder)
+    vocabulary.framed_tokenizer().save(folder, model.shape.seq_len)
 
 
 def objective_of(name: str | Path) -> str:

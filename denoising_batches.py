@@ -83,15 +83,15 @@ def electra(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
 
 def bert(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
     """Also ALBERT, which masks runs of words."""
-    tokens, n_tokens, dice = text_of(rows, vocabulary)
-    tokens, lengths, swapped = swap_segments(tokens, n_tokens, rows.marks, vocabulary.ids["sep"], dice)
+    tokens, lengths, dice = text_of(rows, vocabulary)
+    tokens, lengths, swapped, may_swap = swap_segments(tokens, lengths, rows.marks, vocabulary.ids["sep"], dice)
     tokens, lengths = frame(tokens, lengths, vocabulary.ids["cls"], vocabulary.ids["sep"])
     free = free_of(tokens, lengths, vocabulary)
     starts = cut_long_words(vocabulary.starts_word.take(tokens) | ~free)
     if cfg.objective == "albert":
         starts = ngram_starts(starts, LONGEST_NGRAM, dice)
     batch = masked(tokens, choose_groups(free, starts, cfg.noise, dice), vocabulary, cfg, dice)
-    return batch | {"lengths": lengths, "swapped": np.where(n_tokens > 1, swapped, IGNORE)}
+    return batch | {"lengths": lengths, "swapped": np.where(may_swap, swapped, IGNORE)}
 
 
 def for_decoder(text: np.ndarray, lengths: np.ndarray, eos_id: int) -> Arrays:

@@ -88,4 +88,4 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         "inference_mode": True,
     }
     write_json(folder / "adapter_config.json", settings)
-    tokenizer.for_generation().save(folder)
+    tokenizer.for_generation().save(folder, model.shape.seq_len)

@@ -83,7 +83,7 @@ def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
             panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), **style)
         panel.plot(*run.curve(f"val_{key}", axis), "o", color=style["color"], ms=5, mec="black", mew=0.7, zorder=3)
         drawn += y.tolist()
-    note = " (AdamW's; Muon's has the same shape)" if key == "lr" and any(run.uses_muon for run in runs) else ""
+    note = " (AdamW's, not Muon's)" if key == "lr" and any(run.uses_muon for run in runs) else ""
     panel.set_title(TITLES.get(key, key.replace("_", " ")) + note)
     if key == "grad_norm" and drawn and 0 < 30 * min(drawn) < max(drawn):  # or one spike would flatten the rest
         panel.set_yscale("log")

@@ -78,9 +78,11 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
             recipe, {k: v for k, v in asked.items() if k in cfg.flags or differences(recorded, {k: v})}
         )
     if differing:
+        as_it_is = f", or pass --data_dir={folder.path} and no data flags to use it as it is"
+        fits_model = not (cfg.init_from and named and named.vocab != folder.tokenizer.vocab)
         raise UserError(
             f"{folder.path} was prepared from {folder.meta['corpus']}, and otherwise: {'; '.join(differing)}.\n"
-            f"Choose another --data_dir, or pass --data_dir={folder.path} and no data flags to use it as it is."
+            f"Choose another --data_dir{as_it_is if fits_model else ''}."
         )
 
 
@@ -97,9 +99,7 @@ def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None
 def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
     started = time.perf_counter()
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
-    tokenizer = tokenizer_for_folder(cfg, folder, named)
-    if cfg.denoises:
-        Vocabulary(tokenizer, cfg)  # refuses an unfit tokenizer before the long part
+    tokenizer = tokenizer_for_folder(cfg, folder, named, check=lambda found: cfg.denoises and Vocabulary(found, cfg))
     engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
     writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus))
     train = writer.counts["train"]
@@ -141,11 +141,24 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
     for split, counts in writer.counts.items():
         sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
         say(f"{split}: {sizes}, {counts['bytes'] / counts['tokens']:.2f} bytes per token")
+    warn_of_unknown_tokens(DataFolder(folder))
     seconds = time.perf_counter() - started
     say(
         f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
         f"{writer.n_empty:,} empty documents left out"
     )
+
+
+def warn_of_unknown_tokens(folder: DataFolder) -> None:
+    unknown = folder.tokenizer.roles.get("unk_token")
+    if unknown is None or unknown == folder.tokenizer.roles["eos_token"]:  # as in GPT-2's, which needs none
+        return
+    ids = np.fromfile(folder.path / "train.bin", folder.dtype, count=2**22)
+    if (share := np.mean(ids == folder.tokenizer.vocab[unknown])) > 0.01:
+        say(
+            f"warning: {share:.0%} of the first {len(ids):,} tokens are {unknown}, and their text is lost. "
+            "A tokenizer trained here with --tokenizer_kind=bpe keeps all of it."
+        )
 
 
 def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:

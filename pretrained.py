@@ -127,4 +127,4 @@ def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
     generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
     write_json(folder / "generation_config.json", generation)
-    tokenizer.for_generation().save(folder)
+    tokenizer.for_generation().save(folder, model.shape.seq_len)

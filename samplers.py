@@ -1,5 +1,7 @@
 """Prompts to printed text: a decoder continues them, an encoder fills their masks, and an encoder-decoder answers."""
 
+import itertools
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,8 +18,6 @@ from pretrained import load_model
 from seq2seq import Caches, Seq2Seq
 from tokenizer import Tokenizer
 from vocabulary import MODES, SENTINEL
-
-MASK_NAMES = ("[MASK]", "<mask>")
 
 
 def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Callable[..., None]:
@@ -52,14 +52,14 @@ def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = to
 
 
 def encode(prompt: str, tokenizer: Tokenizer, objective: str, limit: int) -> list[int]:
-    """Either spelling of the mask marks a gap. A prompt that has no gap gets one at its end."""
-    uses_sentinels, n_gaps = objective in ("t5", "ul2"), sum(map(prompt.count, MASK_NAMES))
-    gap = SENTINEL.format(0) if uses_sentinels else tokenizer.roles["mask_token"]
-    is_open_ended = not n_gaps and gap not in prompt
-    first, *rest = (prompt + MASK_NAMES[0] * is_open_ended).replace(*MASK_NAMES).split(MASK_NAMES[1])
-    text = first + "".join((SENTINEL.format(n) if uses_sentinels else gap) + part for n, part in enumerate(rest))
+    """Any spelling of a mask or a sentinel marks a gap. A prompt that has no gap gets one at its end."""
+    mask = tokenizer.roles.get("mask_token", "<mask>")
+    first, *rest = re.split(rf"\[MASK\]|<mask>|{re.escape(mask)}|{SENTINEL.format('[0-9]+')}", prompt)
+    is_open_ended, rest = not rest, rest or [""]
+    gaps = map(SENTINEL.format, itertools.count()) if objective in ("t5", "ul2") else itertools.repeat(mask)
+    text = first + "".join(gap + part for gap, part in zip(gaps, rest, strict=False))
     if objective == "ul2" and not text.startswith(MODES):
-        text = ("[S]" if is_open_ended else "[R]") + text
+        text = f"{'[S]' if is_open_ended else '[R]'} {text}"
     ids = tokenizer.pipeline.encode(text).ids
     if len(ids) > limit:
         raise UserError(f"a prompt has {len(ids)} tokens, and this model reads {limit} at most. Shorten it.")

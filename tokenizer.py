@@ -10,7 +10,7 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -140,12 +140,14 @@ class Tokenizer:
             generative.roles = self.roles | {"bos_token": self.roles["eos_token"]}
         return generative
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, context: int | None = None) -> None:
+        """`context` is that of the model beside it, at which transformers truncates."""
         settings = {
             # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
             **self.roles,
             **({"chat_template": self.chat_template} if self.chat_template else {}),
+            **({"model_max_length": context} if context else {}),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe},
@@ -189,9 +191,16 @@ def named_tokenizer(cfg: Config) -> Tokenizer | None:
 
 
 def tokenizer_for_folder(
-    cfg: Config, folder: Path, named: Tokenizer | None, texts: list[str] | None = None
+    cfg: Config,
+    folder: Path,
+    named: Tokenizer | None,
+    texts: list[str] | None = None,
+    check: Callable[[Tokenizer], object] = lambda tokenizer: None,
 ) -> Tokenizer:
-    """The tokenizer that `folder` has, else the named one, else a new one. None is ever overwritten."""
+    """The tokenizer that `folder` has, else the named one, else a new one.
+
+    None is ever overwritten, so one that `check` refuses is not saved.
+    """
     if (folder / "tokenizer.json").exists():
         existing = load_tokenizer(folder, cfg.eos_token)
         if named and named.fingerprint != existing.fingerprint:
@@ -199,9 +208,11 @@ def tokenizer_for_folder(
         asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
         if differing := differences(existing.recipe, asked):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
+        check(existing)
         say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing
     tokenizer = named or train_tokenizer(cfg, texts or sample_texts(SplitCorpus(cfg))[0])
+    check(tokenizer)
     tokenizer.save(folder)
     return tokenizer
 

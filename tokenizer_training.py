@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from config import Config
 from corpus import SplitCorpus, draw
@@ -150,7 +150,9 @@ def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokeniz
     trainer = trainers.UnigramTrainer(
         vocab_size=cfg.vocab_size, special_tokens=specials, unk_token="<unk>", show_progress=False
     )
-    pieces = json.loads(fit(models.Unigram(), pre_tokenizers.Metaspace(), trainer, texts).to_str())["model"]["vocab"]
+    # Line ends stand alone, or a piece such as ".\nThe" would hide where a word and a sentence begin.
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex("\n+"), "isolated")])
+    pieces = json.loads(fit(models.Unigram(), splitter, trainer, texts).to_str())["model"]["vocab"]
     # The trainer sums in hash order, and spaces its rarest characters' scores in that order too.
     # Coarser scores make the result repeat from run to run.
     scores = {piece: score for piece, score in pieces if piece not in specials}
@@ -159,7 +161,7 @@ def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokeniz
         ((piece, round(max(score, floor), 3)) for piece, score in scores.items()), key=lambda p: (-p[1], p[0])
     )
     pipeline = Tokenizer(models.Unigram([(token, 0.0) for token in specials] + scored, specials.index("<unk>"), False))
-    pipeline.pre_tokenizer, pipeline.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    pipeline.pre_tokenizer, pipeline.decoder = splitter, decoders.Metaspace()
     return pipeline
 
 

@@ -55,7 +55,8 @@ class Vocabulary:
         needs = {"a padding token, <pad> or [PAD]": self.names["pad"] is not None}
         if cfg.objective in ("t5", "ul2"):
             n_spans = max(most_spans(cfg.window, span, rate) for _, span, rate in span_recipes(cfg))
-            needs[f"the sentinels {SENTINEL.format(0)} to {SENTINEL.format(n_spans - 1)}"] = len(sentinels) >= n_spans
+            wanted = f"the sentinels {SENTINEL.format(0)} to {SENTINEL.format(n_spans - 1)}, at seq_len={cfg.seq_len}"
+            needs[wanted] = len(sentinels) >= n_spans
         else:
             needs["a mask token, <mask> or [MASK]"] = self.names["mask"] is not None
         if not cfg.has_decoder:
@@ -65,8 +66,8 @@ class Vocabulary:
         if missing := [what for what, present in needs.items() if not present]:
             raise UserError(
                 f"objective={cfg.objective} needs what this tokenizer lacks: {'; '.join(missing)}.\n"
-                "Train one in a new --data_dir, with those in special_tokens, "
-                f"as configs/{cfg.objective}_small.py does."
+                "Train one that has those in special_tokens, in a --data_dir of its own. "
+                f"configs/{cfg.objective}_small.py shows how."
             )
         self.ids = {role: tokenizer.vocab[name] for role, name in self.names.items() if name}
         self.sentinels = np.array([tokenizer.vocab[name] for name in sentinels], dtype=np.int64)
@@ -119,6 +120,9 @@ class Vocabulary:
         for token in spec["added_tokens"]:
             if token["content"] == self.names["mask"] or token["id"] in self.sentinels:
                 token["lstrip"] = True  # it stands for a word together with the space before it
+        splitter = spec["pre_tokenizer"] or {}
+        if (step := splitter.get("pretokenizers", [splitter])[0]).get("prepend_scheme") == "always":
+            step["prepend_scheme"] = "first"  # or a space that the text lacks would follow each gap
         pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
         first, last = (
             ([], tokenizer.roles["eos_token"]) if self.has_decoder else ([self.names["cls"]], self.names["sep"])

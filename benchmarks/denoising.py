@@ -4,13 +4,13 @@
 
 The blind model knows each token's frequency in train.bin, and for an encoder also the one token that stands in the
 target's place. Only tokens of the text count: sentinels and EOS are too easy. A blind detector of replaced tokens
-knows how often each token was a replacement in training batches.
+knows how often each token was a replacement in training batches. A blind judge of sentence order knows the first and
+the last token of each segment, and how often each stood there in swapped rows.
 """
 
 import argparse
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from storage import read_json
 from weights import fill, read_tensors
 
 ROWS = 32
-DETECTOR_ROWS = 8192  # of training text, from which the blind detector learns
+BLIND_ROWS = 16_384  # of training text, from which the blind detector and the blind judge learn
 PRIOR = 20  # occurrences at the overall rate that each token's own rate starts from
 
 
@@ -74,9 +74,30 @@ def blind_detection_loss(objective: Any, data: Dataset) -> float:
             np.add.at(table, (shown[judged].numpy(), (shown != batch["originals"])[judged].int().numpy()), 1)
         return table
 
-    learned, held_out = tally(data.read, DETECTOR_ROWS), tally(data.val[0].read, data.val[0].count)
+    learned, held_out = tally(data.read, BLIND_ROWS), tally(data.val[0].read, data.val[0].count)
     learned += PRIOR * learned.sum(axis=0) / learned.sum()
     return -(held_out * np.log(learned / learned.sum(axis=1, keepdims=True))).sum() / held_out.sum()
+
+
+def blind_order_accuracy(objective: Any, data: Dataset) -> tuple[float, int]:
+    """By naive Bayes, and the number of validation rows that are asked for their order."""
+
+    def edges(read: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens, labels = [], []
+        for batch in batches(objective, read, count):
+            inputs, asked = batch["inputs"], batch["swapped"] >= 0
+            middle = (inputs == objective.vocabulary.ids["sep"]).int().argmax(dim=1)
+            places = torch.stack([torch.ones_like(middle), middle - 1, middle + 1, batch["lengths"] - 2], dim=1)
+            tokens.append(inputs[asked].gather(1, places[asked]).numpy())
+            labels.append(batch["swapped"][asked].numpy())
+        return np.concatenate(tokens), np.concatenate(labels)  # (rows, 4) and (rows,)
+
+    tokens, labels = edges(data.read, BLIND_ROWS)
+    table = np.full((2, 4, data.tokenizer.vocab_size), PRIOR / 2)
+    np.add.at(table, (labels[:, None], np.arange(4), tokens), 1)
+    tokens, labels = edges(data.val[0].read, data.val[0].count)
+    guesses = np.log(table[:, np.arange(4), tokens]).sum(axis=2).argmax(axis=0)
+    return float(np.mean(guesses == labels)), len(labels)
 
 
 def batch_share(objective: Any, data: Dataset, run: Path, runtime: Runtime) -> float:
@@ -101,11 +122,8 @@ def measure(run: Path) -> list[str]:
     if cfg.objective == "electra":
         other = f"detection loss {last['val_detection_loss']:.4f}, blind {blind_detection_loss(objective, data):.4f}"
     elif "val_sop_accuracy" in last:
-        orders = Counter(
-            o for b in batches(objective, data.val[0].read, data.val[0].count) for o in b["swapped"].tolist()
-        )
-        error = 50 / (orders[0] + orders[1]) ** 0.5
-        other = f"sentence order {last['val_sop_accuracy']:.1%}, chance 50% ± {error:.1f}"
+        blind, n_rows = blind_order_accuracy(objective, data)
+        other = f"sentence order {last['val_sop_accuracy']:.1%}, blind {blind:.1%}, chance 50% ± {50 / n_rows**0.5:.1f}"
     losses = [f"{loss:.3f}" for loss in token_losses(objective, data)]
     seconds = rows_of(run, "seconds")[-1]["seconds"]
     return [run.name, *losses, other, f"{seconds:.0f}", f"{batch_share(objective, data, run, runtime):.1%}"]

@@ -134,9 +134,10 @@ def test_infilled_spans_are_poisson():
 def test_sentences_move_whole_and_only_the_label_tells_the_order(density):
     tokens, lengths, _, chance = short_rows(0)
     marks, dice = chance.random((len(tokens), 65)) < density, Dice(0, np.arange(len(tokens)))
-    *paired, swapped = swap_segments(tokens, lengths, marks, -1, dice)
+    *paired, swapped, may_swap = swap_segments(tokens, lengths, marks, -1, dice)
     shuffled = trimmed(permute_sentences(tokens, lengths, marks, dice), lengths)
-    assert 0.4 < swapped[lengths > 1].mean() < 0.6 and sum(row != sorted(row) for row in shuffled) > 100
+    assert not swapped[~may_swap].any() and may_swap[lengths > 1].mean() > (0.3 if density else 0.999)
+    assert 0.4 < swapped[may_swap].mean() < 0.6 and sum(row != sorted(row) for row in shuffled) > 100
     for pair, permuted, length, row_marks, label in zip(
         trimmed(*paired), shuffled, lengths, marks, swapped, strict=True
     ):
@@ -148,6 +149,16 @@ def test_sentences_move_whole_and_only_the_label_tells_the_order(density):
             cuts = {cut for cut in range(length + 1) if length <= 3 * cut <= 2 * length}
         for row in (words, permuted):
             assert all(b == a + 1 or b - 1 in cuts | {0} for a, b in itertools.pairwise(row))
+
+
+@pytest.mark.parametrize("sentence_tokens", [8, 25, 60])
+def test_a_missing_full_stop_never_gives_the_order_away(sentence_tokens):
+    marks = np.random.default_rng(0).random((len(ALL), 65)) < 1 / sentence_tokens
+    marks[:, [0, -1]] = False  # windows that begin and end inside a sentence
+    stops = marks[:, 1:].astype(int)
+    paired, _, swapped, may_swap = swap_segments(stops, np.full(len(ALL), 64), marks, -1, DICE)
+    ends_in_stop = paired[:, :-1][paired[:, 1:] == -1]
+    assert (ends_in_stop != swapped)[may_swap].mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_row_depends_on_its_seed_and_index_alone():

@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, TINY, assert_same_run, column, flags, make_documents, prepared, rows, run, tiny_flags
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    column,
+    flags,
+    make_documents,
+    prepared,
+    rows,
+    run,
+    tiny_flags,
+    write_jsonl,
+)
 
 import bench
 import prepare
@@ -20,6 +32,7 @@ from errors import UserError
 from lora import trainable
 from model_folder import TRAINED, checkpoints_in
 from runtime import Runtime
+from tokenizer import load_tokenizer
 from weights import fill, read_tensors
 
 OBJECTIVES = list(FRAMING_TOKENS)
@@ -239,6 +252,32 @@ def test_an_unfit_tokenizer_is_refused_before_the_corpus_is_encoded(corpus, tmp_
     with pytest.raises(UserError, match="padding token"):
         prepared(corpus, tmp_path, objective="roberta", vocab_size=300)
     assert not list(tmp_path.rglob("*.bin"))
+    prepared(corpus, tmp_path, objective="roberta", vocab_size=300, special_tokens=["<s>", "</s>", "<pad>", "<mask>"])
+
+
+@pytest.mark.parametrize("objective", ["bert", "roberta", "albert", "t5"])
+def test_a_gap_is_encoded_as_training_shows_it_and_a_long_text_is_cut(folders, tmp_path, objective):
+    final = pretrain(folders, objective, tmp_path, max_steps=1) / "final"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
+    gap = tokenizer.mask_token or "<extra_id_0>"
+    before, holed = tokenizer(
+        ["The cat follows the", f"The cat follows the {gap}."], add_special_tokens=False
+    ).input_ids
+    assert holed == before + tokenizer.convert_tokens_to_ids([gap, "."])
+    assert len(tokenizer("The cat " * 50, truncation=True).input_ids) == 32
+
+
+def test_line_ends_hide_no_sentence_in_a_unigram_piece(tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [".\n".join(make_documents(3, seed=n)) for n in range(60)])
+    tokenizer = load_tokenizer(prepared(text, tmp_path / "data", tokenizer_kind="unigram", vocab_size=150))
+    assert {piece.strip("\n") for piece in tokenizer.vocab if "\n" in piece} == {""}
+    assert tokenizer.decode(tokenizer.encode("The cat.\n\n The moon.\nThe")) == "The cat.\n\n The moon.\nThe"
+
+
+def test_text_that_becomes_unknown_tokens_is_reported(folders, tmp_path, capsys):
+    text = write_jsonl(tmp_path / "ru.jsonl", [f"студент учится {'a' * n}" for n in range(40)])
+    prepared(text, tmp_path / "data", tokenizer=folders / "bert")
+    assert "tokens are [UNK]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("objective", ["roberta", "electra", "ul2"])
@@ -257,7 +296,7 @@ def test_sample_fills_and_generates_as_transformers_does(folders, tmp_path, obje
         marked = prompt.replace("[MASK]", "<mask>").replace("<mask>", gap)
         if objective == "ul2":
             model = transformers.AutoModelForSeq2SeqLM.from_pretrained(final)
-            ids = model.generate(**tokenizer("[R]" + marked, return_tensors="pt"), max_new_tokens=12)[0].tolist()
+            ids = model.generate(**tokenizer("[R] " + marked, return_tensors="pt"), max_new_tokens=12)[0].tolist()
             assert text == f"{prompt}\n{tokenizer.decode([i for i in ids if i != tokenizer.eos_token_id])}"
         else:
             filler = transformers.pipeline("fill-mask", str(final / ("generator" * (objective == "electra"))))
