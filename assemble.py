@@ -70,7 +70,8 @@ def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[t
     fresh = initial_weights(model, cfg)
     if not cfg.init_from:
         return fresh
-    if load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)).fingerprint != tokenizer.fingerprint:
+    own = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES), cfg.eos_token)
+    if (own.vocab, own.bos_id) != (tokenizer.vocab, tokenizer.bos_id):  # the data may end its documents otherwise
         raise UserError(
             f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
         )

@@ -6,6 +6,7 @@ left side by side, so no text in any language gets longer.
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,21 +27,37 @@ SPACE = ord(" ")
 def extend_tokenizer(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:
     """`base` with up to `n_tokens` more, numbered after all of its own."""
     spec = json.loads(base.pipeline.to_str())
-    model = spec["model"]
     reserved = {token["content"] for token in spec["added_tokens"]}
     # Llama 3 numbers its special tokens from the end of the BPE's vocabulary. Inside it, they keep their ids.
-    vocab = model["vocab"] = dict(base.vocab)
-    n_added = 0
+    vocab = spec["model"]["vocab"] = dict(base.vocab)
+    free_ids = iter(range(base.vocab_size, base.vocab_size + n_tokens))
+
+    def so_far() -> Tokenizer:
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), base.roles, chat_template=base.chat_template)
+
+    characters = missing_characters(base, texts, n_tokens // 2, min_frequency)  # the other half is left for merges
+    vocab.update(zip(characters, free_ids, strict=False))
     # Some merges spell a token that exists already, so more are learned than tokens are wanted.
-    for left, right in learn_merges(base, texts, 2 * n_tokens + 100, min_frequency):
-        if n_added == n_tokens:
+    for left, right in learn_merges(so_far() if characters else base, texts, 2 * n_tokens + 100, min_frequency):
+        if len(vocab) == len(base.vocab) + n_tokens:
             break
         if left in vocab and right in vocab and reserved.isdisjoint([left, right, left + right]):
-            model["merges"].append([left, right])
+            spec["model"]["merges"].append([left, right])
             if left + right not in vocab:
-                vocab[left + right], n_added = base.vocab_size + n_added, n_added + 1
-    pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    return Tokenizer(pipeline, base.roles, chat_template=base.chat_template)
+                vocab[left + right] = next(free_ids)
+    return so_far()
+
+
+def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_frequency: int) -> list[str]:
+    """The commonest of those that a tokenizer such as Llama 2's spells in bytes, which no merge can join."""
+    if not base.pipeline.model.byte_fallback:
+        return []
+    normalizer = base.pipeline.normalizer
+    counts: Counter[str] = Counter()
+    for piece in in_pieces(texts):
+        counts.update(normalizer.normalize_str(piece) if normalizer else piece)
+    frequent = (character for character, count in counts.most_common() if count >= min_frequency)
+    return [character for character in frequent if not character.isascii() and character not in base.vocab][:limit]
 
 
 def check_extendable(base: Tokenizer) -> None:

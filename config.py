@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from errors import UserError
+from errors import UserError, say
 from settings import Settings, parse_with_file, setting
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
@@ -221,6 +221,20 @@ TOKENIZER_KEYS = (
     "tokenizer_mb",
 )
 DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *TOKENIZER_KEYS)
+
+
+def warn_of_idle_flags(cfg: Config) -> None:
+    """A config file may hold keys that a run has no use for. A flag was meant to do something."""
+    for keys, is_idle, reason in (
+        (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
+        (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "init_from brings its own tokenizer"),
+        (("noise_rate",), not cfg.denoises, "objective=causal corrupts nothing"),
+        (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),
+        (("embedding_dim",), cfg.objective != "albert", "it is for albert"),
+        (("generator_fraction", "detection_weight"), cfg.objective != "electra", "it is for electra"),
+    ):
+        if is_idle and (idle := [f"--{key}" for key in keys if key in cfg.flags]):
+            say(f"warning: ignoring {', '.join(idle)}: {reason}")
 
 
 def load_config(argv: list[str], usage: str | None = None) -> Config:

@@ -18,6 +18,7 @@ from config import Config, CorpusFormat
 from corpus import Corpus, SplitCorpus, batched
 from errors import UserError, run_script, say
 from hf_config import read_shape
+from inheritance import Inheritance
 from model_folder import find_model
 from settings import Settings, parse_arguments, setting
 from storage import draft_of, publish_draft, start_draft, write_json
@@ -97,6 +98,7 @@ def main(argv: list[str]) -> None:
     try:
         seed = cfg.split_seed if cfg.new_rows == "random" else None
         save_extended_model(models[0], base, extended, draft_of(out_dir), seed)
+        Inheritance(models[0]).pass_on(draft_of(out_dir))
         write_json(draft_of(out_dir) / "extension.json", report | {"settings": cfg.as_dict()})
         publish_draft(out_dir)
     finally:

@@ -69,11 +69,13 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         elif part != "new_rows":
             tensors[f"{name}.weight"] = tensor
     # peft can't train single rows of a matrix that has LoRA too, but it loads a whole matrix from an adapter.
+    # A tied one goes in twice, since loading it may undo the tie.
+    tables = ["embed_tokens", "lm_head"] if model.shape.n_new_tokens else []
     for name, weight in base.weights(model.shape):
-        module = name.removesuffix(".weight")
-        if f"{module}.new_rows" in trained:
-            key = f"{module}.base_layer.weight" if module in cfg.lora_targets else name
-            tensors[key] = with_new_rows(weight, trained[f"{module}.new_rows"])
+        if (stored := name.removesuffix(".weight")) in tables:
+            for module in tables if model.shape.tie_embeddings else [stored]:
+                key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
+                tensors[key] = with_new_rows(weight, trained[f"{stored}.new_rows"])
     prefixed = {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", prefixed)
     settings = {
@@ -84,6 +86,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         "lora_alpha": cfg.lora_alpha or 2 * cfg.lora_rank,
         "lora_dropout": cfg.lora_dropout,
         "target_modules": sorted(set(cfg.lora_targets)),
+        "modules_to_save": [module for module in tables if module not in cfg.lora_targets] or None,
         "bias": "none",
         "inference_mode": True,
     }

@@ -28,6 +28,8 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
     generator = None if random_seed is None else torch.Generator().manual_seed(random_seed)
 
     def grown(table: Tensor) -> Tensor:
+        if (n_missing := base.vocab_size - len(table)) > 0:  # tokens that were added and never given a row
+            table = torch.cat([table, table.mean(dim=0).expand(n_missing, -1)])
         if generator:
             rows = torch.randn(len(pieces), shape.dim, generator=generator) * table[: base.vocab_size].std()
         else:

@@ -63,9 +63,24 @@ def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
     else:
         raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
     stored = ((name.removeprefix("model."), tensor) for file in files for name, tensor in read_tensors(folder / file))
-    for name, tensor in from_stored(stored, shape):
-        if not name.endswith("rotary_emb.inv_freq") and not (shape.tie_embeddings and name == "lm_head.weight"):
+    weights = (item for item in from_stored(stored, shape) if not item[0].endswith("rotary_emb.inv_freq"))
+    yield from tied_once(weights, folder) if shape.tie_embeddings else weights
+
+
+def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """A tied matrix may be stored as the embedding, as the head, or as both."""
+    row_sums = None  # which stand in for the first copy, so that it need not be held
+    for name, tensor in weights:
+        if name not in ("embed_tokens.weight", "lm_head.weight"):
             yield name, tensor
+        elif row_sums is None:
+            row_sums = tensor.sum(dim=1)
+            yield "embed_tokens.weight", tensor
+        elif not tensor.sum(dim=1).equal(row_sums):
+            raise UserError(
+                f"{folder} stores a head that differs from its embedding, though its config.json says that they are "
+                "tied.\nSet tie_word_embeddings to false there."
+            )
 
 
 def weights_to_store(model: Llama, weights: NamedTensors | None = None) -> Iterator[tuple[str, Tensor]]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from checkpoint import TrainingState, load_checkpoint, remove_old_checkpoints, save_checkpoint
-from config import Config
+from config import Config, warn_of_idle_flags
 from data import Dataset
 from denoiser_folders import save_denoiser
 from errors import AlreadyReported, UserError, say
+from inheritance import Inheritance
 from lora_folders import Base, save_merged, save_peft_adapter
 from model_card import write_model_card
 from model_folder import (
@@ -46,6 +47,7 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
 
     def run() -> None:
         check_trackers(cfg)
+        warn_of_idle_flags(cfg)
         shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
         status = subprocess.run([sys.executable, Path(__file__).with_name("prepare.py"), *argv], check=False).returncode
         if status:
@@ -71,6 +73,7 @@ class RunFolder:
         }
         if cfg.denoises:
             self.identity |= {"embedding_dim": cfg.embedding_dim, "generator_fraction": cfg.generator_fraction}
+        self.inheritance = runtime.on_leader(lambda: Inheritance(cfg.init_from)) if cfg.init_from else None
         self.base = runtime.on_leader(lambda: Base(cfg.init_from)) if cfg.lora_rank else None
         if self.base:  # its checkpoints are worthless on any other base
             self.identity |= {
@@ -176,6 +179,8 @@ class RunFolder:
             self.runtime.on_leader(lambda: save_denoiser(state.model, state.tokenizer, self.cfg, draft))
         else:
             save_model(state.model, state.tokenizer, draft, self.runtime)
+        if inheritance := self.inheritance:
+            self.runtime.on_leader(lambda: inheritance.pass_on(draft))
         self.runtime.on_leader(
             lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
         )

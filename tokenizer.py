@@ -186,7 +186,7 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
 
 def named_tokenizer(cfg: Config) -> Tokenizer | None:
     if cfg.init_from:
-        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
+        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES), cfg.eos_token)
     return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
 
 

@@ -1,13 +1,16 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from bases import english, llama2_tokenizer, llama3_tokenizer, open_in_transformers, save_base, turkish
 from helpers import flags, prepared, snapshot, train_tiny, write_jsonl
+from safetensors.torch import save_file
 
 import extend
+import train
 from errors import UserError
 from pretrained import load_model
 
@@ -93,3 +96,50 @@ def test_nothing_is_overwritten_and_other_kinds_are_refused(tmp_path, text):
     data = prepared(text, tmp_path / "data", tokenizer_kind="wordpiece", vocab_size=100)
     with pytest.raises(UserError, match="WordPiece"):
         extended(train_tiny(data, tmp_path / "run", max_steps=1), text, tmp_path / "grown")
+
+
+def test_a_script_that_the_base_spells_in_bytes_gets_characters_and_then_merges(tmp_path):
+    chance = random.Random(0)
+    texts = [" ".join(chance.choices(["학생은", "공부한다", "책을", "읽는다"], k=10)) for _ in range(60)]
+    base = save_base(tmp_path / "base", llama2_tokenizer)
+    grown = extended(base, write_jsonl(tmp_path / "ko.jsonl", texts), tmp_path / "grown", new_tokens=23)
+    old, new = map(transformers.AutoTokenizer.from_pretrained, (base, grown))
+    assert len(new.tokenize(texts[0])) == 10 and new.decode(new.encode("학교 책을")) == "학교 책을"
+    before, after = (open_in_transformers(folder).lm_head.weight for folder in (base, grown))
+    its_bytes = old.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in "학".encode()])
+    torch.testing.assert_close(after[new.convert_tokens_to_ids("학")], before[its_bytes].mean(dim=0))
+
+
+def test_how_the_base_stops_pads_samples_and_chats_survives_extending_and_training(tmp_path, text):
+    base = save_base(tmp_path / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, padding_side="left")
+    tokenizer.chat_template = {"default": "a{{ messages }}", "tool_use": "b{{ messages }}"}
+    tokenizer.save_pretrained(base)
+    settings = dict(eos_token_id=[291, 292], pad_token_id=290, bos_token_id=290, do_sample=True, temperature=0.6)
+    transformers.GenerationConfig(**settings).save_pretrained(base)
+    grown = extended(base, text, tmp_path / "grown")
+    data = prepared(text, tmp_path / "data", init_from=grown, eos_token="<|reserved_special_token_0|>")
+    assert np.fromfile(data / "train.bin", "<u2")[-1] == 292
+    train.main(flags(init_from=grown, data_dir=data, out_dir=tmp_path / "run", max_steps=1, seq_len=16, compile=False))
+    for folder in (grown, tmp_path / "run/final"):
+        assert transformers.GenerationConfig.from_pretrained(folder).to_dict().items() >= settings.items()
+        kept = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (kept.chat_template, kept.padding_side) == (tokenizer.chat_template, "left")
+
+
+def test_a_token_that_never_had_a_row_gets_one(tmp_path, text):
+    grown = extended(save_base(tmp_path / "base", padding=-1), text, tmp_path / "grown")
+    assert len(open_in_transformers(grown).lm_head.weight) == len(transformers.AutoTokenizer.from_pretrained(grown))
+
+
+def test_a_tied_matrix_loads_under_either_name_and_two_that_differ_are_refused(tmp_path):
+    base = save_base(tmp_path / "base", tied=True)
+    weights, ids = open_in_transformers(base).state_dict(), torch.arange(20)[None]
+    expected, head = open_in_transformers(base)(ids).logits, weights.pop("lm_head.weight").clone()
+    head_only = {name: tensor for name, tensor in weights.items() if "embed" not in name}
+    for stored in (weights, head_only):
+        save_file(stored | {"lm_head.weight": head}, base / "model.safetensors")
+        torch.testing.assert_close(load_model(base)[0](ids), expected, atol=1e-4, rtol=0)
+    save_file(weights | {"lm_head.weight": head.index_fill(0, torch.tensor(7), 0.5)}, base / "model.safetensors")
+    with pytest.raises(UserError, match="tie_word_embeddings to false"):
+        load_model(base)

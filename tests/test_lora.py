@@ -65,7 +65,10 @@ def test_logits_are_equal_before_the_merge_after_it_and_in_peft(bases, tmp_path,
     assert (expected - untrained).abs().max() > 0.1
     merged = open_in_transformers(out / "final")
     in_peft = peft.PeftModel.from_pretrained(open_in_transformers(bases / base), out / "adapter")
-    for logits in (merged(IDS).logits, in_peft(IDS).logits, load_model(out)[0](IDS), load_model(checkpoint)[0](IDS)):
+    in_peft.save_pretrained(out / "saved_again")
+    saved_again = peft.PeftModel.from_pretrained(open_in_transformers(bases / base), out / "saved_again")
+    theirs = [model(IDS).logits for model in (merged, in_peft, saved_again, open_in_transformers(out / "adapter"))]
+    for logits in (*theirs, load_model(out)[0](IDS), load_model(checkpoint)[0](IDS)):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert merged.config.tie_word_embeddings == (base == "tied" and targets == ["q_proj", "down_proj"])
 
@@ -190,3 +193,9 @@ def test_full_fine_tuning_starts_at_the_bases_loss(bases, tmp_path):
     assert (
         json.loads((full / "final/config.json").read_text())["tie_word_embeddings"] and not (full / "adapter").exists()
     )
+
+
+def test_flags_that_do_nothing_are_named(bases, tmp_path, capsys):
+    adapt(bases, tmp_path, lora_rank=0, vocab_size=999, max_steps=1)
+    warnings = capsys.readouterr().err
+    assert "ignoring --lora_alpha: without lora_rank" in warnings and "ignoring --vocab_size: init_from" in warnings
