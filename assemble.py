@@ -26,7 +26,7 @@ from run_shape import shape_for
 from runtime import Runtime
 from seq2seq import Seq2SeqBlock
 from token_losses import ChunkScores
-from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from tokenizer import Tokenizer, model_tokenizer
 from vocabulary import Vocabulary
 from weights import fill, materialize
 
@@ -70,7 +70,7 @@ def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[t
     fresh = initial_weights(model, cfg)
     if not cfg.init_from:
         return fresh
-    own = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES), cfg.eos_token)
+    own = model_tokenizer(cfg.init_from, cfg.eos_token)
     if (own.vocab, own.bos_id) != (tokenizer.vocab, tokenizer.bos_id):  # the data may end its documents otherwise
         raise UserError(
             f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."

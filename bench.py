@@ -33,13 +33,12 @@ from pathlib import Path
 from typing import Any
 
 from hardware import DTYPES, device_name
-from model_folder import find_model
 from runtime import Runtime
 from step_profile import measure_peak_flops, profiled
 from storage import read_metrics
 from summary import vocabulary_without_download
 from synthetic import write_synthetic_data
-from tokenizer import TOKENIZER_FILES, load_tokenizer
+from tokenizer import model_tokenizer
 
 WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of CUDA graphs
 BENCH_KEYS = ("steps", "profile", "dry_run", "stop_at_step", "max_minutes", *DATA_KEYS)  # kept from train.py
@@ -75,7 +74,7 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     interval = 1 if runtime.device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
     warm_up = -(-WARM_UP_STEPS // interval) * interval
     size = cfg.vocab_size if "vocab_size" in cfg.flags else vocabulary_without_download(cfg)
-    tokenizer = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES)) if cfg.init_from else size
+    tokenizer = model_tokenizer(cfg.init_from) if cfg.init_from else size
     specials = cfg.special_tokens if cfg.denoises else ()
     runtime.on_leader(
         lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1, specials)

@@ -10,13 +10,13 @@ from torch import Tensor
 from config import Config
 from encoder import Encoder
 from errors import UserError
-from hf_config import HF_NAMES
+from hf_config import HF_NAMES, read_config
 from model_folder import WEIGHT_FILES, find_model
 from moe_weights import NamedTensors
 from pretrained import load_into, stored_name, stored_weights, write_weights
 from seq2seq import Seq2Seq
 from shape import Shape
-from storage import FORMAT_VERSIONS, check_version, read_json, write_json
+from storage import FORMAT_VERSIONS, read_json, write_json
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from vocabulary import Vocabulary
 
@@ -101,10 +101,7 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
 
 def objective_of(name: str | Path) -> str:
     """What a model was pretrained to do."""
-    folder = find_model(name, [])
-    ours = read_json(folder / "config.json").get("nanospark", {})
-    check_version(ours, "model folder", folder / "config.json")
-    return ours.get("objective", "causal")
+    return read_config(find_model(name, []))[1]
 
 
 def load_denoiser(

@@ -56,10 +56,17 @@ def to_hf_config(shape: Shape) -> dict[str, Any]:
     }
 
 
-def read_shape(folder: Path) -> Shape:
+def read_config(folder: Path) -> tuple[dict[str, Any], str]:
+    """A model's config.json, and the objective that it was pretrained with."""
     config = read_json(folder / "config.json")
-    check_version(config.get("nanospark", {}), "model folder", folder / "config.json")
-    if objective := config.get("nanospark", {}).get("objective"):
+    ours = config.get("nanospark", {})
+    check_version(ours, "model folder", folder / "config.json")
+    return config, ours.get("objective", "causal")
+
+
+def read_shape(folder: Path) -> Shape:
+    config, objective = read_config(folder)
+    if objective != "causal":
         raise UserError(
             f"{folder} is a {config['model_type']} model, pretrained with objective={objective}, "
             "and this takes a causal one. "

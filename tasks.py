@@ -75,7 +75,8 @@ def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
     for source in itertools.chain.from_iterable(map(listed, sources)):
         path, name = Path(source).expanduser(), source.lower().replace("-", "_").removesuffix("_openai")
         if name in HUB_TASKS and not path.exists():
-            found[name] = task_from_hub(name, limit)
+            if name not in found:
+                found[name] = task_from_hub(name, limit)
             continue
         if not (files := task_files(path)):
             raise UserError(f"there is no task {source}. Give a JSON Lines file, or one of {', '.join(HUB_TASKS)}.")

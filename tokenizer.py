@@ -184,9 +184,14 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
     return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"), chat_template)
 
 
+def model_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
+    """That of a model folder, a hub id, a checkpoint or a run's out_dir."""
+    return load_tokenizer(find_model(name, TOKENIZER_FILES), eos_token)
+
+
 def named_tokenizer(cfg: Config) -> Tokenizer | None:
     if cfg.init_from:
-        return load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES), cfg.eos_token)
+        return model_tokenizer(cfg.init_from, cfg.eos_token)
     return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
 
 

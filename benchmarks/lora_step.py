@@ -18,11 +18,10 @@ import torch
 from benchmarks.common import Timing, print_table, spread, timed_run
 from config import Config, load_config
 from model import Llama, initial_weights
-from model_folder import find_model
 from pretrained import save_model
 from run_shape import shape_for
 from synthetic import write_synthetic_data
-from tokenizer import TOKENIZER_FILES, load_tokenizer
+from tokenizer import load_tokenizer, model_tokenizer
 
 PEER = ["-m", "benchmarks.peer_trainer"]
 ENTRANTS = {
@@ -60,12 +59,13 @@ def main() -> None:
         if args.random_base:
             flags.append(f"--init_from={write_random_base(cfg, scratch)}")
         else:
-            tokenizer = load_tokenizer(find_model(cfg.init_from, TOKENIZER_FILES))
+            tokenizer = model_tokenizer(cfg.init_from)
             write_synthetic_data(scratch / "data", tokenizer, 2**20, cfg.seq_len + 1)
         for _ in range(args.rounds):
             for name, rounds in timings.items():
                 script, compiled = ENTRANTS[name]
-                command = [*script, args.config, compiled, *flags]  # a merged 8B model would take 33 GB more of disk
+                command = [*script, args.config, compiled, *flags]
+                # Stopped early, since a merged 8B model would take 33 GB more of disk.
                 rounds.append(timed_run(command, scratch, args.intervals, 1, stop_early=script is not PEER))
     speeds = {name: [timing.tokens_per_s for timing in rounds] for name, rounds in timings.items()}
     base = statistics.median(speeds[args.entrants[0]])
