@@ -13,7 +13,7 @@ from hf_config import read_shape
 from model_folder import WEIGHT_FILES, find_model
 from settings import Settings, parse_arguments, setting
 from storage import draft_of, sync
-from tokenizer import TOKENIZER_FILES, load_tokenizer
+from tokenizer import model_tokenizer
 
 
 @dataclass
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> None:
 
     shape = read_shape(find_model(models[0], []))
     check_expressible(shape)
-    tokenizer = load_tokenizer(find_model(models[0], TOKENIZER_FILES))
+    tokenizer = model_tokenizer(models[0])
     # Tensors wait in a temporary file, so only one is in memory at a time.
     writer = gguf.GGUFWriter(draft := draft_of(out), "llama", use_temp_file=True)
     writer.add_name(out.stem)

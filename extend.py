@@ -22,7 +22,7 @@ from inheritance import Inheritance
 from model_folder import find_model
 from settings import Settings, parse_arguments, setting
 from storage import draft_of, publish_draft, start_draft, write_json
-from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from tokenizer import Tokenizer, model_tokenizer
 from tokenizer_training import in_pieces, sample_texts
 
 
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{cfg.out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     read_shape(find_model(models[0], []))  # refuses another architecture before the long part
-    base = load_tokenizer(find_model(models[0], TOKENIZER_FILES))
+    base = model_tokenizer(models[0])
     check_extendable(base)
     reported = {"second_corpus": first_texts(cfg.second_corpus, cfg)} if cfg.second_corpus else {}
     texts, held_out = sample_texts(corpus)
