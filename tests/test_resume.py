@@ -171,3 +171,15 @@ def test_a_finished_run_stays_as_it_is_until_it_is_extended(tmp_path, data_dir, 
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(UserError, match="no checkpoint to extend"):
         train_tiny(data_dir, tmp_path, max_steps=20)
+
+
+def test_a_full_fine_tune_outlives_its_base(tmp_path, data_dir, finished_run):
+    base = shutil.copytree(finished_run / "final", tmp_path / "base")
+    whole = train_tiny(data_dir, tmp_path / "whole", init_from=base)
+    parts = train_tiny(data_dir, tmp_path / "parts", init_from=base, stop_at_step=2)
+    shutil.rmtree(base)
+    before = snapshot(parts)
+    with pytest.raises(UserError, match="base"):
+        train_tiny(data_dir, parts, init_from=base)
+    assert snapshot(parts) == before and not (parts / "final").exists()
+    assert_same_run(whole, train_tiny(data_dir, parts, init_from=parts))
