@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+OLDEST = $(VENV)/oldest
+HUB_TESTS = tests/test_commands.py tests/test_prepare.py
 
-.PHONY: quickstart test setup-test
+.PHONY: quickstart test test-oldest setup-test
 
 quickstart: $(VENV)/.requirements
 	$(BIN)/python train.py configs/quickstart.py
@@ -12,6 +14,14 @@ test: setup-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# The oracles need a newer huggingface_hub than the product does, so the tests that use it without them run first.
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet -r requirements-oldest.txt
+	$(OLDEST)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST)/hub huggingface_hub==0.34.0
+	PYTHONPATH=$(abspath $(OLDEST)/hub) $(OLDEST)/bin/pytest -q -n 2 $(HUB_TESTS)
+	$(OLDEST)/bin/pytest -q -n 2
 
 setup-test: $(VENV)/.requirements-test
 

@@ -1,5 +1,6 @@
 """Put a model on its devices for training: built, sharded or replicated, and compiled."""
 
+import inspect
 import itertools
 import logging
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from compiler import LAUNCH_BOUND_ELEMENTS as LAUNCH_BOUND_ELEMENTS
+from compiler import compiles, or_eager, replays_cuda_graphs
 from config import Config
 from denoising_objectives import DENOISERS, Denoiser
 from errors import UserError, first_line, say
@@ -30,9 +33,6 @@ from tokenizer import Tokenizer, model_tokenizer
 from vocabulary import Vocabulary
 from weights import fill, materialize
 
-# Below this many tokens x width in a pass, a GPU finishes its kernels faster than Python launches them.
-LAUNCH_BOUND_ELEMENTS = 2**25
-
 
 def plan_objective(cfg: Config, n_tokens: int) -> Objective:
     """The model inside its objective, on the meta device: every shape, and no memory."""
@@ -51,11 +51,14 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
     objective = plan_objective(cfg, tokenizer.vocab_size)
     if cfg.fsdp:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(runtime.device.type, (runtime.world_size,))
+        # Gathered as they are multiplied, or autocast would keep a copy of every block. RoPE's angles stay fp32.
+        gathered = DTYPES[runtime.precision] if runtime.route.fast_paths else None
+        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*modules_of(objective, Block), objective]:
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     store_frozen_as(objective, DTYPES[runtime.precision])
     materialize(objective, runtime.device)
     if isinstance(objective, Denoiser):
@@ -89,21 +92,16 @@ def modules_of(root: nn.Module, *kinds: type[nn.Module]) -> list[nn.Module]:
 
 def compile_in_place(objective: Objective, cfg: Config, micro_batch_size: int, runtime: Runtime) -> None:
     """In place, so that no parameter's name gains a prefix."""
-    if not cfg.compile or not compiler_works(runtime.device):
+    if not compiles(cfg, runtime.device):
         return
-    one_gpu = runtime.device.type == "cuda" and runtime.world_size == 1 and not cfg.fsdp
-    # A replayed graph reuses its buffers, which would overwrite gradients that are still accumulating.
-    can_replay = one_gpu and micro_batch_size >= cfg.batch_size and cfg.pack and not objective.model.shape.n_experts
-    if cfg.cuda_graphs and not can_replay:
-        raise UserError("cuda_graphs needs one GPU, a dense model, packed rows and no accumulation. Leave it out.")
-    launch_bound = micro_batch_size * cfg.seq_len * objective.model.shape.dim <= LAUNCH_BOUND_ELEMENTS
-    if can_replay and not cfg.denoises and (launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs):
-        objective.compile(mode="reduce-overhead")
+    if replays_cuda_graphs(cfg, objective.model.shape, micro_batch_size, runtime.device, runtime.world_size):
+        objective.forward = or_eager(torch.compile(objective.forward, mode="reduce-overhead"))  # type: ignore[method-assign]
         return
     # The blocks share one compilation, and DDP reduces a block's gradients while the next one computes.
     # The embedding stays eager: compiled, its backward adds in no fixed order, and a resume would not be exact.
+    lengths_vary = not cfg.pack and not cfg.denoises  # a denoiser pads every row to seq_len
     for module in modules_of(objective, Block, Seq2SeqBlock, ChunkLoss, ChunkScores):
-        module.compile(dynamic=not cfg.pack and not cfg.denoises)  # a denoiser pads every row to seq_len
+        module.forward = or_eager(torch.compile(module.forward, dynamic=lengths_vary))
 
 
 def compiler_works(device: torch.device) -> bool:
@@ -122,9 +120,11 @@ def replicate(objective: Objective, runtime: Runtime) -> nn.Module:
     """The module to call in training: DDP around the objective, where there are several ranks and no FSDP."""
     if runtime.world_size == 1 or runtime.fsdp:
         return objective
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+    fixed_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(
         objective,
-        broadcast_buffers=False,
+        **fixed_buffers,
         gradient_as_bucket_view=True,
         # DDP otherwise reorders its buckets after its first step, and with them the sums of three or more ranks.
         find_unused_parameters=runtime.device.type == "cpu" and runtime.world_size > 2,

@@ -22,8 +22,17 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     if group > 1 and queries.is_cuda and (mask is not None or queries.dtype != torch.bfloat16):
         # Of CUDA's fused kernels only flash attention takes groups, and it takes no mask, no fp32 and no T4.
         keys, values, group = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1), 1
-    causal = bool(mask is None and n_queries > 1)
-    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=bool(group > 1))
+    # Where lengths vary, the compiler keeps bool(n > 1) symbolic, which the kernel refuses. A branch settles it.
+    causal, grouped = True if mask is None and n_queries > 1 else False, True if group > 1 else False  # noqa: SIM210
+    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=grouped)
+
+
+def plain_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """What every kernel must equal."""
+    n_queries, n_keys, group = queries.size(2), keys.size(2), queries.size(1) // keys.size(1)
+    seen = queries.new_ones(n_queries, n_keys, dtype=torch.bool).tril(n_keys - n_queries) if mask is None else mask
+    scores = queries @ keys.repeat_interleave(group, 1).mT * queries.size(3) ** -0.5
+    return scores.masked_fill(~seen, -torch.inf).softmax(-1) @ values.repeat_interleave(group, 1)
 
 
 class BlockwiseAttention(torch.autograd.Function):

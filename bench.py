@@ -32,10 +32,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hardware import DTYPES, device_name
+from hardware import device_name
+from route import Route
 from runtime import Runtime
-from step_profile import measure_peak_flops, profiled
-from storage import read_metrics
+from step_profile import peak_of_best_route, profiled
+from storage import read_json, read_metrics
 from summary import vocabulary_without_download
 from synthetic import write_synthetic_data
 from tokenizer import model_tokenizer
@@ -90,7 +91,7 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     flags |= {"log_every": interval, "eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
     flags |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
     if runtime.device.type == "cpu" and not cfg.peak_tflops:
-        flags["peak_tflops"] = measure_peak_flops(DTYPES[runtime.precision]) / 1e12
+        flags["peak_tflops"] = peak_of_best_route() / 1e12
     train = runpy.run_path(str(Path(__file__).with_name("train.py")))["main"]
     with ExitStack() as stack:
         shares = stack.enter_context(profiled(warm_up + steps, steps, runtime)) if cfg.profile else None
@@ -100,6 +101,7 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     rows = [row for row in runtime.on_leader(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
     warm = next(row for row in rows if row["step"] == warm_up)
     timed = [row for row in rows if warm_up < row["step"] <= warm_up + steps]
+    route = Route(**runtime.on_leader(lambda: read_json(scratch / "run/run.json"))["route"])
     speed = statistics.median(row["tokens_per_s"] for row in timed)
     return {
         "tokens_per_s": speed,
@@ -108,7 +110,8 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
         "compile_s": max(0.0, warm["seconds"] - warm["tokens"] / speed),
         "peak_tflops": flags.get("peak_tflops"),
         "device": device_name(runtime.device),
-        "precision": runtime.precision,
+        "precision": route.precision,
+        "route": str(route),
         "ranks": runtime.world_size,
     } | ({"profile": shares} if shares else {})
 

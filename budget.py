@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 
 from attention import BLOCKWISE_LENGTHS, QUERY_BLOCK
+from compiler import compiles
 from config import Config
 from denoising_objectives import Denoiser
 from hardware import total_memory
@@ -75,34 +76,45 @@ def memory_bytes(
     head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[-1].parameters())
     shards = world_size if cfg.fsdp else 1
 
-    # What a block keeps for its backward pass, a token. The residual stream stays fp32.
+    compiled, fast_bf16 = compiles(cfg, device), cfg.fast_paths and precision == "bf16"
+    residual = 2 if fast_bf16 else 4
+
+    # What a block keeps for its backward pass, a token.
     attention = 2 * (shape.n_heads + shape.n_kv_heads) * shape.head_dim
     choices = shape.experts_per_token * (cfg.capacity_factor or 1)
     hidden = choices * shape.expert_dim + shape.shared_dim if shape.n_experts else shape.ffn_dim
-    kept = 4 * 2 * shape.dim + width * (2 * (1 + choices) * shape.dim + attention + 3 * hidden)
-    if not cfg.compile:
+    kept = (residual if compiled else 4) * 2 * shape.dim
+    kept += width * (2 * (1 + choices) * shape.dim + attention + 3 * hidden)
+    if not compiled:
         kept += 4 * 2 * shape.dim + width * hidden
     elif device.type == "cpu" and precision != "fp16" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
         kept += width * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
-    blocks = (
-        4 * shape.dim * objective.depth + 2 * kept if cfg.activation_checkpointing else (objective.depth + 1) * kept
-    )
+    blocks: float = 0
+    if device.type == "mps":  # no fused attention has a backward pass there, and the plain one works in fp32
+        kept += 4 * shape.n_heads * (cfg.seq_len + 3 * shape.head_dim)
+        blocks += 4 * shape.n_heads * cfg.seq_len  # the scores beside their softmax
+    recomputed = residual * shape.dim * objective.depth + 2 * kept
+    blocks += recomputed if cfg.activation_checkpointing else (objective.depth + 1) * kept
     logits = (
-        min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if cfg.compile else 16)
+        min(tokens, chunk_tokens(shape.vocab_size, device.type)) * shape.vocab_size * (2 * width if compiled else 16)
     )
     casts = 0 if precision == "fp32" else 2 * (head + block * (1 if cfg.activation_checkpointing else shape.n_layers))
     if cfg.lora_rank:  # only the adapters are cast, and only they and the new rows have a gradient
         head = sum(parameter.numel() for parameter in trainable(objective.model.head).values())
         casts = 0 if precision == "fp32" else 2 * n_trainable
+    if cfg.fsdp and fast_bf16:  # they are gathered in bf16
+        casts = 0
+    # Gradients that accumulate lie outside DDP's buckets until the last micro-batch.
+    accumulates = world_size > 1 and not cfg.fsdp and micro_batch_size * world_size < cfg.batch_size
     return {
         "weights": 4 * n_trainable / shards
         + width * n_frozen
         + casts
-        + (4 * (2 * head + 2 * block) if cfg.fsdp else 0),
-        "gradients": 4 * n_trainable / shards + 2 * 4 * head,
+        + (residual * (2 * head + 2 * block) if cfg.fsdp else 0),
+        "gradients": 4 * n_trainable * (1 + accumulates) / shards + 2 * 4 * head,
         "optimizer": optimizer_bytes(objective) / shards + muon_scratch_bytes(objective),
         "activations": tokens * blocks + logits,
-        "process": PROCESS_BYTES["compiled" if cfg.compile else "eager"] if device.type == "cpu" else 0,
+        "process": PROCESS_BYTES["compiled" if compiled else "eager"] if device.type == "cpu" else 0,
     }
 
 

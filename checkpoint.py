@@ -24,7 +24,16 @@ from model_folder import TRAINED, checkpoints_in, checksum
 from optim import Optimizer
 from pretrained import save_model, stored_weights
 from runtime import Runtime
-from storage import FORMAT_VERSIONS, draft_of, publish_draft, read_json, remove_folder, start_draft, write_json
+from storage import (
+    FORMAT_VERSIONS,
+    check_version,
+    draft_of,
+    publish_draft,
+    read_json,
+    remove_folder,
+    start_draft,
+    write_json,
+)
 from tokenizer import Tokenizer
 from weights import fill, local, read_tensors, write_tensors
 
@@ -73,6 +82,7 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
             "progress": asdict(state.progress),
             "scaler": state.scaler.state_dict(),
             "identity": identity,
+            "route": asdict(runtime.route),
             "crc32": {file.relative_to(draft).as_posix(): checksum(file) for file in files},
         }
         write_json(draft / "state.json", record)
@@ -142,8 +152,23 @@ def remove_old_checkpoints(out_dir: Path, keep: int) -> None:
             remove_folder(path)
 
 
+def newest_state(out_dir: Path) -> dict[str, Any] | None:
+    """The last state.json that can be read, unchecked: enough to learn a run's route before its model is built."""
+    for path in checkpoints_in(out_dir):
+        with suppress(UserError, OSError):
+            check_version(state := read_json(path / "state.json"), "checkpoint", path)
+            return state
+    return None
+
+
 def diverged(what: str, step: int) -> UserError:
     return UserError(
         f"{what} is not finite at step {step}, so the run stops; its checkpoints are intact.\n"
         "Run again with a lower --lr (or --muon_lr) to go on from the last one."
     )
+
+
+def check_loss_scale(scaler: torch.amp.GradScaler, step: int) -> None:
+    """fp16's scaler skips a step and halves its scale. Once that is below 1, the scale was never the trouble."""
+    if scaler.get_scale() < 1:
+        raise diverged("the gradient, at any loss scale,", step)

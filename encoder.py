@@ -28,7 +28,7 @@ class FactorisedEmbedding(nn.Module):
         self.widen = nn.Parameter(torch.empty(table.size(1), dim))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return (F.embedding(tokens, self.weight) @ self.widen).float()  # the residual stream is fp32
+        return (F.embedding(tokens, self.weight) @ self.widen).float()  # as a plain embedding is
 
 
 class Encoder(Llama):

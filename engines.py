@@ -46,7 +46,7 @@ def choose_engine(tokenizer: Tokenizer, wanted: str = "auto", workers: int | Non
     """The name of the fastest installed library that reproduces `tokenizer`, and its encoder."""
     has_gigatoken = importlib.util.find_spec("gigatoken") is not None
     if wanted == "gigatoken" and not has_gigatoken:
-        raise UserError('gigatoken is not installed. Run pip install ".[fast]", or leave out --engine.')
+        raise UserError("gigatoken is not installed. Run pip install gigatoken, or leave out --engine.")
     spec = json.loads(tokenizer.text_pipeline.to_str())
     pattern = split_pattern(spec) if wanted != "tokenizers" else None
     ranks = equivalent_ranks(spec) if pattern else None

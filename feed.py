@@ -37,9 +37,7 @@ def feed(
             batches, counts = next(ready, ([], {}))
             if not batches:
                 return
-            batches = [
-                {name: tensor.to(runtime.device, non_blocking=True) for name, tensor in b.items()} for b in batches
-            ]
+            batches = [runtime.to_device(batch) for batch in batches]
             counts = dict(zip(counts, runtime.sum_on_host(list(counts.values())), strict=True))
         yield batches, counts
 

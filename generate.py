@@ -9,6 +9,7 @@ from torch import Tensor
 from errors import say
 from model import KVCache, Llama
 from one_token import one_token_kernels, product_with
+from route import varying_lengths
 from tokenizer import Tokenizer
 
 
@@ -41,7 +42,7 @@ def generate(
     texts, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
     caches: list[KVCache] = []
     head = product_with(model.head.weight)
-    with one_token_kernels(model):
+    with one_token_kernels(model), varying_lengths():
         for step in range(max_new_tokens):
             if not caches or caches[0].length == context:
                 # Prefill. A full context starts again from its second half: the model never saw further.

@@ -24,19 +24,26 @@ def groups(ends: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
+def plain_grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """What the kernel must equal, with autograd's gradients."""
+    return torch.cat([x[rows] @ matrix for rows, matrix in zip(groups(ends), matrices, strict=True)])
+
+
 @torch.library.custom_op("nanospark::grouped_matmul", mutates_args=())
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) by (groups, in, out) to (rows, out)."""
     if has_grouped_kernel(x, *matrices.shape[1:]):
         return F.grouped_mm(x.contiguous(), matrices, offs=ends).contiguous()
-    return torch.cat([x[rows] @ matrix for rows, matrix in zip(groups(ends), matrices, strict=True)])
+    return plain_grouped_matmul(x, matrices, ends)
 
 
 @torch.library.custom_op("nanospark::grouped_outer", mutates_args=())
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """(rows, a) and (rows, b) to (groups, a, b): each group's summed outer products, zero for an empty group."""
     if has_grouped_kernel(left, left.size(1), right.size(1)):
-        return F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends).contiguous()
+        products = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends).contiguous()
+        is_empty = ends == F.pad(ends[:-1], (1, 0))  # some cards leave such a group's output unwritten
+        return products if ends.is_cpu and not is_empty.any() else products.masked_fill_(is_empty[:, None, None], 0)
     return torch.stack([left[rows].T @ right[rows] for rows in groups(ends)])
 
 

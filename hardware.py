@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 import sys
+from pathlib import Path
 
 import torch
 
@@ -51,7 +52,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(wanted: str, device: torch.device, frozen_base: bool = False) -> str:
-    """On a CPU, bf16 pays only where most weights are frozen, and so need no cast at each step."""
+    """By the device's flags alone. A new run on a CPU measures instead: see route.py."""
     if wanted != "auto":
         return wanted
     if device.type == "cpu":
@@ -67,6 +68,14 @@ def product_dtype(x: torch.Tensor) -> torch.dtype:
 
 def inference_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type != "cpu" and has_native_bf16(device) else torch.float32
+
+
+def cpu_name() -> str:
+    """With its flags, since a virtual machine may give several generations one name."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
+    wanted = ("model", "flags", "Features", "CPU part")
+    return " ".join(line.partition(":")[2].strip() for line in lines if line.startswith(wanted)) or platform.machine()
 
 
 def device_name(device: torch.device) -> str:

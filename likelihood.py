@@ -19,6 +19,7 @@ from tqdm import tqdm
 from errors import UserError
 from loss import chunk_tokens
 from model import Llama
+from route import scoring_route
 from tasks import Question, Task
 from tokenizer import Tokenizer
 
@@ -94,7 +95,8 @@ def log_likelihoods(model: Llama, task: Task, trees: list[Tree]) -> tuple[list[n
     trees = sorted(trees, key=lambda tree: -len(tree.tokens))
     n_tokens = sum(len(tree.tokens) for tree in trees)
     totals, misses = np.zeros(sum(sizes)), np.zeros(sum(sizes))
-    with tqdm(total=n_tokens, desc=task.name, unit=" tokens", leave=False, delay=2) as bar:
+    bar = tqdm(total=n_tokens, desc=task.name, unit=" tokens", leave=False, delay=2)
+    with bar, scoring_route(device, model.shape.dim):
         start = 0
         while start < len(trees):
             width = len(trees[start].tokens)

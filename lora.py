@@ -43,7 +43,7 @@ class LoraTable(LoraLinear):
 
 class LoraEmbedding(LoraTable):
     def forward(self, tokens: Tensor) -> Tensor:
-        x = F.embedding(tokens, self.weight).float()  # the residual stream is fp32, whatever the base is
+        x = F.embedding(tokens, self.weight).float()  # the updates are added in fp32, whatever the base is
         if self.new_rows is not None:
             index = tokens - (len(self.weight) - len(self.new_rows))
             x = x + F.embedding(index.clamp(min=0), self.new_rows) * (index >= 0)[..., None]

@@ -8,18 +8,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hardware import product_dtype
+from hardware import product_dtype, total_memory
 
 IGNORE = -100  # a target that is not scored
-# Logits a chunk: a CPU wants them in its cache, a GPU wants few and large launches.
+# Logits a chunk: a CPU wants them in its cache, a GPU wants few and large launches, this many to 16 GiB.
 CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**27}
 MIN_CHUNK_TOKENS = 256  # each chunk reads the whole head, so a thinner one would be bound by memory
 
 
 def chunk_tokens(vocab_size: int, device_type: str) -> int:
-    return max(MIN_CHUNK_TOKENS, CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"] // vocab_size // 64 * 64)
+    n_logits = CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"]
+    if device_type == "cuda" and torch.cuda.is_available():  # each chunk also adds into the head's whole gradient
+        n_logits *= min(max(total_memory(torch.device("cuda")) // 2**34, 1), 8)
+    return max(MIN_CHUNK_TOKENS, n_logits // vocab_size // 64 * 64)
+
+
+def plain_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """What the chunked loss must equal, with autograd's gradients."""
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="sum")
 
 
 def softmax_losses(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -78,7 +87,10 @@ class ChunkedLoss(torch.autograd.Function):
         given = [hidden, weight, *corrections]  # inputs and matrices in turn
         wanted = [for_hidden, for_weight, *(tensor.requires_grad for tensor in corrections)]
         factors = [tensor.detach().to(dtype) for tensor in given]  # cast once
-        grads: list[Any] = [torch.zeros_like(x) if want else None for x, want in zip(given, wanted, strict=True)]
+        grads: list[Any] = [  # a matrix's is a sum over the chunks, and so is fp32 even where FSDP gathers bf16
+            torch.zeros_like(x, dtype=torch.float32 if index % 2 else x.dtype) if wanted[index] else None
+            for index, x in enumerate(given)
+        ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(targets), size):
             rows = slice(start, start + size)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention import attention
 from config import Config
+from fast_paths import as_residual, project
 from moe import MoE, RouterSums, Routing
 from shape import Shape
 
@@ -48,6 +49,11 @@ class KVCache:
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
 
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.type_as(self.weight))  # the residual stream may be narrower than the weight
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -59,9 +65,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         by_head = (*x.shape[:2], -1, self.head_dim)
-        queries = rotate(self.q_proj(x).view(by_head), rotation).transpose(1, 2)  # (B, H, T, K)
-        keys = rotate(self.k_proj(x).view(by_head), rotation).transpose(1, 2)  # a group of queries shares each head
-        values = self.v_proj(x).view(by_head).transpose(1, 2)
+        queries, keys, values = project(x, self.q_proj, self.k_proj, self.v_proj)
+        queries = rotate(queries.view(by_head), rotation).transpose(1, 2)  # (B, H, T, K)
+        keys = rotate(keys.view(by_head), rotation).transpose(1, 2)  # a group of queries shares each head
+        values = values.view(by_head).transpose(1, 2)
         if cache is not None:
             keys, values = cache.extend(keys, values)
         mixed = attention(queries, keys, values, mask)
@@ -76,15 +83,16 @@ class FeedForward(nn.Module):
         self.down_proj = nn.Linear(ffn_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
     def __init__(self, shape: Shape, routed: bool) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.input_layernorm = RMSNorm(shape.dim, shape.norm_eps)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.post_attention_layernorm = RMSNorm(shape.dim, shape.norm_eps)
         self.mlp = MoE(shape, FeedForward) if routed else FeedForward(shape.dim, shape.ffn_dim)
 
     def forward(
@@ -93,7 +101,7 @@ class Block(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
         normed = self.post_attention_layernorm(x)
         update, router_sums = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
-        return x + update, router_sums
+        return x + update.type_as(x), router_sums
 
 
 class Llama(nn.Module):
@@ -105,7 +113,7 @@ class Llama(nn.Module):
         self.recompute = False  # activation checkpointing
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleList(Block(shape, shape.is_routed(layer)) for layer in range(shape.n_layers))
-        self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.norm = RMSNorm(shape.dim, shape.norm_eps)
         self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
         self.register_buffer("frequencies", torch.tensor(shape.rope_frequencies(), device="cpu"), persistent=False)
 
@@ -126,7 +134,7 @@ class Llama(nn.Module):
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
         rotation = rotation_at(positions, self.frequencies)
-        x = self.embed_tokens(tokens)
+        x = as_residual(self.embed_tokens(tokens))
         for index, block in enumerate(self.layers):
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block
             x, router_sums = run(x, rotation, mask, caches[index] if caches else None, routing and routing.is_real)

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model import RMSNorm
+
 
 def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """F.linear(x, weight), with no copy of the weight."""
@@ -42,7 +44,7 @@ def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
 def one_token_kernels(model: nn.Module) -> Iterator[None]:
     """The model still runs its own code, so a fork of model.py needs no change here."""
     modules: list[Any] = [
-        m for m in model.modules() if type(m) in (nn.Linear, nn.RMSNorm) and getattr(m, "bias", None) is None
+        m for m in model.modules() if type(m) in (nn.Linear, RMSNorm) and getattr(m, "bias", None) is None
     ]
     for module in modules:
         if module.weight.is_cpu and module.weight.dtype == torch.float32:

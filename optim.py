@@ -5,11 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from config import Config
-from hardware import has_native_bf16
+from route import Route, route_by_flags, switched
 from weights import local, own_part, whole
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -38,6 +40,16 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
+def orthogonalize_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same, where every rank holds the same matrices: each does a share, and all gather the results."""
+    n_ranks = dist.get_world_size()
+    shares = F.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % n_ranks)).chunk(n_ranks)
+    mine = orthogonalize(shares[dist.get_rank()], dtype).contiguous()
+    gathered = mine.new_empty(n_ranks, *mine.shape)
+    dist.all_gather(list(gathered), mine)
+    return gathered.flatten(0, 1)[: len(matrices)]
+
+
 def group_of(name: str, parameter: Tensor, cfg: Config) -> str:
     """Muon suits the projections inside blocks, not embeddings, heads or routers."""
     if parameter.ndim == 1:
@@ -55,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True  # fp16's scaler hands us `found_inf` and does not wait for the device
 
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
+    def __init__(self, model: nn.Module, cfg: Config, route: Route | None = None) -> None:
         self.cfg = cfg
         self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         members = defaultdict(list)
@@ -76,9 +88,10 @@ class Optimizer(torch.optim.Optimizer):
                 moments = ["momentum"] if kind == "muon" else ["exp_avg", "exp_avg_sq"]
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
                 self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
-        device = next(iter(self.names)).device
-        fast = cfg.muon_bf16 and device.type != "meta" and has_native_bf16(device)
-        self.muon_dtype = torch.bfloat16 if fast else torch.float32
+        route = route or route_by_flags(cfg, next(iter(self.names)).device)
+        self.muon_dtype = torch.bfloat16 if cfg.muon_bf16 and route.fast_bf16 else torch.float32
+        self.muon_tf32 = route.device == "cuda" and route.precision != "fp32"
+        self.shares_muon = route.fast_paths and dist.is_initialized() and dist.get_world_size() > 1
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {
@@ -139,9 +152,12 @@ class Optimizer(torch.optim.Optimizer):
         if found_inf is not None:  # an overflowed step must change nothing, and only the device knows of it
             grads = [torch.where(found_inf > 0, momentum, grad) for momentum, grad in zip(momenta, grads, strict=True)]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
-        ahead = torch.stack([whole(update) for update in torch._foreach_lerp(grads, momenta, beta)])
+        torch._foreach_lerp_(grads, momenta, beta)  # in place: in torch 2.10 and 2.11, shards have no other form
+        ahead = torch.stack([whole(update) for update in grads])
         rows, columns = ahead.shape[-2:]
-        updates = orthogonalize(ahead.view(-1, rows, columns), self.muon_dtype).float().reshape(ahead.shape)
+        newton_schulz = orthogonalize_together if self.shares_muon else orthogonalize
+        with switched(torch.backends.cuda.matmul, "fp32_precision", "tf32", self.muon_tf32):
+            updates = newton_schulz(ahead.view(-1, rows, columns), self.muon_dtype).float().reshape(ahead.shape)
         weights = [local(parameter) for parameter in parameters]
         steps = [own_part(update, parameter) for update, parameter in zip(updates, parameters, strict=True)]
         torch._foreach_mul_(steps, math.sqrt(max(1, rows / columns)))

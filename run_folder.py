@@ -91,7 +91,8 @@ class RunFolder:
         self.lock.close()
 
     def record(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSIONS["run"], "identity": self.identity, "config": self.cfg.as_dict()}
+        record = {"identity": self.identity, "route": asdict(self.runtime.route), "config": self.cfg.as_dict()}
+        return {"format_version": FORMAT_VERSIONS["run"], **record}
 
     def read_record(self, path: Path) -> dict[str, Any]:
         record = read_json(path) if path.exists() else {}

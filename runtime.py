@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -11,9 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import fast_paths
 from config import Config
 from errors import UserError, first_line, say
-from hardware import DTYPES, choose_device, choose_precision, keep_freed_memory
+from hardware import DTYPES, choose_device, keep_freed_memory
+from route import Route, choose_route, onednn_products, route_by_flags, switched, varying_lengths
 from shuffle import hash64
 
 T = TypeVar("T")
@@ -24,14 +26,14 @@ class Runtime:
         self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.is_leader = self.rank == 0
         self.device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
-        self.precision = choose_precision(cfg.precision, self.device, frozen_base=cfg.lora_rank > 0)
+        self.route = route_by_flags(cfg, self.device)  # until `take_route`
+        self.switches = ExitStack()  # undoes what this run sets for the whole process
         self.fsdp = cfg.fsdp
         if cfg.fsdp and self.precision == "fp16":
             raise UserError("fsdp does not work with fp16's loss scaler. Use --precision=fp32, or leave out --fsdp.")
         if self.device.type == "mps" and (self.world_size > 1 or cfg.fsdp):
             raise UserError("MPS runs one process and no fsdp. Launch one, or use --device=cpu.")
         if self.device.type == "cuda":
-            torch.set_float32_matmul_precision("high")  # TF32
             if self.world_size == 1 and (n_gpus := torch.cuda.device_count()) > 1:
                 say(
                     f"warning: {n_gpus - 1} of {n_gpus} GPUs sit idle. "
@@ -56,10 +58,23 @@ class Runtime:
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size, timeout=timeout)
 
+    @property
+    def precision(self) -> str:
+        return self.route.precision
+
+    def take_route(self, cfg: Config, width: int, checkpoint: dict[str, Any] | None) -> Route:
+        self.route = route = self.on_leader(lambda: choose_route(cfg, self.device, width, checkpoint))
+        self.switches.enter_context(onednn_products(route.onednn))
+        self.switches.enter_context(switched(fast_paths, "enabled", route.fast_paths))
+        self.switches.enter_context(varying_lengths(not cfg.pack and not cfg.denoises))
+        self.switches.enter_context(torch.compiler.set_stance("default"))  # which a failure to compile changes
+        return route
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.switches.close()
         if self.owns_group and error is None:
             dist.destroy_process_group()
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
@@ -92,6 +107,10 @@ class Runtime:
             return batch
         with torch.cuda.device(self.device):  # a new thread would otherwise open a context on GPU 0
             return {name: tensor.pin_memory() for name, tensor in batch.items()}
+
+    def to_device(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Only CUDA keeps the source alive while it copies. On MPS a batch could be freed before it has arrived."""
+        return {name: tensor.to(self.device, non_blocking=self.device.type == "cuda") for name, tensor in batch.items()}
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":

@@ -15,6 +15,7 @@ from errors import UserError, say
 from generate import pick, print_samples
 from model import KVCache
 from pretrained import load_model
+from route import varying_lengths
 from seq2seq import Caches, Seq2Seq
 from tokenizer import Tokenizer
 from vocabulary import MODES, SENTINEL
@@ -27,6 +28,7 @@ def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = to
         return partial(print_samples, *load_model(name, device, dtype))
     model, tokenizer = load_denoiser(name, device, dtype)
 
+    @varying_lengths()
     def show(
         prompts: list[str],
         max_new_tokens: int,

@@ -12,6 +12,7 @@ from likelihood import grow_trees, log_likelihoods, rows_in_a_pass
 from loss import IGNORE, HeadLoss
 from model import Llama
 from records import Document
+from route import scoring_route
 from tasks import Task
 from tokenizer import Tokenizer
 
@@ -39,7 +40,7 @@ def score_corpus(
         if len(pending) > 1:
             yield pending
 
-    with tqdm(unit=" tokens", leave=False, delay=2) as bar:
+    with tqdm(unit=" tokens", leave=False, delay=2) as bar, scoring_route(device, model.shape.dim):
         for ids in passes():
             width = min(seq_len, len(ids) - 1)
             padded = torch.tensor(np.pad(ids, (0, -(len(ids) - 1) % width), constant_values=IGNORE), device=device)

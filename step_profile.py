@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from errors import say
+from route import measure_rates, onednn_products
 from runtime import Runtime
 
 # The first pattern that matches an operation, or one that encloses it, names its part of the step.
@@ -32,6 +33,14 @@ def measure_peak_flops(dtype: torch.dtype) -> float:
         x @ x
         best = max(best, 2 * 1024**3 / (time.perf_counter() - started))
     return best
+
+
+def peak_of_best_route() -> float:
+    """The same on whichever route is the fastest here, whether or not a run takes it."""
+    rates = measure_rates(512)
+    best = max(rates, key=rates.__getitem__)
+    with onednn_products(best == "onednn"):
+        return measure_peak_flops(torch.bfloat16 if best == "bf16" else torch.float32)
 
 
 @contextmanager

@@ -15,11 +15,13 @@ from budget import (
     memory_bytes,
     optimizer_bytes,
 )
+from checkpoint import newest_state
 from config import Config
 from data import Dataset
 from errors import say
-from hardware import choose_device, choose_precision, device_name, total_memory
+from hardware import choose_device, device_name, total_memory
 from objectives import Objective
+from route import choose_route
 from runtime import Runtime
 from tokenizer import load_tokenizer
 
@@ -27,7 +29,7 @@ from tokenizer import load_tokenizer
 def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime: Runtime) -> None:
     cfg = objective.cfg
     say(f"model: {describe_model(objective)}")
-    say(f"device: {runtime.world_size} x {device_name(runtime.device)}, {runtime.precision}")
+    say(f"device: {runtime.world_size} x {device_name(runtime.device)}, {runtime.route}")
     say(f"steps: {describe_steps(cfg, micro_batch_size, runtime.world_size)}")
     say(f"data: {describe_epochs(data)}")
 
@@ -72,9 +74,9 @@ def dry_run(cfg: Config) -> None:
     data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
     objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
-    precision = choose_precision(cfg.precision, device, frozen_base=cfg.lora_rank > 0)
-    micro_batch_size = choose_micro_batch(objective, device, precision, world_size)
-    memory = memory_bytes(objective, micro_batch_size, device, precision, world_size)
+    route = choose_route(cfg, device, objective.model.shape.dim, newest_state(Path(cfg.out_dir)))
+    micro_batch_size = choose_micro_batch(objective, device, route.precision, world_size)
+    memory = memory_bytes(objective, micro_batch_size, device, route.precision, world_size)
 
     tokens, corpus_tokens = cfg.max_steps * cfg.batch_size * cfg.window, cfg.max_tokens or cfg.corpus_tokens
     checkpoint = 4 * count_trainable(objective) + optimizer_bytes(objective)
@@ -97,7 +99,7 @@ def dry_run(cfg: Config) -> None:
         "tokens": f"{tokens:,}",
         "epochs": epochs,
         "FLOPs": f"{tokens * flops_per_token(objective):.3g}, at {flops_per_token(objective):.3g} a token",
-        "device": f"{world_size} x {device_name(device)}, {precision}, {megabytes(total_memory(device))}",
+        "device": f"{world_size} x {device_name(device)}, {route}, {megabytes(total_memory(device))}",
         "memory": f"{megabytes(sum(memory.values()))} a rank: "
         + ", ".join(f"{part} {size / 1e6:,.0f}" for part, size in memory.items() if size),
         "disk": f"at most {megabytes(run_disk)} in {cfg.out_dir}{data_disk}",

@@ -20,7 +20,7 @@ import torch
 from assemble import build_objective, compile_in_place, gradient_sync, replicate
 from budget import choose_micro_batch, flops_per_token
 from cadence import Cadence
-from checkpoint import Progress, TrainingState
+from checkpoint import Progress, TrainingState, check_loss_scale, newest_state
 from data import Dataset
 from feed import add_sums, feed
 from metrics import Monitor
@@ -35,9 +35,10 @@ from validate import validate
 
 
 def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
+    route = runtime.take_route(cfg, run.identity["dim"], runtime.on_leader(lambda: newest_state(run.path)))
     # The objective holds the model, and turns a batch into summed losses.
     objective = build_objective(cfg, data.tokenizer, runtime)
-    optimizer = Optimizer(objective.model, cfg)
+    optimizer = Optimizer(objective.model, cfg, route)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
     progress = Progress()
     state = TrainingState(objective.model, data.tokenizer, optimizer, scaler, progress)
@@ -79,6 +80,8 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
             due = cadence.after(progress.step)
             row = monitor.step_done(totals, counts, lr, grad_norm, log=due.log, check=due.save or due.evaluate)
             routers.see(row)
+            if due.log or due.save or due.evaluate:
+                check_loss_scale(scaler, progress.step)
             if due.evaluate:
                 with monitor.paused():
                     max_tokens = None if progress.step == cfg.max_steps else cfg.eval_tokens

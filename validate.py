@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ def score(
     totals: Sums = {}
     counts: Counter[str] = Counter()
     objective.eval()
-    # Eager, because a second compilation costs more than it would save.
-    with runtime.autocast(), runtime.eager():
+    # Only on a GPU does a second compilation save more than it costs.
+    with runtime.autocast(), nullcontext() if runtime.device.type == "cuda" else runtime.eager():
         for batches, group_counts in feed(windows.read, groups, batch_size, objective, runtime):
             counts.update(group_counts)
             for batch in batches:

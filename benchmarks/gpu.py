@@ -2,73 +2,152 @@
 
     python -m benchmarks.gpu
 
-It needs no network, no corpus and no test runner, and passes over peers that are not installed.
-Without a GPU it runs on the CPU at toy size, and leaves out LoRA and denoising unless given --all.
+It needs no network, no corpus and no test runner, and passes over peers that are not installed. A check that fails
+gets its row, and the rest go on. Without a GPU it runs on the CPU at toy size, and compiles only if given --all.
 """
 
 import json
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks import memory
 from benchmarks.common import print_table, python, rows_of
-from hardware import choose_device, device_name, has_native_bf16
-from synthetic import write_synthetic_data
+from benchmarks.gradients import PLAIN, train_with, worst_gradient
+from budget import USABLE_MEMORY
+from corpus import Corpus
+from generate import generate
+from hardware import choose_device, device_name, has_native_bf16, inference_dtype
+from pretrained import load_model
+from scoring import score_corpus
 
 ON_GPU = torch.cuda.is_available()
 TOY = ["--dim=32", "--ffn_dim=64", "--n_layers=2", "--n_heads=2", "--seq_len=32", "--batch_size=4", "--compile=False"]
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone"]
+TEXT = [f"--corpus={sysconfig.get_path('stdlib')}/a*.py", "--max_doc_tokens=300", "--vocab_size=512"]
+# A gradient's error as a share of its norm. A zero gradient is off by 1, and a wrong one by about as much. Rounding can
+# also flip a router's choice or a generator's sample, which moves a gradient further than the rounding itself does.
+EXACT, ROUNDED, WITH_CHOICES = 1e-3, 0.08, 0.35
+Check = tuple[str, Callable[[], tuple[float, str]], float]  # its name, its error with a note, and the most allowed
+
+
+def gradient_checks(scratch: Path) -> Iterator[Check]:
+    toy, n_ranks = [*TOY, *TEXT, f"--data_dir={scratch / 'data'}"], min(2, torch.cuda.device_count()) or 2
+    has_bf16 = not ON_GPU or has_native_bf16(choose_device("auto"))
+    fast = [*toy, f"--precision={'bf16' if has_bf16 else 'fp16'}", f"--compile={ON_GPU or '--all' in sys.argv}"]
+    few_tokens = ["--n_experts=8", "--experts_per_token=1", "--n_layers=1", "--seq_len=2", "--batch_size=2"]
+    cases = {
+        "fp32": ([*toy, "--precision=fp32"], 0, EXACT),
+        "fp16 with the scaler": ([*toy, "--precision=fp16"], 0, ROUNDED),
+        "16 bits, grouped queries, accumulated": ([*fast, "--n_kv_heads=1", "--micro_batch_size=2"], 0, ROUNDED),
+        "16 bits, pack=False": ([*fast, "--pack=False", "--pad_multiple=8", "--seq_len=128"], 0, ROUNDED),
+        "experts in fp32": ([*toy, "--precision=fp32", "--n_experts=4"], 0, EXACT),
+        "experts in 16 bits": ([*fast, "--n_experts=4"], 0, WITH_CHOICES),
+        "empty experts": ([*fast, *few_tokens], 0, WITH_CHOICES),
+        "LoRA": ([*fast, f"--init_from={scratch / 'base'}", "--lora_rank=4"], 0, ROUNDED),
+        # With one GPU, FSDP is what makes NCCL run.
+        "FSDP": ([*(fast if has_bf16 else [*toy, "--precision=fp32"]), "--fsdp=True"], n_ranks, ROUNDED),
+    }
+    if n_ranks > 1:
+        cases["DDP, accumulated"] = ([*fast, "--micro_batch_size=1"], n_ranks, ROUNDED)
+    if ON_GPU:
+        cases["CUDA graphs"] = ([*fast, "--cuda_graphs=True"], 0, ROUNDED)
+    for objective in ("albert", "electra", "ul2") if ON_GPU or "--all" in sys.argv else ():
+        flags = [f"configs/{objective}_small.py", *fast, "--max_docs=None", f"--data_dir={scratch / objective}"]
+        cases[objective] = (flags, 0, WITH_CHOICES if objective == "electra" else ROUNDED)
+    for name, (flags, ranks, limit) in cases.items():
+        yield f"Gradients: {name}", partial(worst_gradient, flags, ranks), limit
+
+
+def other_checks(scratch: Path) -> Iterator[Check]:
+    """What a gradient does not show: the optimizers, a resume, inference and the memory estimate."""
+    device, base = choose_device("auto"), scratch / "base"
+
+    def final_loss(name: str, flags: list[str], n_ranks: int = 0) -> tuple[float, str]:
+        for stop in (5, None):
+            train_with([*learning(scratch, name), *flags, f"--stop_at_step={stop}"], n_ranks)
+        found, expected = (rows_of(run, "loss")[-1]["loss"] for run in (scratch / name, base))
+        return abs(found - expected), f"{found:.3f} against {expected:.3f}"
+
+    @torch.no_grad()
+    def sampling() -> tuple[float, str]:
+        """How far below the likeliest token, by the CPU's fp32, any token of a greedy batch lies."""
+        plain, (model, tokenizer) = load_model(base)[0], load_model(base, device, inference_dtype(device))
+        prompts = [tokenizer.encode_prompt(text) for text in ("import", "def __init__(self")]
+        steps, gaps = list(generate(model, tokenizer, prompts, 12, temperature=0)), []
+        for prompt, ids in zip(prompts, zip(*steps, strict=True), strict=True):
+            written = [token for token in ids if token is not None]
+            logits = plain(torch.tensor([prompt + written]))[0, len(prompt) - 1 : -1]
+            gaps += (logits.amax(dim=1) - logits[range(len(written)), written]).tolist()
+        return max(gaps), f"{len(gaps)} tokens"
+
+    def scoring() -> tuple[float, str]:
+        documents = [list(Corpus(__file__).documents())]
+        found = score_corpus(*load_model(base, device, inference_dtype(device)), documents, 32)["loss"]
+        expected = score_corpus(*load_model(base), documents, 32)["loss"]
+        return abs(found - expected), f"{found:.3f} against {expected:.3f}"
+
+    def estimate(flags: list[str]) -> tuple[float, str]:
+        predicted, measured = memory.predicted_and_measured(flags)
+        return measured / predicted, f"{measured:,.0f} MB measured, {predicted:,.0f} predicted"
+
+    yield "Loss: Muon in fp16, resumed", partial(final_loss, "fp16", ["--precision=fp16"]), 0.02
+    if ON_GPU:
+        sharded = ["--precision=fp32", "--fsdp=True"]
+        yield (
+            "Loss: Muon with FSDP, resumed",
+            partial(final_loss, "fsdp", sharded, min(2, torch.cuda.device_count())),
+            0.02,
+        )
+    for name, flags in memory.SHAPES.items() if ON_GPU else [("toy", " ".join(TOY))]:
+        yield f"Memory against its estimate: {name}", partial(estimate, flags.split()), 1 / USABLE_MEMORY
+    yield "Sampling: logits below the best", sampling, 0.1
+    yield "Scoring: loss", scoring, 0.02
+
+
+def learning(scratch: Path, name: str) -> list[str]:
+    places = [f"--data_dir={scratch / 'data'}", f"--out_dir={scratch / name}"]
+    return [*TOY, *TEXT, *places, "--max_steps=12", "--optimizer=muon", "--lr=0.01"]
+
+
+def cause_of(failure: BaseException) -> str:
+    return (str(failure).strip().splitlines() or [repr(failure)])[-1][:200].replace("|", "/")
+
+
+def outcome(name: str, measure: Callable[[], tuple[float, str]], limit: float) -> list[str]:
+    try:
+        error, note = measure()
+    except (Exception, SystemExit) as failure:
+        print(f"{name}: {failure}", file=sys.stderr)
+        return [name, "", f"{limit:.3g}", "FAILED", cause_of(failure)]
+    return [name, f"{error:.2g}", f"{limit:.3g}", "passed" if error <= limit else "FAILED", note]
 
 
 def check_training(scratch: Path) -> bool:
-    """Each way to train a toy model must end where plain fp32 ends."""
-    write_synthetic_data(scratch / "data", 256, 256, 64)  # few tokens, so that the loss falls by learning them
-    base = ["train.py", *TOY, f"--data_dir={scratch / 'data'}", "--max_steps=12", "--optimizer=muon", "--lr=0.01"]
-    ranks = [*TORCHRUN, f"--nproc_per_node={min(2, torch.cuda.device_count()) or 2}"]
+    train_with([*learning(scratch, "base"), *PLAIN])
+    rows = [outcome(*check) for check in [*gradient_checks(scratch), *other_checks(scratch)]]
+    print_table(["Test", "Error", "Limit", "Result", "Note"], rows)
+    return all(row[3] == "passed" for row in rows)
 
-    def final_loss(name: str, *commands: list[str]) -> float:
-        for command in commands:
-            python(*command, f"--out_dir={scratch / name}")
-        return rows_of(scratch / name, "loss")[-1]["loss"]
 
-    fp16 = [*base, "--precision=fp16"]
-    # With one GPU, FSDP is what makes NCCL run.
-    checks = {
-        "fp16 with the scaler, resumed": [[*fp16, "--stop_at_step=5"], fp16],
-        "FSDP over NCCL" if ON_GPU else "FSDP over gloo": [[*ranks, *base, "--precision=fp32", "--fsdp=True"]],
-    }
-    if has_native_bf16(choose_device("auto")):
-        checks["bf16"] = [[*base, "--precision=bf16"]]
-    if ON_GPU:
-        checks["compiled, with CUDA graphs"] = [[*base, "--compile=True", "--cuda_graphs=True"]]
-    if torch.cuda.device_count() > 1:
-        checks["DDP over NCCL, with accumulation"] = [[*ranks, *base, "--micro_batch_size=1"]]
-    plain = final_loss("fp32", [*base, "--precision=fp32"])
-    pairs = {name: (final_loss(f"check{n}", *commands), plain) for n, (name, commands) in enumerate(checks.items())}
-    if ON_GPU:
-        moe = [*base, "--n_experts=4"]
-        pairs["experts, compiled"] = (
-            final_loss("moe", [*moe, "--compile=True"]),
-            final_loss("moe_fp32", [*moe, "--precision=fp32"]),
-        )
-    if ON_GPU or "--all" in sys.argv:
-        text = [f"--corpus={sysconfig.get_path('stdlib')}/*.py", "--max_docs=20", "--vocab_size=512"]
-        others = {"LoRA": [*base, f"--init_from={scratch / 'fp32'}", "--lora_rank=4", "--optimizer=adamw"]}
-        for objective in ("albert", "electra", "ul2"):
-            data = [*text, f"--data_dir={scratch / f'{objective}_data'}"]
-            others[objective] = ["train.py", f"configs/{objective}_small.py", *TOY, *data, "--max_steps=12"]
-        for name, command in others.items():
-            fast = final_loss(name, [*command, f"--compile={ON_GPU}", f"--precision={'auto' if ON_GPU else 'bf16'}"])
-            pairs[f"{name}, in 16 bits"] = fast, final_loss(f"{name}_fp32", [*command, "--precision=fp32"])
-    passed = {name: abs(loss - expected) < 0.05 for name, (loss, expected) in pairs.items()}
-    print_table(
-        ["Test", "Final loss", "In plain fp32", "Passed"],
-        ([name, *(f"{loss:.3f}" for loss in pairs[name]), passed[name]] for name in pairs),
-    )
-    return all(passed.values())
+def bench_row(config: str, flags: list[str]) -> list[str]:
+    name = f"{config}{', without the fast paths' * ('--fast_paths=False' in flags)}"
+    try:
+        result = json.loads(python("bench.py", f"configs/{config}.py", *flags).splitlines()[-1])
+    except SystemExit as failure:
+        return [name, "FAILED", "", "", cause_of(failure)]
+    mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
+    return [
+        name,
+        f"{result['tokens_per_s']:,.0f}",
+        mfu,
+        f"{result['peak_memory_mb']:,.0f}",
+        f"{result['compile_s']:.0f}",
+    ]
 
 
 def main() -> int:
@@ -76,21 +155,19 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         passed = check_training(Path(scratch))
 
-    sizes = ["--interval=10", "--intervals=5"] if ON_GPU else [*TOY, "--entrants", "Trainer, eager", "nanospark"]
-    print("\n" + python("-m", "benchmarks.throughput", "configs/spark_v4.py", "--rounds=1", *sizes), flush=True)
+    toy = [*TOY, "--precision=fp32", "--entrants", "Trainer, eager", "nanospark"]
+    try:
+        sizes = ["--interval=10", "--intervals=5"] if ON_GPU else toy
+        print("\n" + python("-m", "benchmarks.throughput", "configs/spark_v4.py", "--rounds=1", *sizes), flush=True)
+    except SystemExit as failure:
+        passed = False
+        print(f"\nThroughput FAILED: {cause_of(failure)}\n", flush=True)
 
-    sizes = ["--batch_size=64", "--steps=20"] if ON_GPU else [*TOY, "--vocab_size=256", "--steps=2"]
-    result = json.loads(python("bench.py", "configs/gpt2_small.py", *sizes).splitlines()[-1])
-    mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
-    row = [
-        "gpt2_small",
-        f"{result['tokens_per_s']:,.0f}",
-        mfu,
-        f"{result['peak_memory_mb']:,.0f}",
-        f"{result['compile_s']:.0f}",
-    ]
-    print_table(["Config", "Tokens a second", "MFU", "Peak MB", "Seconds to compile"], [row])
-    return 0 if passed else 1
+    sizes = {"spark_v4": ["--steps=40"], "gpt2_small": ["--batch_size=64", "--steps=20"]}
+    sizes = sizes if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--steps=2"]}
+    rows = [bench_row(name, [*flags, f"--fast_paths={on}"]) for name, flags in sizes.items() for on in (True, False)]
+    print_table(["Config", "Tokens a second", "MFU", "Peak MB", "Seconds to compile"], rows)
+    return 0 if passed and all(row[1] != "FAILED" for row in rows) else 1
 
 
 if __name__ == "__main__":

@@ -17,9 +17,13 @@ SHAPES = {
 }
 
 
-def compare(flags: list[str]) -> list[str]:
+def predicted_and_measured(flags: list[str]) -> tuple[float, float]:
     predicted = float(re.findall(r"memory +([\d,]+)", python("train.py", *flags, "--dry_run"))[0].replace(",", ""))
-    measured = json.loads(python("bench.py", *flags, "--steps=1").splitlines()[-1])["peak_memory_mb"]
+    return predicted, json.loads(python("bench.py", *flags, "--steps=1").splitlines()[-1])["peak_memory_mb"]
+
+
+def compare(flags: list[str]) -> list[str]:
+    predicted, measured = predicted_and_measured(flags)
     return [f"{predicted:,.0f}", f"{measured:,.0f}", f"{predicted / measured - 1:+.0%}"]
 
 

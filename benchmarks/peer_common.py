@@ -11,6 +11,7 @@ import torch
 
 from config import Config
 from hardware import choose_device, choose_precision
+from route import BF16_MARGIN, remembered_rates
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:
@@ -19,7 +20,17 @@ def read_tokens(cfg: Config, split: str) -> np.ndarray:
 
 
 def peer_precision(cfg: Config) -> str:
-    return choose_precision(cfg.precision, choose_device(cfg.device), frozen_base=cfg.lora_rank > 0)
+    return cfg.precision if cfg.precision != "auto" else peer_precisions(cfg)[0]
+
+
+def peer_precisions(cfg: Config) -> list[str]:
+    """Those that may be a peer's fastest, the likeliest first. On a CPU its fp32 is torch's default BLAS."""
+    device = choose_device(cfg.device)
+    if device.type != "cpu" or cfg.precision != "auto":
+        return [choose_precision(cfg.precision, device)]
+    rates = remembered_rates(512)
+    gain = rates.get("bf16", 0) / rates["fp32"]
+    return ["fp32"] if gain < 0.7 else ["bf16", "fp32"] if gain > BF16_MARGIN else ["fp32", "bf16"]
 
 
 class Blocks(torch.utils.data.Dataset[torch.Tensor]):
@@ -48,7 +59,8 @@ class PeerLog:
     def leave_out(self, seconds: float) -> None:
         self.began += seconds
 
-    def step_done(self, step: int) -> None:
+    def step_done(self, step: int, n_rows: int | None = None) -> None:
+        """`n_rows` is the batch that a step really took, where that may not be the config's."""
         if step % self.cfg.log_every and step != self.cfg.max_steps:
             return
         if torch.cuda.is_available():
@@ -56,7 +68,7 @@ class PeerLog:
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        tokens = step * self.cfg.batch_size * self.cfg.seq_len
+        tokens = step * (n_rows or self.cfg.batch_size) * self.cfg.seq_len
         seconds = time.perf_counter() - self.began
         self.write({"step": step, "tokens": tokens, "seconds": seconds, "peak_memory_mb": peak / 1e6})
 

@@ -57,7 +57,7 @@ class Recorder(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         cfg, step = self.cfg, state.global_step
-        self.log.step_done(step)
+        self.log.step_done(step, args.train_batch_size * args.gradient_accumulation_steps)
         last = step == cfg.max_steps
         if last or (cfg.eval_every and step % cfg.eval_every == 0):
             paused = time.perf_counter()
@@ -106,6 +106,8 @@ def fresh_model(cfg: Config) -> Any:
 
 
 def main(cfg: Config) -> None:
+    # train.py takes one GPU. Left alone, the Trainer would take all, and with each another batch.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     set_seed(cfg.seed)
     model = adapted_model(cfg) if cfg.lora_rank else fresh_model(cfg)
     micro_batch = cfg.micro_batch_size or cfg.batch_size

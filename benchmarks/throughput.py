@@ -1,8 +1,9 @@
-"""Tokens a second beside the peers that are installed: in turns, on the same shape, batch, precision and threads.
+"""Tokens a second beside the peers that are installed: in turns, on the same shape, batch and threads.
 
     python -m benchmarks.throughput configs/spark_v4.py --batch_size=16 --micro_batches 2 16
 
-Every entrant tries each micro-batch once, and runs the later rounds at its best. Other flags go to all entrants.
+Every entrant tries each micro-batch once, and a peer each precision that might be its fastest. Later rounds run at its
+best. A micro-batch that runs out of memory is halved until it fits. Other flags go to all entrants.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import Timing, print_table, spread, timed_run
+from benchmarks.peer_common import peer_precisions
 from config import load_config
 from synthetic import write_synthetic_data
 
@@ -24,6 +26,16 @@ ENTRANTS = {
     "litgpt": ("litgpt", ["-m", "benchmarks.peer_litgpt"], []),
     "nanospark": ("torch", ["train.py"], []),
 }
+
+
+def timed_fitting(command: list[str], size: int, scratch: Path, n_intervals: int, interval: int) -> tuple[int, Timing]:
+    while True:
+        try:
+            return size, timed_run([*command, f"--micro_batch_size={size}"], scratch, n_intervals, interval)
+        except SystemExit as failure:
+            if size == 1 or "out of memory" not in str(failure):
+                raise
+            size = max(smaller for smaller in range(1, size // 2 + 1) if size % smaller == 0)
 
 
 def main() -> None:
@@ -40,32 +52,32 @@ def main() -> None:
     cfg = load_config([args.config, *flags])
     names = [name for name in args.entrants if importlib.util.find_spec(ENTRANTS[name][0])]
     sizes = args.micro_batches or [cfg.micro_batch_size or cfg.batch_size]
-    timings: dict[str, dict[int, list[Timing]]] = {name: {size: [] for size in sizes} for name in names}
-    best: dict[str, int] = {}
+    timings: dict[str, dict[tuple[str, int], list[Timing]]] = {name: {} for name in names}  # by precision and size
+    best: dict[str, tuple[str, int]] = {}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         write_synthetic_data(scratch / "data", cfg.vocab_size, 2**23, cfg.seq_len + 1)
         flags = [args.config, *(flag for flag in flags if not flag.startswith("--vocab_size"))]
         for _, name in itertools.product(range(args.rounds), names):
-            for size in [best[name]] if name in best else sizes:
-                _, script, own_flags = ENTRANTS[name]
-                command = [*script, *flags, *own_flags, f"--micro_batch_size={size}"]
-                timings[name][size].append(timed_run(command, scratch, args.intervals, args.interval))
-            best.setdefault(name, max((runs[0], size) for size, runs in timings[name].items())[1])
+            _, script, own_flags = ENTRANTS[name]
+            precisions = [cfg.precision] if name == "nanospark" else peer_precisions(cfg)
+            for precision, wanted in [best[name]] if name in best else itertools.product(precisions, sizes):
+                command = [*script, *flags, *own_flags, f"--precision={precision}"]
+                size, timing = timed_fitting(command, wanted, scratch, args.intervals, args.interval)
+                timings[name].setdefault((precision, size), []).append(timing)
+            best.setdefault(name, max((runs[0], setting) for setting, runs in timings[name].items())[1])
 
     speeds = {name: [timing.tokens_per_s for timing in timings[name][best[name]]] for name in names}
     base = statistics.median(speeds[names[0]])
+
+    def peaks(name: str) -> str:
+        tried = ((size, runs[-1]) for (precision, size), runs in timings[name].items() if precision == best[name][0])
+        return "; ".join(f"{timing.peak_memory_mb:,.0f} at {size}" for size, timing in tried)
+
     print_table(
-        [
-            "Entrant",
-            "Best micro-batch",
-            "Tokens a second",
-            "Ratio",
-            *(f"Peak MB at micro-batch {size}" for size in sizes),
-        ],
+        ["Entrant", "Precision", "Best micro-batch", "Tokens a second", "Ratio", "Peak MB, by micro-batch"],
         (
-            [name, best[name], spread(speeds[name]), f"{statistics.median(speeds[name]) / base:.2f}"]
-            + [f"{timings[name][size][-1].peak_memory_mb:,.0f}" for size in sizes]
+            [name, *best[name], spread(speeds[name]), f"{statistics.median(speeds[name]) / base:.2f}", peaks(name)]
             for name in names
         ),
     )

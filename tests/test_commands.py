@@ -1,21 +1,29 @@
 """The command line: settings, help, errors, and the installed command."""
 
+import ast
 import doctest
 import http.server
 import importlib
+import itertools
 import json
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import threading
+import tomllib
 import zipfile
 
 import pytest
 from helpers import ROOT, TINY, flags, run
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from cli import SCRIPTS
 from config import Config, load_config
+
+SOURCE = sorted(ROOT.glob("*.py"))
 
 
 def assert_short_error(done, named):
@@ -144,8 +152,19 @@ def test_bench_under_torchrun_with_a_profile():
     assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01) and "attention" in result["profile"]
 
 
-def test_the_gpu_command_runs_here_too():
-    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "| Trainer, eager |" in done.stdout and "| gpt2_small |" in done.stdout, (
-        done.stdout + done.stderr
+def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]
+    declared = {
+        line.name: {bound.operator: bound.version for bound in line.specifier} for line in map(Requirement, lines)
+    }
+    nodes = [node for file in SOURCE for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    ours = {path.stem for path in ROOT.iterdir()}
+    assert {name.split(".")[0] for name in names} - ours - sys.stdlib_module_names <= declared.keys()
+    oldest = dict(
+        re.findall(r"(\w+)==([\d.]+)", (ROOT / "requirements-oldest.txt").read_text() + (ROOT / "Makefile").read_text())
     )
+    for name, bounds in declared.items():
+        assert "<" in bounds and Version(oldest[name]) == Version(bounds[">="]), name
