@@ -115,7 +115,7 @@ class Config(Settings):
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to train")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "of matrix products; auto is the fastest")
     compile: bool = setting(True, "use torch.compile; on MPS only if this key is given")
-    fast_paths: bool = setting(True, "fuse projections, keep a bf16 run's residual stream in bf16, and share out Muon")
+    fast_paths: bool = setting(True, "fuse 16-bit projections, keep a bf16 residual stream, and share out Muon")
     cuda_graphs: bool | None = setting(None, "replay CUDA graphs; None does so for small steps on one GPU")
     activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
     fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the ranks")

@@ -29,8 +29,8 @@ def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """RoPE on (B, T, H, K): channels i and i + K/2 turn together, by an angle that grows with position."""
     cos, sin = rotation
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).type_as(x)
+    halves = x.unflatten(-1, (2, -1))  # (B, T, H, 2, K/2). With no cat, the compiler makes this one pass.
+    return (halves * cos[..., None, :] + halves.flip(-2) * torch.stack((-sin, sin), dim=-2)).flatten(-2).type_as(x)
 
 
 class KVCache:

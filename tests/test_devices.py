@@ -174,16 +174,18 @@ def test_a_larger_card_takes_larger_chunks_of_the_loss(monkeypatch):
     assert sizes == [2048, 2048, 8192]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
-def test_the_fast_paths_multiply_less_often_to_the_same_gradients(monkeypatch, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "stream", "tolerance"), [(torch.float16, torch.float32, 0.005), (torch.bfloat16, torch.bfloat16, 0.05)]
+)
+def test_the_fast_paths_multiply_less_often_to_the_same_gradients(monkeypatch, dtype, stream, tolerance):
     objective, batch = random_objective(Config(**SMALL))
     expected = torch.autograd.grad(objective(batch)["loss"], list(objective.parameters()))
     monkeypatch.setattr(fast_paths, "enabled", True)
     graphs, streams = [], []
     objective.model.norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0].dtype))
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+    with torch.autocast("cpu", dtype):
         total = torch.compile(objective, backend=lambda graph, _: graphs.append(graph) or graph)(batch)["loss"]
-    assert streams == [dtype] and sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2 * 4
+    assert streams == [stream] and sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2 * 4
     for found, exact in zip(torch.autograd.grad(total, list(objective.parameters())), expected, strict=True):
         assert (found - exact).norm() < tolerance * exact.norm()
 

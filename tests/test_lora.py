@@ -5,8 +5,10 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from bases import open_in_transformers, save_base, turkish
 from helpers import ROOT, assert_same_run, column, flags, prepared, run, write_jsonl
+from packaging.version import Version
 from safetensors.torch import load_file
 
 import extend
@@ -67,7 +69,9 @@ def test_logits_are_equal_before_the_merge_after_it_and_in_peft(bases, tmp_path,
     in_peft = peft.PeftModel.from_pretrained(open_in_transformers(bases / base), out / "adapter")
     in_peft.save_pretrained(out / "saved_again")
     saved_again = peft.PeftModel.from_pretrained(open_in_transformers(bases / base), out / "saved_again")
-    theirs = [model(IDS).logits for model in (merged, in_peft, saved_again, open_in_transformers(out / "adapter"))]
+    theirs = [model(IDS).logits for model in (merged, in_peft, saved_again)]
+    if not targets or Version(transformers.__version__) >= Version("5.27"):  # older ones drop peft's modules_to_save
+        theirs.append(open_in_transformers(out / "adapter")(IDS).logits)
     for logits in (*theirs, load_model(out)[0](IDS), load_model(checkpoint)[0](IDS)):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert merged.config.tie_word_embeddings == (base == "tied" and targets == ["q_proj", "down_proj"])
@@ -172,8 +176,6 @@ def test_what_lora_cannot_do_is_refused(bases, tmp_path, change, message):
 
 
 def test_the_8b_config_fits_24_gb_and_counts_as_peft_does(tmp_path, monkeypatch, capsys):
-    import transformers
-
     monkeypatch.chdir(tmp_path)
     train.main([str(ROOT / "configs/llama3_tr_lora.py"), "--dry_run"])
     lines = {line[:11].strip(): line[11:].replace(",", "").split() for line in capsys.readouterr().out.splitlines()}
