@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST = $(VENV)/oldest
-HUB_TESTS = tests/test_commands.py tests/test_prepare.py
+HUB_TESTS = tests/common/test_commands.py tests/test_prepare.py
 
 .PHONY: quickstart test test-oldest setup-test
 
-quickstart: $(VENV)/.requirements
+quickstart: $(VENV)/.requirements $(VENV)/.old-names
 	$(BIN)/python train.py configs/quickstart.py
 
 test: setup-test
@@ -23,7 +23,14 @@ test-oldest:
 	PYTHONPATH=$(abspath $(OLDEST)/hub) $(OLDEST)/bin/pytest -q -n 2 $(HUB_TESTS)
 	$(OLDEST)/bin/pytest -q -n 2
 
-setup-test: $(VENV)/.requirements-test
+setup-test: $(VENV)/.requirements-test $(VENV)/.old-names
+
+# So that a script whose first import is a module that has moved still finds it. See common/moved.py.
+$(VENV)/.old-names: Makefile | $(BIN)/python
+	echo "import os, runpy, sys; hook = os.path.join(sys.prefix, 'moved.py'); os.path.exists(hook) and runpy.run_path(hook)" \
+	  > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nanospark_old_names.pth"
+	ln -sf "$(CURDIR)/common/moved.py" $(VENV)/moved.py
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,11 +7,11 @@
 The last line of stdout is JSON.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from config import DATA_KEYS, Config
-from errors import UserError, run_script, say
-from settings import parse_with_file, setting, split_flags
+from common.errors import UserError, run_script, say
+from common.settings import parse_with_file, setting
+from config import Config
 
 
 @dataclass
@@ -24,43 +24,44 @@ if __name__ == "__main__":  # --help and a mistyped key answer before torch's sl
     run_script(lambda argv: parse_with_file(BenchSettings, argv, __doc__), exit_after=False)
 
 import json
-import runpy
 import shutil
 import statistics
 import tempfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from hardware import device_name
-from route import Route
-from runtime import Runtime
-from step_profile import peak_of_best_route, profiled
-from storage import read_json, read_metrics
-from summary import vocabulary_without_download
-from synthetic import write_synthetic_data
+from common.moved import keep_old_names
+from common.storage import read_metrics
+from data import Dataset
+from runtime.hardware import device_name
+from runtime.ranks import Runtime
+from runtime.step_profile import peak_of_best_route, profiled
 from tokenizer import model_tokenizer
+from tokens.synthetic import write_synthetic_data
+from train import join_ranks, train
+from training.run_folder import RunFolder
+from training.summary import vocabulary_without_download
 
 WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of CUDA graphs
-BENCH_KEYS = ("steps", "profile", "dry_run", "stop_at_step", "max_minutes", *DATA_KEYS)  # kept from train.py
 
 
 def main(argv: list[str]) -> None:
     cfg = parse_with_file(BenchSettings, argv, __doc__)
     if cfg.dry_run:
         raise UserError("bench.py always runs. Use train.py --dry_run for an estimate.")
-    with Runtime(cfg) as runtime:
+    with join_ranks(cfg) as runtime:
         # Several nodes need a folder that all of them see.
         parent = cfg.out_dir if "out_dir" in cfg.flags else None
         if parent:
             Path(parent).mkdir(parents=True, exist_ok=True)
-        scratch = Path(runtime.on_leader(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
+        scratch = Path(runtime.on_rank0(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
         try:
-            result = measure(cfg, argv, scratch, runtime)
+            result = time_the_loop(cfg, scratch, runtime)
         finally:
-            if runtime.is_leader:
+            if runtime.rank == 0:
                 shutil.rmtree(scratch)
-    if runtime.is_leader:
+    if runtime.rank == 0:
         mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
         say(
             f"{result['tokens_per_s']:,.0f} tokens/s, MFU {mfu}, peak {result['peak_memory_mb']:,.0f} MB, "
@@ -69,7 +70,7 @@ def main(argv: list[str]) -> None:
         print(json.dumps(result))
 
 
-def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime) -> dict[str, Any]:
+def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[str, Any]:
     steps = cfg.max_steps if "max_steps" in cfg.flags else cfg.steps
     # A log line waits for the GPU, so it comes only as often as in a real run. A CPU has nothing to wait for.
     interval = 1 if runtime.device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
@@ -77,44 +78,42 @@ def measure(cfg: BenchSettings, argv: list[str], scratch: Path, runtime: Runtime
     size = cfg.vocab_size if "vocab_size" in cfg.flags else vocabulary_without_download(cfg)
     tokenizer = model_tokenizer(cfg.init_from) if cfg.init_from else size
     specials = cfg.special_tokens if cfg.denoises else ()
-    runtime.on_leader(
+    runtime.on_rank0(
         lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1, specials)
     )
 
-    files, flags = split_flags(BenchSettings, argv, __doc__)
-    flags = {key: value for key, value in flags.items() if key not in BENCH_KEYS}
-    flags |= {
-        "data_dir": scratch / "data",
-        "out_dir": scratch / "run",
-        "max_steps": warm_up + steps * (1 + cfg.profile),
-    }
-    flags |= {"log_every": interval, "eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
-    flags |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
+    quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
+    quiet |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
+    cfg = replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), log_every=interval, **quiet)
+    cfg.max_steps = warm_up + steps * (1 + cfg.profile)
     if runtime.device.type == "cpu" and not cfg.peak_tflops:
-        flags["peak_tflops"] = peak_of_best_route() / 1e12
-    train = runpy.run_path(str(Path(__file__).with_name("train.py")))["main"]
-    with ExitStack() as stack:
-        shares = stack.enter_context(profiled(warm_up + steps, steps, runtime)) if cfg.profile else None
-        if train([*files, *(f"--{key}={value}" for key, value in flags.items())]):
+        cfg.peak_tflops = peak_of_best_route() / 1e12
+    data = Dataset(cfg)
+    with (
+        profiled(warm_up + steps, steps, runtime) if cfg.profile else nullcontext() as shares,
+        RunFolder(cfg, data, runtime) as run,
+    ):
+        if train(cfg, data, run, runtime):
             raise UserError("the benchmark was stopped before its end.")
 
-    rows = [row for row in runtime.on_leader(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
+    rows = [row for row in runtime.on_rank0(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
     warm = next(row for row in rows if row["step"] == warm_up)
     timed = [row for row in rows if warm_up < row["step"] <= warm_up + steps]
-    route = Route(**runtime.on_leader(lambda: read_json(scratch / "run/run.json"))["route"])
     speed = statistics.median(row["tokens_per_s"] for row in timed)
     return {
         "tokens_per_s": speed,
         "mfu": statistics.median(row["mfu"] for row in timed) if "mfu" in warm else None,
         "peak_memory_mb": timed[-1]["peak_memory_mb"],
         "compile_s": max(0.0, warm["seconds"] - warm["tokens"] / speed),
-        "peak_tflops": flags.get("peak_tflops"),
+        "peak_tflops": cfg.peak_tflops,
         "device": device_name(runtime.device),
-        "precision": route.precision,
-        "route": str(route),
+        "precision": runtime.precision,
+        "route": str(runtime.route),
         "ranks": runtime.world_size,
     } | ({"profile": shares} if shares else {})
 
+
+keep_old_names(__name__)
 
 if __name__ == "__main__":
     run_script(main)

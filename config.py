@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from errors import UserError, say
-from settings import Settings, parse_with_file, setting
+from common.errors import UserError, say
+from common.settings import Settings, parse_with_file, setting
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
 ObjectiveName = Literal["causal", "bert", "roberta", "albert", "electra", "bart", "t5", "ul2"]
@@ -123,7 +123,9 @@ class Config(Settings):
     dry_run: bool = setting(False, "print the size and cost of the run, and stop")
     corpus_tokens: int | None = setting(None, "the corpus's rough size, for a dry run before it is prepared", 1)
     new_tokens: int = setting(0, "of vocab_size, the tokens that extend.py adds, for a dry run before it has", 0)
-    peak_tflops: float | None = setting(None, "a rank's peak, for MFU on a device that hardware.py doesn't list", 0)
+    peak_tflops: float | None = setting(
+        None, "a rank's peak, for MFU on a device that runtime/hardware.py doesn't list", 0
+    )
 
     # Cadence
     log_every: int = setting(10, "steps between training rows of metrics.jsonl", 1)
@@ -165,7 +167,9 @@ class Config(Settings):
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
-            raise UserError("ul2 has a rate and a span for each of its denoisers: see UL2_MIXTURE in vocabulary.py.")
+            raise UserError(
+                "ul2 has a rate and a span for each of its denoisers: see UL2_MIXTURE in tokens/vocabulary.py."
+            )
         if self.window < 2:
             raise UserError(
                 f"objective={self.objective} needs a seq_len of {FRAMING_TOKENS[self.objective] + 2} or more."
@@ -182,6 +186,10 @@ class Config(Settings):
     @property
     def denoises(self) -> bool:
         return self.objective != "causal"
+
+    @property
+    def lengths_vary(self) -> bool:
+        return not self.pack and not self.denoises  # a denoiser pads every row to seq_len
 
     @property
     def has_decoder(self) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from common.errors import UserError
+from common.shuffle import shuffled
 from config import Config
-from data_folder import SPLITS, DataFolder
-from errors import UserError
-from shuffle import shuffled
-from vocabulary import Vocabulary
-from windows import NO_SAMPLE, DocumentWindows, PassageWindows, Rows, Windows
+from tokens.data_folder import SPLITS, DataFolder
+from tokens.windows import NO_SAMPLE, DocumentWindows, Rows, Windows
 
 MAX_MIXING_PERIOD = 1_000_000
 
@@ -54,6 +53,9 @@ class Dataset:
         self.val: Sequence[Windows]
         self.train: Sequence[Windows]
         if cfg.denoises:
+            from tokens.passages import PassageWindows
+            from tokens.vocabulary import Vocabulary
+
             vocabulary = Vocabulary(self.tokenizer, cfg)
             self.train, self.val = (
                 [PassageWindows(f, split, cfg, vocabulary) for f in self.folders] for split in SPLITS

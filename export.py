@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from errors import UserError, require_extra, run_script, say
-from hf_config import read_shape
-from model_folder import WEIGHT_FILES, find_model
-from settings import Settings, parse_arguments, setting
-from storage import draft_of, sync
+from common.errors import UserError, require_extra, run_script, say
+from common.model_folder import WEIGHT_FILES, find_model
+from common.settings import Settings, parse_arguments, setting
+from common.storage import draft_of, sync
+from pretrained.hf_config import read_shape
 from tokenizer import model_tokenizer
 
 
@@ -34,12 +34,13 @@ def main(argv: list[str]) -> None:
     require_extra("gguf", "gguf")
     import gguf
 
-    from gguf_model import add_shape, add_tensors, check_expressible
-    from gguf_tokenizer import add_tokenizer
-    from pretrained import stored_weights
+    from pretrained.gguf_model import add_shape, add_tensors, check_expressible, check_stock
+    from pretrained.gguf_tokenizer import add_tokenizer
+    from pretrained.models import stored_weights
 
     shape = read_shape(find_model(models[0], []))
     check_expressible(shape)
+    check_stock(find_model(models[0], []), shape)
     tokenizer = model_tokenizer(models[0])
     # Tensors wait in a temporary file, so only one is in memory at a time.
     writer = gguf.GGUFWriter(draft := draft_of(out), "llama", use_temp_file=True)

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bpe_extension import check_extendable, extend_tokenizer
+from common.errors import UserError, run_script, say
+from common.model_folder import find_model
+from common.settings import Settings, parse_arguments, setting
+from common.storage import draft_of, publish_draft, start_draft, write_json
 from config import Config, CorpusFormat
-from corpus import Corpus, SplitCorpus, batched
-from errors import UserError, run_script, say
-from hf_config import read_shape
-from inheritance import Inheritance
-from model_folder import find_model
-from settings import Settings, parse_arguments, setting
-from storage import draft_of, publish_draft, start_draft, write_json
+from corpus.sources import Corpus, SplitCorpus, batched
+from corpus.tokenizer_training import in_pieces, sample_texts
+from pretrained.hf_config import read_shape
+from pretrained.inheritance import Inheritance
 from tokenizer import Tokenizer, model_tokenizer
-from tokenizer_training import in_pieces, sample_texts
+from tokens.bpe_extension import check_extendable, extend_tokenizer
 
 
 @dataclass
@@ -92,7 +92,7 @@ def main(argv: list[str]) -> None:
     scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
 
-    from new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
+    from pretrained.new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
     start_draft(out_dir)
     try:

@@ -4,16 +4,20 @@ Tokens that extend.py added need more than a low rank can give, so `new_rows` le
 Shapes: V vocabulary, D dim, r rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.moved import keep_old_names
+from common.shape import Shape
 from config import Config
-from moe_weights import NamedTensors
-from shape import Shape
+from runtime.hardware import product_dtype
+from runtime.loss import ChunkedLoss, ChunkFunction, loss_and_gradients, wanted
+from runtime.weights import NamedTensors
 
 
 class LoraLinear(nn.Module):
@@ -52,15 +56,64 @@ class LoraEmbedding(LoraTable):
 
 class LoraHead(LoraTable):
     def corrections(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Pairs of inputs and a matrix, whose products add to the last logits. loss.py takes them in chunks."""
+        """Pairs of inputs and a matrix, whose products add to the last logits."""
         pairs: list[tuple[Tensor, Tensor]] = [(self.narrowed(hidden), self.lora_B)] if self.targeted else []
         return pairs if self.new_rows is None else [*pairs, (hidden, self.new_rows)]
+
+    def corrected_loss(self, hidden: Tensor, targets: Tensor, chunk_loss: ChunkFunction) -> Tensor:
+        return corrected_loss(hidden, self.weight, targets, self.corrections(hidden), chunk_loss)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden, self.weight)
         for inputs, matrix in self.corrections(hidden):
             logits = logits + F.pad(F.linear(inputs, matrix), (len(self.weight) - len(matrix), 0))
         return logits
+
+
+def corrected_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], chunk_loss: ChunkFunction
+) -> Tensor:
+    """The chunked loss, where each pair's product adds to the last logits."""
+    more = [tensor for inputs, matrix in pairs for tensor in (inputs.flatten(0, -2), matrix)]
+    more = more if torch.is_grad_enabled() else [tensor.detach() for tensor in more]
+    return CorrectedLoss.apply(
+        hidden.flatten(0, -2), weight, targets.flatten(), chunk_loss, *wanted(hidden, weight), *more
+    )
+
+
+class CorrectedLoss(ChunkedLoss):
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        chunk_loss: ChunkFunction,
+        for_hidden: bool,
+        for_weight: bool,
+        *corrections: Tensor,
+    ) -> Tensor:
+        factors = [tensor.detach().to(product_dtype(hidden)) for tensor in corrections]  # inputs and matrices in turn
+        grads: list[Any] = [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in corrections]
+        bounds = [0]
+
+        def corrected(logits: Tensor, some_targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+            bounds.append(bounds[-1] + len(logits))
+            rows = slice(bounds[-2], bounds[-1])
+            for inputs, matrix in zip(factors[::2], factors[1::2], strict=True):
+                logits[:, -len(matrix) :].addmm_(inputs[rows], matrix.T)
+            loss, logit_grad = chunk_loss(logits, some_targets, with_gradient or any(g is not None for g in grads))
+            for index in range(0, len(factors), 2):
+                inputs, matrix = factors[index][rows], factors[index + 1]
+                if grads[index] is not None:
+                    grads[index][rows] = logit_grad[:, -len(matrix) :] @ matrix
+                if grads[index + 1] is not None:
+                    grads[index + 1] += logit_grad[:, -len(matrix) :].T @ inputs
+            return loss, logit_grad
+
+        total, *of_head = loss_and_gradients(hidden, weight, targets, corrected, for_hidden, for_weight)
+        ctx.save_for_backward(*of_head, *grads)
+        return total
 
 
 def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
@@ -75,10 +128,6 @@ def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
     model.lm_head = table = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, shape.n_new_tokens)
     if shape.tie_embeddings:  # a tied head has a low-rank update of its own, but shares the new rows
         table.new_rows = model.embed_tokens.new_rows
-
-
-def corrections(head: nn.Module, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-    return head.corrections(hidden) if isinstance(head, LoraHead) else []
 
 
 def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
@@ -132,3 +181,6 @@ def merged(
         yield updated(module, weight)
         if module == "embed_tokens" and base.tie_embeddings and not merged_shape(base, trained).tie_embeddings:
             yield updated("lm_head", weight.clone())
+
+
+keep_old_names(__name__)

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grouped import grouped_matmul
-from hardware import product_dtype
-from shape import Shape
+from common.shape import Shape
+from runtime.grouped import grouped_matmul
+from runtime.hardware import product_dtype
 
 RouterSums = dict[str, Tensor]  # each summed over real tokens
 ROUTER_LOSSES = ("balance_loss", "z_loss")

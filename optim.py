@@ -1,4 +1,4 @@
-"""AdamW, Muon, and the learning-rate schedules."""
+"""AdamW and Muon."""
 
 import math
 from collections import defaultdict
@@ -10,23 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from common.errors import UserError, say_once
+from common.moved import ReleasedMethod, keep_old_names
 from config import Config
-from route import Route, route_by_flags, switched
-from weights import local, own_part, whole
+from runtime.route import Route, route_by_flags, switched
+from runtime.weights import local, own_part, whole
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 MUON_STACK_ELEMENTS = 2**26  # bounds the scratch memory of one batched orthogonalisation
-
-
-def lr_factor(step: int, cfg: Config) -> float:
-    """The share of the peak rate for the update that follows `step` finished ones."""
-    if cfg.schedule == "cosine":  # as transformers has it, down to a first update of size zero
-        if step < cfg.warmup:
-            return step / cfg.warmup
-        return 0.5 * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, cfg.max_steps - cfg.warmup)))
-    return min(
-        1.0, (step + 1) / max(1, cfg.warmup), (cfg.max_steps - step) / max(1, cfg.cooldown_fraction * cfg.max_steps)
-    )
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -52,7 +43,7 @@ def orthogonalize_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 def group_of(name: str, parameter: Tensor, cfg: Config) -> str:
     """Muon suits the projections inside blocks, not embeddings, heads or routers."""
-    if parameter.ndim == 1:
+    if parameter.ndim <= 1:
         return "norms"
     if name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows")):
         return "embedding"  # a row a token
@@ -66,6 +57,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True  # fp16's scaler hands us `found_inf` and does not wait for the device
+    follow_schedule = ReleasedMethod()
 
     def __init__(self, model: nn.Module, cfg: Config, route: Route | None = None) -> None:
         self.cfg = cfg
@@ -100,19 +92,22 @@ class Optimizer(torch.optim.Optimizer):
             for key, value in self.state[parameter].items()
         }
 
-    def follow_schedule(self, step: int) -> float:
-        """Set the rates for the update after `step` finished ones, and return AdamW's."""
-        factor = lr_factor(step, self.cfg)
-        for group in self.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-        return self.cfg.lr * factor
-
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         found_inf = getattr(self, "found_inf", None)
         assert getattr(self, "grad_scale", None) is None, "call scaler.unscale_ first"
         for group in self.param_groups:
-            (self.muon_step if group["kind"] == "muon" else self.adamw_step)(group, found_inf)
+            if parameters := list(filter(self.has_gradient, group["params"])):
+                (self.muon_step if group["kind"] == "muon" else self.adamw_step)(
+                    group | {"params": parameters}, found_inf
+                )
+
+    def has_gradient(self, parameter: nn.Parameter) -> bool:
+        if parameter.grad is None:
+            if dist.is_initialized() and dist.get_world_size() > 1 and not self.cfg.fsdp:  # DDP would wait for it
+                raise UserError(f"{self.names[parameter]} gets no gradient. Use it in the loss, or remove it.")
+            say_once(f"warning: {self.names[parameter]} gets no gradient, and so does not train")
+        return parameter.grad is not None
 
     def adamw_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
         parameters = group["params"]
@@ -166,3 +161,6 @@ class Optimizer(torch.optim.Optimizer):
         if found_inf is not None:
             torch._foreach_mul_(steps, (1 - found_inf.clamp(max=1)).reshape(()))
         torch._foreach_add_(weights, steps, alpha=-lr)
+
+
+keep_old_names(__name__)

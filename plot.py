@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from errors import UserError, require_extra, run_script, say
-from settings import Settings, parse_arguments, setting
-from storage import read_json, read_metrics
+from common.errors import UserError, require_extra, run_script, say
+from common.settings import Settings, parse_arguments, setting
+from common.storage import read_json, read_metrics
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
 COLUMNS = 4

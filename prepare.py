@@ -11,24 +11,24 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from adopt import adopt
-from bin_writer import DRAFT, BinWriter, Encoded, move_into_place
+from common.errors import UserError, run_script, say
+from common.prefetch import prefetch
+from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, TOKENIZER_KEYS, Config, load_config
-from corpus import Batch, SplitCorpus
-from data_folder import SPLITS, DataFolder
-from engines import Engine, choose_engine
-from errors import UserError, run_script, say
-from prefetch import prefetch
-from records import Document
-from storage import differences, locked
+from corpus.records import Document
+from corpus.sources import Batch, SplitCorpus
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
-from vocabulary import Vocabulary
+from tokens.adopt import adopt
+from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place
+from tokens.data_folder import DTYPES, SPLITS, DataFolder
+from tokens.engines import Engine, choose_engine
 
 
 def main(argv: list[str]) -> None:
@@ -99,9 +99,10 @@ def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None
 def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
     started = time.perf_counter()
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
-    tokenizer = tokenizer_for_folder(cfg, folder, named, check=lambda found: cfg.denoises and Vocabulary(found, cfg))
+    tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
     engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
-    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus))
+    dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"  # the narrowest that holds every id
+    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus), dtype)
     train = writer.counts["train"]
     if train["documents"]:
         say(f"resuming the preparation after {train['documents']:,} training documents")
@@ -114,8 +115,9 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
             for_val = batch.held_out & fits
             if not writer.counts["val"]["documents"] and batch.held_out.any():
                 for_val[batch.held_out.argmax()] = True  # max_tokens must not leave this split empty
-            writer.append("train", encoded, fits & ~batch.held_out)
-            writer.append("val", encoded, for_val)
+            for split, chosen in (("train", fits & ~batch.held_out), ("val", for_val)):
+                append_tokens(writer.draft / f"{split}.bin", encoded.ids_of(chosen), DTYPES[dtype])
+                writer.index(split, encoded, chosen)
             bar.set_postfix_str(f"{train['tokens']:,} tokens", refresh=False)
             bar.update(len(batch.documents))
             if not fits.all():
@@ -147,6 +149,24 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
         f"{writer.n_empty:,} empty documents left out"
     )
+
+
+def append_tokens(path: Path, ids: np.ndarray, dtype: np.dtype) -> None:
+    """A .bin file is bare ids, end to end. Only its new part is mapped, so memory stays flat."""
+    if not len(ids):
+        return
+    with path.open("ab") as file:  # a full disk is an error here, where in a memmap it would kill the process
+        end = file.tell()
+        file.write(bytes(len(ids) * dtype.itemsize))
+    tokens = np.memmap(path, dtype, mode="r+", offset=end, shape=len(ids))
+    tokens[:] = ids
+
+
+def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
+    if cfg.denoises:
+        from tokens.vocabulary import Vocabulary
+
+        Vocabulary(tokenizer, cfg)
 
 
 def warn_of_unknown_tokens(folder: DataFolder) -> None:

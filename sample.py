@@ -10,8 +10,8 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from errors import UserError, run_script, say
-from settings import Settings, parse_arguments, repeatable, setting
+from common.errors import UserError, run_script, say
+from common.settings import Settings, parse_arguments, repeatable, setting
 
 
 @dataclass
@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
     if len(models) != 1:
         raise UserError('name one model, and quote the prompt: python sample.py MODEL --prompt="Some text".')
     # Imported late, so that --help and a mistyped key don't wait for torch.
-    from hardware import choose_device, inference_dtype
-    from samplers import open_sampler
+    from generate import open_sampler
+    from runtime.hardware import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
     show = open_sampler(models[0], device, inference_dtype(device))

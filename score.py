@@ -12,11 +12,11 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from common.errors import UserError, run_script
+from common.settings import Settings, parse_arguments, repeatable, setting
 from config import CorpusFormat
-from corpus import Corpus, batched
-from errors import UserError, run_script
-from settings import Settings, parse_arguments, repeatable, setting
-from tasks import HUB_TASKS, load_tasks
+from corpus.sources import Corpus, batched
+from scoring.tasks import HUB_TASKS, load_tasks
 
 CORPUS_WINDOW = 2048  # a model's whole context, which may be 131,072 tokens, would be slow
 
@@ -61,9 +61,9 @@ def main(argv: list[str]) -> None:
         if not (first := next(batches, None)):
             raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
 
-    from hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
-    from pretrained import load_model
-    from scoring import mean_of, score_corpus, score_tasks
+    from pretrained.models import load_model
+    from runtime.hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
+    from scoring.figures import mean_of, score_corpus, score_tasks
 
     keep_freed_memory()
     device = choose_device(cfg.device)

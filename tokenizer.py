@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from byte_level import from_tiktoken
+from common.errors import UserError, first_line, run_script, say
+from common.hub import local_or_hub_folder
+from common.model_folder import find_model
+from common.storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
 from config import TOKENIZER_KEYS, Config, load_config
-from corpus import SplitCorpus
-from errors import UserError, first_line, run_script, say
-from hub import local_or_hub_folder
-from model_folder import find_model
-from storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
-from tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
+from corpus.byte_level import from_tiktoken
+from corpus.sources import SplitCorpus
+from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 # The names by which a role's token is known where no tokenizer_config.json says.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from storage import read_metrics
+from common.storage import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -18,18 +18,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from assemble import build_objective
 from benchmarks.common import print_table, rows_of
-from budget import choose_micro_batch
+from common.model_folder import TRAINED, checkpoints_in
+from common.storage import read_json
 from config import Config
 from data import Dataset
-from feed import make_micro_batches
 from lora import trainable
-from model_folder import TRAINED, checkpoints_in
-from objectives import Batch
-from runtime import Runtime
-from storage import read_json
-from weights import fill, read_tensors
+from model import Batch
+from runtime.ranks import Runtime
+from runtime.weights import fill, read_tensors
+from train import join_ranks
+from training.assemble import build_objective
+from training.budget import choose_micro_batch
+from training.feed import make_micro_batches
 
 ROWS = 32
 BLIND_ROWS = 16_384  # of training text, from which the blind detector and the blind judge learn
@@ -115,7 +116,7 @@ def batch_share(objective: Any, data: Dataset, run: Path, runtime: Runtime) -> f
 @torch.no_grad()
 def measure(run: Path) -> list[str]:
     cfg = Config(**read_json(run / "run.json")["config"] | {"device": "cpu", "precision": "fp32"})
-    data, runtime = Dataset(cfg), Runtime(cfg)
+    data, runtime = Dataset(cfg), join_ranks(cfg)
     objective = build_objective(cfg, data.tokenizer, runtime).eval()
     fill(trainable(objective.model), read_tensors(checkpoints_in(run)[0] / TRAINED))
     last, other = rows_of(run, "val_loss")[-1], ""

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import print_table, spread, timed_run
-from synthetic import write_synthetic_data
+from tokens.synthetic import write_synthetic_data
 
 OURS = ["train.py", "configs/spark_moe.py"]
 MIXTRAL = ["-m", "benchmarks.peer_trainer", "configs/spark_moe.py"]

@@ -19,8 +19,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import ROOT, print_table, rows_of
-from model_folder import checkpoints_in
-from synthetic import write_synthetic_data
+from common.model_folder import checkpoints_in
+from tokens.synthetic import write_synthetic_data
 
 MODEL = [
     "--dim=64",

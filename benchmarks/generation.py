@@ -11,10 +11,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import print_table, spread
-from generate import generate
-from hardware import choose_device, inference_dtype
-from model_folder import find_model
-from pretrained import load_model
+from common.model_folder import find_model
+from generate.decoding import generate
+from pretrained.models import load_model
+from runtime.hardware import choose_device, inference_dtype
 
 
 def main() -> None:

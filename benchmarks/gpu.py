@@ -19,12 +19,12 @@ import torch
 from benchmarks import memory
 from benchmarks.common import print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
-from budget import USABLE_MEMORY
-from corpus import Corpus
-from generate import generate
-from hardware import choose_device, device_name, has_native_bf16, inference_dtype
-from pretrained import load_model
-from scoring import score_corpus
+from corpus.sources import Corpus
+from generate.decoding import generate
+from pretrained.models import load_model
+from runtime.hardware import choose_device, device_name, has_native_bf16, inference_dtype
+from scoring.figures import score_corpus
+from training.budget import USABLE_MEMORY
 
 ON_GPU = torch.cuda.is_available()
 TOY = ["--dim=32", "--ffn_dim=64", "--n_layers=2", "--n_heads=2", "--seq_len=32", "--batch_size=4", "--compile=False"]
@@ -163,9 +163,9 @@ def main() -> int:
         passed = False
         print(f"\nThroughput FAILED: {cause_of(failure)}\n", flush=True)
 
-    sizes = {"spark_v4": ["--steps=40"], "gpt2_small": ["--batch_size=64", "--steps=20"]}
-    sizes = sizes if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--steps=2"]}
-    rows = [bench_row(name, [*flags, f"--fast_paths={on}"]) for name, flags in sizes.items() for on in (True, False)]
+    configs = {"spark_v4": ["--steps=40"], "gpt2_small": ["--batch_size=64", "--steps=20"]}
+    configs = configs if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--steps=2"]}
+    rows = [bench_row(name, [*flags, f"--fast_paths={on}"]) for name, flags in configs.items() for on in (True, False)]
     print_table(["Config", "Tokens a second", "MFU", "Peak MB", "Seconds to compile"], rows)
     return 0 if passed and all(row[1] != "FAILED" for row in rows) else 1
 

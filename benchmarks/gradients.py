@@ -10,21 +10,18 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import train
-from attention import plain_attention
 from benchmarks.common import python
-from checkpoint import sharded
-from grouped import plain_grouped_matmul
-from loss import plain_loss
-from model_folder import checkpoints_in
-from weights import read_tensors
+from common.model_folder import checkpoints_in
+from runtime.attention import plain_attention
+from runtime.grouped import plain_grouped_matmul
+from runtime.weights import read_tensors
+from training.checkpoint import sharded
 
 # Several steps, so that CUDA graphs are replayed and fp16's scale has settled. Large weights sharpen attention.
 STILL = ["--optimizer=adamw", "--lr=0", "--embedding_lr=0", "--betas=(0,0.9)", "--grad_clip=0", "--max_steps=8"]
@@ -45,15 +42,11 @@ def train_with(flags: Sequence[str], n_ranks: int = 0) -> None:
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    def whole_logits(_: Any, hidden: Tensor, weight: Tensor, targets: Tensor, corrections: Any = ()) -> Tensor:
-        updates = (F.pad(inputs @ matrix.T, (len(weight) - len(matrix), 0)) for inputs, matrix in corrections)
-        return plain_loss(sum(updates, hidden @ weight.T), targets)
-
     with (
         patch("model.attention", plain_attention),
-        patch("seq2seq.attention", plain_attention),
+        patch("denoise.seq2seq.attention", plain_attention),
         patch("moe.grouped_matmul", plain_grouped_matmul),
-        patch("loss.HeadLoss.forward", whole_logits),
+        patch("model.has_plain_loss", lambda _: False),
     ):
         yield
 

@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.common import print_table, python
 from config import Config
 from data import Dataset
-from synthetic import write_synthetic_data
+from tokens.synthetic import write_synthetic_data
 
 BATCHES, BATCH_SIZE = 2000, 256
 

@@ -18,10 +18,10 @@ import torch
 from benchmarks.common import Timing, print_table, spread, timed_run
 from config import Config, load_config
 from model import Llama, initial_weights
-from pretrained import save_model
-from run_shape import shape_for
-from synthetic import write_synthetic_data
+from pretrained.models import save_model
+from pretrained.run_shape import shape_for
 from tokenizer import load_tokenizer, model_tokenizer
+from tokens.synthetic import write_synthetic_data
 
 PEER = ["-m", "benchmarks.peer_trainer"]
 ENTRANTS = {

@@ -19,9 +19,9 @@ from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFas
 from benchmarks.common import print_table, spread
 from config import load_config
 from data import Dataset
-from denoising_batches import BATCH_MAKERS
-from hardware import keep_freed_memory
-from vocabulary import Vocabulary
+from denoise.batches import BATCH_MAKERS
+from runtime.hardware import keep_freed_memory
+from tokens.vocabulary import Vocabulary
 
 
 def main(argv: list[str]) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from config import Config
-from hardware import choose_device, choose_precision
-from route import BF16_MARGIN, remembered_rates
+from runtime.hardware import choose_device, choose_precision
+from runtime.route import BF16_MARGIN, remembered_rates
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:

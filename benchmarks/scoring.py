@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from lm_eval.models.huggingface import HFLM
 
-import scoring
 from benchmarks.common import print_table
 from benchmarks.peer_lm_eval import run_lm_eval
-from hardware import choose_device, keep_freed_memory
-from likelihood import grow_trees, log_likelihoods
-from model_folder import find_model
-from pretrained import load_model
-from tasks import load_tasks
+from common.model_folder import find_model
+from pretrained.models import load_model
+from runtime.hardware import choose_device, keep_freed_memory
+from scoring import figures as scoring
+from scoring.likelihood import grow_trees, log_likelihoods
+from scoring.tasks import load_tasks
 
 
 class TimedModel(HFLM):

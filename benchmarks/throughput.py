@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.common import Timing, print_table, spread, timed_run
 from benchmarks.peer_common import peer_precisions
 from config import load_config
-from synthetic import write_synthetic_data
+from tokens.synthetic import write_synthetic_data
 
 REFERENCE = "Trainer, eager"
 # The package that each needs, and its command.

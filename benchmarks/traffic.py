@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch._inductor import metrics
 
-from assemble import plan_objective
 from benchmarks.common import print_table
 from config import Config, load_config
 from data import Rows
-from weights import materialize
+from runtime.weights import materialize
+from training.assemble import plan_objective
 
 
 def bytes_moved(cfg: Config, n_rows: int) -> int:
@@ -30,10 +30,10 @@ def bytes_moved(cfg: Config, n_rows: int) -> int:
     torch.compiler.reset()
     metrics.reset()
     with (
-        patch("attention.BLOCKWISE_LENGTHS", ()),
-        patch("loss.chunk_tokens", lambda *_: n_rows * cfg.seq_len),
-        patch("fast_paths.enabled", cfg.fast_paths),
-        torch.compiler.config.patch(force_disable_caches=True),
+        patch("runtime.attention.BLOCKWISE_LENGTHS", ()),
+        patch("runtime.loss.chunk_tokens", lambda *_: n_rows * cfg.seq_len),
+        patch("runtime.fast_paths.enabled", cfg.fast_paths),
+        patch("torch.compiler.config.force_disable_caches", True),
     ):
         with torch.autocast("cpu", torch.bfloat16):
             loss = torch.compile(objective, dynamic=False, fullgraph=True)(batch)["loss"]

@@ -9,12 +9,12 @@
 #SBATCH --open-mode=append
 
 out_dir=out/slurm_$SLURM_JOB_ID  # a requeued job keeps its id, and so resumes
-leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+rank0_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # max_minutes saves and exits with 0, ten minutes before the time limit. On pre-emption SLURM sends
 # SIGTERM, which saves too, and requeues the job itself.
 srun torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu --max-restarts=3 \
-  --rdzv_backend=c10d --rdzv_endpoint="$leader:29500" --rdzv_id="$SLURM_JOB_ID" \
+  --rdzv_backend=c10d --rdzv_endpoint="$rank0_host:29500" --rdzv_id="$SLURM_JOB_ID" \
   train.py "$@" --out_dir="$out_dir" --max_minutes=230 || exit
 
 [ -d "$out_dir/final" ] || scontrol requeue "$SLURM_JOB_ID"

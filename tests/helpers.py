@@ -12,6 +12,8 @@ from safetensors.numpy import load_file
 import prepare
 
 ROOT = Path(__file__).parent.parent
+FOLDERS = [file.parent for file in sorted(ROOT.glob("*/__init__.py"))]
+SOURCE = [file for folder in (ROOT, *FOLDERS) for file in sorted(folder.glob("*.py"))]
 TINY = {
     "dim": 32,
     "ffn_dim": 48,

@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 
 import extend
 import train
-from assemble import build_objective
+from common.errors import UserError
 from config import load_config
-from errors import UserError
 from lora import trainable
-from pretrained import load_model
-from runtime import Runtime
+from pretrained.models import load_model
+from runtime.weights import fill
 from tokenizer import load_tokenizer
-from weights import fill
+from train import join_ranks
+from training.assemble import build_objective
 
 IDS = torch.arange(330).flip(0).view(6, 55)  # old and new tokens
 SMALL = dict(seq_len=32, batch_size=4, max_steps=6, log_every=1, lr=0.01, lora_rank=4, lora_alpha=12)
@@ -50,7 +50,7 @@ def adapt(bases, out_dir, **settings):
 
 def objective_for(arguments):
     cfg = load_config(arguments)
-    return build_objective(cfg, load_tokenizer(cfg.init_from), Runtime(cfg))
+    return build_objective(cfg, load_tokenizer(cfg.init_from), join_ranks(cfg))
 
 
 @pytest.mark.parametrize("base", ["untied", "tied"])
@@ -91,7 +91,7 @@ def test_new_rows_train_in_full_and_the_rest_of_the_embedding_does_not(bases, tm
 
 
 def test_the_chunked_loss_has_the_gradients_of_whole_logits(bases, tmp_path, monkeypatch):
-    monkeypatch.setattr("loss.chunk_tokens", lambda *_: 50)
+    monkeypatch.setattr("runtime.loss.chunk_tokens", lambda *_: 50)
     objective = objective_for(lora_flags(bases, tmp_path))
     parameters = list(trainable(objective).values())
     for parameter in parameters:
@@ -111,7 +111,9 @@ def test_a_base_that_changes_during_the_run_is_not_merged(bases, tmp_path, monke
     home = shutil.copytree(bases, tmp_path / "home")
     weights = home / "tied/model.safetensors"
     original = weights.read_bytes()
-    monkeypatch.setattr("cadence.Cadence.saved", lambda self: weights.write_bytes(original[:-4] + bytes(4)))
+    monkeypatch.setattr(
+        "training.interruptions.Interruptions.saved", lambda self: weights.write_bytes(original[:-4] + bytes(4))
+    )
     with pytest.raises(UserError, match="changed since this run began"):
         adapt(home, home / "run", save_every=2)
     weights.write_bytes(original)

@@ -6,18 +6,18 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-import loss
-from assemble import plan_objective
-from attention import BlockwiseAttention, attention
-from budget import count_parameters
+from common.errors import UserError
 from config import Config, load_config
-from data import Rows
-from errors import UserError
-from model import KVCache
+from model import KVCache, attention
 from optim import Optimizer
-from pretrained import load_model, save_model
+from pretrained.models import load_model, save_model
+from runtime import loss
+from runtime.attention import BlockwiseAttention
+from runtime.weights import materialize
 from tokenizer import load_tokenizer
-from weights import materialize
+from tokens.windows import Rows
+from training.assemble import plan_objective
+from training.budget import count_parameters
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -55,7 +55,7 @@ def test_logits_equal_transformers_in_both_directions(tmp_path, data_dir, tied, 
 
 
 def test_a_large_model_is_saved_in_shards(tmp_path, finished_run, monkeypatch):
-    monkeypatch.setattr("pretrained.MAX_SHARD_BYTES", 30_000)
+    monkeypatch.setattr("pretrained.models.MAX_SHARD_BYTES", 30_000)
     model, tokenizer = load_model(finished_run)
     save_model(model, tokenizer, tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
@@ -167,7 +167,6 @@ def test_a_step_has_no_host_sync(kind):
     sums = objective({name: tensor.to("meta") for name, tensor in batch.items()})
     objective.weighted_mean(sums, objective.count(batch)).backward()
     norm = torch.nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
-    optimizer.follow_schedule(1)
     optimizer.found_inf = torch.zeros((), device="meta")
     optimizer.step()
     with pytest.raises(RuntimeError, match="meta"):

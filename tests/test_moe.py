@@ -10,16 +10,16 @@ from helpers import assert_same_run, column, rows, run, tiny_flags, train_tiny
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from assemble import plan_objective
-from budget import count_active_parameters, count_parameters
+from common.errors import UserError
 from config import Config, load_config
-from data import Rows
-from errors import UserError
-from generate import generate
+from generate.decoding import generate
 from model import FeedForward
 from moe import MoE
-from pretrained import load_model
-from run_shape import shape_for
+from pretrained.models import load_model
+from pretrained.run_shape import shape_for
+from tokens.windows import Rows
+from training.assemble import plan_objective
+from training.budget import count_active_parameters, count_parameters
 
 MOE = {"n_experts": 4, "expert_dim": 16}
 
@@ -55,7 +55,7 @@ def plain_loop(layer, x, is_real, capacity=None):
 @pytest.mark.parametrize("changes", [{}, {"experts_per_token": 1}, {"experts_per_token": 3, "n_shared_experts": 2}])
 def test_outputs_and_gradients_equal_a_plain_loop(monkeypatch, path, length, changes):
     if path == "loop":
-        monkeypatch.setattr("grouped.has_grouped_kernel", lambda *_: False)
+        monkeypatch.setattr("runtime.grouped.has_grouped_kernel", lambda *_: False)
     layer = random_layer(75 if path == "capacity" else 0, **changes)
     x, is_real = torch.randn(3, length, 16, requires_grad=True), torch.arange(length) < torch.tensor([[5], [0], [20]])
     capacity = int(np.ceil(0.75 * 3 * length * layer.k / 8)) if path == "capacity" else None
@@ -73,7 +73,7 @@ def test_outputs_and_gradients_equal_a_plain_loop(monkeypatch, path, length, cha
 
 
 def test_the_loop_runs_in_fp16_under_an_fp32_router(monkeypatch):
-    monkeypatch.setattr("grouped.has_grouped_kernel", lambda *_: False)
+    monkeypatch.setattr("runtime.grouped.has_grouped_kernel", lambda *_: False)
     layer, x, is_real = random_layer(), torch.randn(2, 50, 16), torch.ones(2, 50, dtype=torch.bool)
     with torch.autocast("cpu", torch.float16):
         half, sums = layer(x, is_real)

@@ -6,7 +6,8 @@ from torch import nn
 from transformers import get_cosine_schedule_with_warmup
 
 from config import Config
-from optim import Optimizer, lr_factor, orthogonalize
+from optim import Optimizer, orthogonalize
+from train import lr_factor
 
 
 def toy_model():

@@ -7,12 +7,12 @@ import pytest
 import tokenizers
 from helpers import documents_in, make_documents, meta_of, prepared, run, snapshot, train_tiny, write_jsonl
 
-import bin_writer
 import prepare
-from data_folder import DataFolder
-from errors import UserError
-from pretrained import load_model
+from common.errors import UserError
+from pretrained.models import load_model
 from tokenizer import Tokenizer, load_tokenizer
+from tokens import bin_writer
+from tokens.data_folder import DataFolder
 
 
 def texts_of(folder, split):
@@ -117,7 +117,7 @@ def test_an_added_id_above_65535_goes_all_the_way_through_training(tmp_path):
 
 @pytest.mark.parametrize("dies_in", ["batch_done", "finish", "move"])
 def test_an_interrupted_preparation_goes_on_to_the_same_bytes(tmp_path, corpus, monkeypatch, dies_in, capsys):
-    monkeypatch.setattr("corpus.BATCH_DOCS", 10)
+    monkeypatch.setattr("corpus.sources.BATCH_DOCS", 10)
     monkeypatch.setattr(bin_writer, "SECONDS_BETWEEN_SAVES", -1)
     whole, real = prepared(corpus, tmp_path / "whole", vocab_size=300), bin_writer.BinWriter.batch_done
 

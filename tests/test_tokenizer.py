@@ -10,13 +10,13 @@ from helpers import documents_in, flags, make_documents, meta_of, prepared, trai
 from transformers import AutoTokenizer
 
 import tokenizer as tokenizer_script
-from byte_level import to_bytes
+from common.errors import UserError
 from config import Config
-from corpus import SplitCorpus
-from engines import KNOWN_PATTERNS, choose_engine
-from errors import UserError
+from corpus.byte_level import to_bytes
+from corpus.sources import SplitCorpus
+from corpus.tokenizer_training import sample_texts
 from tokenizer import Tokenizer, load_tokenizer, train_tokenizer
-from tokenizer_training import sample_texts
+from tokens.engines import KNOWN_PATTERNS, choose_engine
 
 FRAGMENTS = [
     *" \t\n\r\x0b\x0c\x00\x1c\x1f\x85\xa0\u1680\u180e\u2003\u200b\u200d\u2028\u3000\ufeff\u0301\ufffd",

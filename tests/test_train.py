@@ -22,13 +22,13 @@ from helpers import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-import hardware
 import train
-from assemble import plan_objective
-from budget import choose_micro_batch
+from common.errors import UserError
 from config import load_config
 from data import Dataset
-from errors import UserError
+from runtime import hardware
+from training.assemble import plan_objective
+from training.budget import choose_micro_batch
 
 
 def test_twenty_steps_equal_transformers(tmp_path, data_dir):
@@ -136,7 +136,7 @@ def test_dry_run_writes_nothing(tmp_path, monkeypatch, capsys):
 def test_the_micro_batch_shrinks_to_fit(monkeypatch):
     objective, sizes = plan_objective(load_config(["configs/gpt2_small.py"]), 50_257), []
     for gigabytes in (80, 16):
-        monkeypatch.setattr("budget.total_memory", lambda _, size=gigabytes: size * 1e9)
+        monkeypatch.setattr("training.budget.total_memory", lambda _, size=gigabytes: size * 1e9)
         sizes.append(choose_micro_batch(objective, torch.device("cuda"), "bf16", world_size=2))
     assert 256 > sizes[0] > sizes[1] > 1 and not any(256 % size for size in sizes)
 

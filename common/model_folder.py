@@ -1,0 +1,86 @@
+"""Find the folder that a MODEL argument means, and tell a whole checkpoint from a damaged one."""
+
+import hashlib
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, first_line, say, say_once
+from common.hub import local_or_hub_folder
+from common.storage import check_version, quick_digest, read_json
+
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+TRAINED = "trained.safetensors"  # in a checkpoint whose model files are not simply the tensors that train
+LORA_RECORD = "lora.json"
+
+
+def find_model(name: str | Path, files: list[str]) -> Path:
+    """A model folder, a checkpoint, a run's out_dir, or a hub id, of which only `files` are fetched."""
+    folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / "final/config.json").is_file():
+        warn_if_overtaken(folder)
+        return folder / "final"
+    for checkpoint in checkpoints_in(folder):
+        if read_checkpoint_state(checkpoint):
+            return checkpoint
+    raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+
+
+def warn_if_overtaken(out_dir: Path) -> None:
+    """A finished run that is being extended keeps its old final/ until it ends again."""
+    record, checkpoints = out_dir / "final/run.json", checkpoints_in(out_dir)
+    if checkpoints and record.is_file():
+        step = read_json(record)["progress"]["step"]
+        if checkpoints[0] > checkpoint_path(out_dir, step):
+            say_once(f"warning: {out_dir} means its final/, of step {step}. For later weights, name {checkpoints[0]}")
+
+
+def weights_digest(folder: Path) -> str:
+    """Names a model by its content, so that it may move."""
+    files = sorted([*folder.glob(WEIGHT_FILES[0]), *folder.glob(TRAINED)])
+    return hashlib.sha256(b"".join(map(quick_digest, files))).hexdigest()[:16]
+
+
+def find_lora_base(checkpoint: Path) -> Path:
+    record = read_json(checkpoint / LORA_RECORD)
+    relative, named = record["base"]
+    for place in (checkpoint / relative, named):
+        with suppress(UserError):
+            if weights_digest(base := find_model(place, WEIGHT_FILES)) == record["base_digest"]:
+                return base
+    raise UserError(f"{checkpoint} holds only an update of {named}, which has moved or changed. Put that model back.")
+
+
+def checkpoint_path(out_dir: Path, step: int) -> Path:
+    return out_dir / "checkpoints" / f"step_{step:08d}"
+
+
+def checkpoints_in(out_dir: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(out_dir.glob("checkpoints/step_" + "[0-9]" * 8), reverse=True)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def read_checkpoint_state(checkpoint: Path) -> dict[str, Any] | None:
+    """Its state.json, or None, with a warning, if any of its files is not as it was written."""
+    state: dict[str, Any] = {}
+    try:
+        state = read_json(checkpoint / "state.json")
+        changed = [name for name, crc in state["crc32"].items() if checksum(checkpoint / name) != crc]
+        damage = changed and f"{changed[0]} does not match its checksum"
+    except (UserError, FileNotFoundError, KeyError) as error:
+        damage = first_line(error)
+    check_version(state, "checkpoint", checkpoint)  # a newer format is refused, never taken for damage
+    if damage:
+        say(f"warning: passing over the damaged checkpoint {checkpoint}: {damage}")
+    return None if damage else state

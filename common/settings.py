@@ -1,0 +1,184 @@
+"""Fill a dataclass of settings from a config file and `--key=value` flags."""
+
+import ast
+import dataclasses
+import difflib
+import math
+import sys
+import textwrap
+import types
+import typing
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from common.errors import UserError, first_line
+from common.version import ROOT, describe_version
+
+S = TypeVar("S", bound="Settings")
+
+
+def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
+    """A dataclass field with its line of help and, for a number, its inclusive range."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+def repeatable(help: str) -> Any:
+    """A field that collects the text of every flag of its name."""
+    return dataclasses.field(default=(), metadata={"help": help, "low": None, "high": None, "repeats": True})
+
+
+@dataclasses.dataclass
+class Settings:
+    given: frozenset[str] = frozenset()  # the keys that the file or a flag set
+    flags: frozenset[str] = frozenset()  # the keys that a flag set
+
+    @classmethod
+    def keys(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls) if field.metadata}
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.keys()}
+
+
+def parse_arguments(schema: type[S], argv: list[str], usage: str | None) -> tuple[list[str], S]:
+    """The positional arguments, and the settings that the flags give."""
+    positional, flags = split_flags(schema, argv, usage)
+    return positional, build(schema, {}, flags)
+
+
+def parse_with_file(schema: type[S], argv: list[str], usage: str | None) -> S:
+    """Settings from an optional config file, overridden by the flags."""
+    files, flags = split_flags(schema, argv, usage)
+    if len(files) > 1:
+        raise UserError(f"expected one config file, but got also {files[1]!r}. Quote a glob or a path with spaces.")
+    return build(schema, read_config_file(schema, files[0]) if files else {}, flags)
+
+
+def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[list[str], dict[str, Any]]:
+    if "--help" in argv or "-h" in argv:
+        print(help_text(schema, usage))
+        sys.exit(0)
+    if "--version" in argv:
+        print(describe_version())
+        sys.exit(0)
+    positional: list[str] = []
+    flags: dict[str, Any] = {}
+    arguments = iter(argv)
+    for argument in arguments:
+        if not argument.startswith("--"):
+            positional.append(argument)
+            continue
+        key, equals, text = argument[2:].partition("=")
+        key = key.replace("-", "_")
+        kind = field_named(schema, key, "the flags").type
+        if not equals:
+            text = "True" if kind is bool else next(arguments, "--")
+            if text.startswith("--"):
+                raise UserError(f"--{key} needs a value: write --{key}=VALUE.")
+        if schema.keys()[key].metadata.get("repeats"):
+            flags[key] = (*flags.get(key, ()), as_utf8(text))
+        else:
+            flags[key] = read_value(text, kind)
+    return positional, flags
+
+
+def as_utf8(argument: str) -> str:
+    """Python decodes the command line by the locale; ours is UTF-8 whatever the locale says."""
+    return argument.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def read_value(text: str, kind: Any) -> Any:
+    """A flag's text stays text where the key takes text; anything else is a Python literal."""
+    if kind is str or typing.get_origin(kind) is Literal:
+        return text
+    if str in options_of(kind) and not text.startswith("{"):
+        return text
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text  # `build` then says what the key takes
+
+
+def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
+    # An installed nanospark brings its configs/ along.
+    file = next(filter(Path.is_file, (Path(path), ROOT / "configs" / path.removeprefix("configs/"))), None)
+    if file is None:
+        raise UserError(f"there is no config file {path}. The ones in configs/ are a good start.")
+    names: dict[str, Any] = {"__file__": str(file)}
+    try:
+        exec(compile(file.read_bytes(), path, "exec"), names)
+    except Exception as error:
+        raise UserError(f"{path} does not run: {type(error).__name__}: {first_line(error)}") from None
+    is_helper = lambda key, value: key.startswith("_") or isinstance(value, types.ModuleType) or callable(value)  # noqa: E731
+    return {field_named(schema, key, path).name: value for key, value in names.items() if not is_helper(key, value)}
+
+
+def field_named(schema: type[S], key: str, where: str) -> dataclasses.Field[Any]:
+    if key not in schema.keys():  # noqa: SIM118
+        nearest = difflib.get_close_matches(key, schema.keys(), n=1, cutoff=0)[0]
+        raise UserError(f"unknown key {key!r} in {where}. Did you mean {nearest!r}? --help lists every key.")
+    return schema.keys()[key]
+
+
+def build(schema: type[S], from_file: dict[str, Any], flags: dict[str, Any]) -> S:
+    values = {}
+    for key, value in (from_file | flags).items():
+        field = schema.keys()[key]
+        try:
+            values[key] = value = conform(value, field.type)
+        except TypeError:
+            raise UserError(f"{key} must be {describe(field.type)}, not {value!r}.") from None
+        low, high = field.metadata["low"], field.metadata["high"]
+        if value is not None and low is not None and value < low:
+            raise UserError(f"{key} must be at least {low}, not {value}.")
+        if value is not None and high is not None and value > high:
+            raise UserError(f"{key} must be at most {high}, not {value}.")
+    return schema(given=frozenset(values), flags=frozenset(flags), **values)
+
+
+def options_of(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
+
+
+def conform(value: Any, kind: Any) -> Any:
+    """`value` as the type `kind`, or TypeError. 5e8 passes as an integer, a list as a tuple."""
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    for option in options_of(kind):
+        origin, parts = typing.get_origin(option), typing.get_args(option)
+        if origin is Literal and value in parts:
+            return value
+        if origin is tuple and isinstance(value, list | tuple):
+            kinds = [parts[0]] * len(value) if parts[-1] is ... else parts
+            if len(kinds) == len(value):
+                return tuple(map(conform, value, kinds))
+        if origin is dict and isinstance(value, dict):
+            return {conform(key, parts[0]): conform(item, parts[1]) for key, item in value.items()}
+        if is_number and (option is float or (option is int and value == int(value))):
+            return option(value)
+        if option is str and isinstance(value, Path):
+            return str(value)
+        if option in (str, bool, types.NoneType) and type(value) is option:
+            return value
+    raise TypeError
+
+
+def describe(kind: Any) -> str:
+    names = {int: "a whole number", float: "a number", bool: "True or False", str: "text", types.NoneType: "None"}
+    words = []
+    for option in options_of(kind):
+        origin, parts = typing.get_origin(option), typing.get_args(option)
+        if origin is Literal:
+            words.append("one of " + ", ".join(parts))
+        elif origin is tuple:
+            words.append('a list such as \'["a", "b"]\'' if parts[0] is str else "a list of numbers such as '[1, 2]'")
+        else:
+            words.append('a dict such as \'{"a": 3, "b": 1}\'' if origin is dict else names[option])
+    return " or ".join(words)
+
+
+def help_text(schema: type[S], usage: str | None) -> str:
+    lines = [textwrap.dedent(usage or "").strip(), "", "Keys, with their defaults:"]
+    for key, field in schema.keys().items():
+        choices = f" ({describe(field.type)})" if typing.get_origin(field.type) is Literal else ""
+        lines.append(f"  {f'--{key}={field.default!r}':<38} {field.metadata['help']}{choices}")
+    return "\n".join(lines)

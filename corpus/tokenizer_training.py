@@ -1,0 +1,175 @@
+"""Train a byte-level BPE, WordPiece or Unigram tokenizer on a capped, seeded sample."""
+
+import heapq
+import json
+from collections.abc import Iterator
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from common.errors import UserError
+from config import Config
+from corpus.records import PIECE_CHARS, Document, piece_end
+from corpus.sources import SplitCorpus, draw
+
+EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]")
+MAX_WORD_CHARS = 128  # merging is quadratic in a word's length, so longer ones are cut for training
+HELD_OUT_BYTES = 2**20
+
+
+def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
+    """Distinct training documents, drawn without replacement under both caps, and some held-out text."""
+    cfg, budget = corpus.cfg, int(corpus.cfg.tokenizer_mb * 1e6)
+    kept: list[tuple[float, int, str]] = []  # a heap with the highest draw, which goes first, on top
+    draws_kept: set[float] = set()
+    held_out: list[str] = []
+    cost = bytes_read = held_out_bytes = 0
+    cutoff = 2.0
+    for batch in corpus.training_batches():
+        for document, is_val, drawn in zip(
+            batch.documents, batch.held_out, draw(batch.documents, cfg.split_seed, 1), strict=True
+        ):
+            if is_val and held_out_bytes < HELD_OUT_BYTES:
+                held_out.append(document.text[:HELD_OUT_BYTES])
+                held_out_bytes += document.n_bytes
+            if not is_val and drawn < cutoff and drawn not in draws_kept:
+                heapq.heappush(kept, (-drawn, size := memory_cost(document), document.text[:budget]))
+                draws_kept.add(drawn)
+                cost += size
+            while len(kept) > 1 and (len(kept) > cfg.tokenizer_docs or cost > budget):
+                negated, size, _ = heapq.heappop(kept)
+                cutoff, cost = -negated, cost - size
+                draws_kept.remove(cutoff)
+            bytes_read += document.n_bytes
+        # A hub data set would be downloaded twice, and max_tokens promises to bound the reading.
+        if (not corpus.train.files and cutoff <= 1) or (cfg.max_tokens and bytes_read > 4 * cfg.max_tokens):
+            break
+    if not kept:
+        raise corpus.empty_split_error("train", len(held_out))
+    for batch in corpus.val_batches():
+        held_out = [document.text[:HELD_OUT_BYTES] for document in batch.documents]
+        break
+    return [text for _, _, text in sorted(kept)], held_out
+
+
+def memory_cost(document: Document) -> int:
+    """A trainer stores each distinct word once. Without spaces no word repeats, so such text counts 20-fold."""
+    return max(
+        document.n_bytes, 20 * (document.n_bytes - 20 * (document.text.count(" ") + document.text.count("\n") + 1))
+    )
+
+
+def in_pieces(texts: list[str]) -> Iterator[str]:
+    """tokenizers holds many bytes for each character of the text that it is splitting."""
+    for text in texts:
+        start = 0
+        while start < len(text):
+            end = start + piece_end(text[start : start + PIECE_CHARS + 1], PIECE_CHARS)
+            yield text[start:end]
+            start = end
+
+
+def special_tokens_for(cfg: Config) -> list[str]:
+    """The user's special tokens, in their order, and then what the kind of tokenizer can't do without."""
+    defaults = {
+        "bpe": ["<|endoftext|>"],
+        "wordpiece": ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+        "unigram": ["<pad>", "</s>", "<unk>"],
+    }[cfg.tokenizer_kind]
+    tokens = [*(cfg.special_tokens or defaults), *filter(None, [cfg.eos_token])]
+    if not cfg.eos_token and not set(tokens) & set(EOS_NAMES):
+        tokens += [token for token in defaults if token in EOS_NAMES]
+    tokens += [token for token in defaults if "unk" in token.lower()]
+    if short := [token for token in tokens if len(token) < 2]:
+        raise UserError(f"the special token {short[0]!r} would take the place of ordinary text. Give it a longer name.")
+    return list(dict.fromkeys(tokens))
+
+
+def train_pipeline(texts: list[str], cfg: Config) -> Tokenizer:
+    specials = special_tokens_for(cfg)
+    smallest = len(specials) + (256 if cfg.tokenizer_kind == "bpe" else 32)
+    if cfg.vocab_size < smallest:
+        raise UserError(
+            f"vocab_size={cfg.vocab_size} can't hold the alphabet and the special tokens. Use at least {smallest}."
+        )
+    steps = [normalizers.NFC()] * cfg.nfc + [normalizers.Lowercase()] * cfg.lowercase
+    normalizer = normalizers.Sequence(steps) if steps else None
+    pieces = [normalizer.normalize_str(piece) if normalizer else piece for piece in in_pieces(texts)]
+    train = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}[cfg.tokenizer_kind]
+    pipeline = train(pieces, specials, cfg)
+    if normalizer:
+        pipeline.normalizer = normalizer
+    pipeline.add_special_tokens(specials)
+    return pipeline
+
+
+def fit(
+    model: models.Model, splitter: pre_tokenizers.PreTokenizer, trainer: trainers.Trainer, texts: list[str]
+) -> Tokenizer:
+    pipeline = Tokenizer(model)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([splitter, pre_tokenizers.FixedLength(MAX_WORD_CHARS)])
+    pipeline.train_from_iterator(texts, trainer)
+    pipeline.pre_tokenizer = splitter
+    return pipeline
+
+
+def train_bpe(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
+    trainer = trainers.BpeTrainer(
+        vocab_size=cfg.vocab_size,
+        min_frequency=cfg.min_frequency,
+        special_tokens=specials,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    pipeline = fit(models.BPE(), pre_tokenizers.ByteLevel(add_prefix_space=False), trainer, texts)
+    pipeline.decoder = decoders.ByteLevel()
+    return pipeline
+
+
+def train_wordpiece(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
+    # Each character takes two tokens, "a" and "##a"; a quarter of the vocabulary is left for longer ones.
+    texts, alphabet = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 8)
+    # The trainer would number the "##a" in hash order, and its merges would then differ from run to run.
+    letters = [char for char in alphabet if not char.isspace()]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=cfg.vocab_size,
+        min_frequency=cfg.min_frequency,
+        special_tokens=specials + [f"##{char}" for char in letters],
+        show_progress=False,
+    )
+    vocab = fit(models.WordPiece(), pre_tokenizers.BertPreTokenizer(), trainer, texts).get_vocab()
+    pipeline = Tokenizer(models.WordPiece(vocab, unk_token="[UNK]"))
+    pipeline.pre_tokenizer, pipeline.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    if "[CLS]" in specials and "[SEP]" in specials:
+        pipeline.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
+    return pipeline
+
+
+def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
+    texts, _ = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4)
+    trainer = trainers.UnigramTrainer(
+        vocab_size=cfg.vocab_size, special_tokens=specials, unk_token="<unk>", show_progress=False
+    )
+    # Line ends stand alone, or a piece such as ".\nThe" would hide where a word and a sentence begin.
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex("\n+"), "isolated")])
+    pieces = json.loads(fit(models.Unigram(), splitter, trainer, texts).to_str())["model"]["vocab"]
+    # The trainer sums in hash order, and spaces its rarest characters' scores in that order too.
+    # Coarser scores make the result repeat from run to run.
+    scores = {piece: score for piece, score in pieces if piece not in specials}
+    floor = min(scores.values()) + 1e-4 * sum(len(piece) == 1 for piece in scores)
+    scored = sorted(
+        ((piece, round(max(score, floor), 3)) for piece, score in scores.items()), key=lambda p: (-p[1], p[0])
+    )
+    pipeline = Tokenizer(models.Unigram([(token, 0.0) for token in specials] + scored, specials.index("<unk>"), False))
+    pipeline.pre_tokenizer, pipeline.decoder = splitter, decoders.Metaspace()
+    return pipeline
+
+
+def with_common_characters(texts: list[str], limit: int) -> tuple[list[str], list[str]]:
+    """The texts with all but their `limit` commonest characters blanked, and those characters."""
+    counts = np.zeros(0x110000, dtype=np.int64)
+    for text in texts:
+        np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32), 1)
+    by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    rare = dict.fromkeys(by_count[limit:], " ")
+    return [text.translate(rare) if rare else text for text in texts], sorted(map(chr, by_count[:limit]))

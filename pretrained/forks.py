@@ -1,0 +1,123 @@
+"""Notice that a fork's model.py no longer computes the stock class that config.json would name.
+
+A tiny model with fixed weights is run, and a few sums of its outputs are compared with those of the stock code. An edit
+that changes nothing there, such as a comment or a rearrangement, goes unnoticed, as it should.
+"""
+
+import json
+import math
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.errors import UserError, first_line, say_once
+from common.shape import Shape
+from common.shuffle import hash64
+from common.storage import read_json
+
+FORK = "nanospark_fork"  # a model_type that transformers does not know
+N_TOKENS = 300
+# For each kind of model, tied or not: its number of parameters, and the sums. `fingerprint` gives them.
+STOCK: dict[str, list[float]] = {
+    "causal": [8848, 21.4898, 2.4485, 7.8331],
+    "causal tied": [8336, -42.0679, -20.0216, 17.1096],
+    "causal experts": [9296, 31.0568, -26.0918, -3.5078],
+    "causal experts tied": [8784, -11.9117, 1.1788, 16.2851],
+    "encoder": [8848, -41.0704, 7.619, -4.7569],
+    "encoder tied": [8336, -41.0704, 7.619, -4.7569],
+    "seq2seq": [20128, 8.0998, 5.1611, -27.7879],
+    "seq2seq tied": [19616, 12.5855, 20.556, -23.1518],
+}
+FINGERPRINTS: dict[str, list[float]] = {}
+
+
+def noise(name: str, *size: int) -> torch.Tensor:
+    """Between -1 and 1, and the same under any version of torch."""
+    uniform = hash64(zlib.crc32(name.encode()), np.arange(math.prod(size))) / 2.0**63 - 1
+    return torch.from_numpy(uniform).float().view(size)
+
+
+def tiny_shape(shape: Shape) -> Shape:
+    """Any field that a fork has added keeps its value."""
+    sizes: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
+    sizes |= dict(seq_len=N_TOKENS, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
+    experts: dict[str, Any] = dict(
+        n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, dense_layers=(0, 1, 3), renormalize=True
+    )
+    return replace(shape, **sizes | (experts if shape.n_experts else {}))
+
+
+@torch.no_grad()
+def run_tiny(kind: type, shape: Shape) -> list[float]:
+    with torch.random.fork_rng(devices=[]):
+        model = kind(shape).eval()
+    for name, parameter in model.named_parameters():
+        # The last norm is large, so that the logits reach any cap that a fork may put on them.
+        parameter.copy_(noise(name, *parameter.shape) * (60 if name in ("norm.weight", "decoder.norm.weight") else 0.8))
+    tokens, lengths = (16 * noise("tokens", 1, N_TOKENS) + 16).long(), torch.tensor([N_TOKENS])
+    if hasattr(model, "decode"):
+        outputs = model(tokens, lengths, tokens)
+    elif hasattr(model, "encode"):
+        outputs = model.encode(tokens, lengths)
+    elif not torch.allclose(outputs := model(tokens), model.logits(model.hidden_states(tokens))):
+        raise UserError(
+            "Llama.forward has been changed, but training, sampling and scoring call its two halves.\n"
+            "Move that change into Llama.hidden_states or Llama.logits."
+        )
+    sums = (noise("sums", 3, outputs.numel()).double() @ outputs.flatten().double()) / outputs.numel() ** 0.5
+    return [sum(parameter.numel() for parameter in model.parameters()), *sums.round(decimals=4).tolist()]
+
+
+def fingerprint(kind: type, shape: Shape) -> list[float] | None:
+    """What this code computes for a model of that class and shape, or None if that is what the stock code does."""
+    tiny = tiny_shape(shape)
+    if (key := f"{kind.__name__} {tiny}") not in FINGERPRINTS:
+        try:
+            FINGERPRINTS[key] = run_tiny(kind, tiny)
+        except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
+            say_once(f"warning: this fork's model does not run at a tiny size ({first_line(error)[:80]})")
+            FINGERPRINTS[key] = [0]
+    family = "seq2seq" if hasattr(kind, "decode") else "encoder" if hasattr(kind, "encode") else "causal"
+    stock = STOCK.get(family + " experts" * bool(shape.n_experts) + " tied" * shape.tie_embeddings)
+    return None if alike(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
+
+
+def alike(one: list[float] | None, other: list[float] | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=0.01, equal_nan=True)
+
+
+def marked_if_forked(config: dict[str, Any], kind: type, shape: Shape) -> dict[str, Any]:
+    """A config.json. A fork's names no stock class, and has an activation that stops one from being built by hand."""
+    if (found := fingerprint(kind, shape)) is None:
+        return config
+    say_once(
+        f"this fork's model is no longer a stock {config['architectures'][0]}, so its folders open in this fork "
+        "alone: not in transformers, peft or llama.cpp"
+    )
+    fork = {"fingerprint": found, "was": {key: config[key] for key in ("model_type", "architectures")}}
+    config = json.loads(json.dumps(config).replace('"silu"', f'"{FORK}"'))
+    return config | {
+        "model_type": FORK,
+        "architectures": ["NanosparkFork"],
+        "nanospark": config["nanospark"] | {"fork": fork},
+    }
+
+
+def is_forked(folder: Path) -> bool:
+    return read_json(folder / "config.json").get("model_type") == FORK
+
+
+def check_same_code(folder: Path, kind: type, shape: Shape) -> None:
+    """Before the weights of `folder` go into a model of that class and shape."""
+    fork = read_json(folder / "config.json").get("nanospark", {}).get("fork")
+    ours = fingerprint(kind, shape)
+    if fork and not alike(fork["fingerprint"], ours):
+        raise UserError(f"{folder} was trained by a fork whose model computes otherwise than this one. Use that fork.")
+    if ours and not fork:
+        say_once(f"warning: {folder} is a stock model, and this fork's model computes otherwise")

@@ -1,0 +1,93 @@
+"""What a LoRA run writes: checkpoints without the base, a merged model, and an adapter that peft loads."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from common.model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
+from common.shape import Shape
+from common.storage import write_json
+from config import Config
+from lora import merged, merged_shape, trainable, with_new_rows
+from model import Llama
+from pretrained.models import save_model, stored_name, stored_weights, write_configs
+from runtime.weights import NamedTensors, write_tensors
+from tokenizer import Tokenizer
+
+
+class Base:
+    """The frozen model, found once: a hub id, or a run that is still going, may mean other weights later."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, find_model(name, WEIGHT_FILES)
+        self.digest = weights_digest(self.folder)
+
+    def weights(self, shape: Shape) -> NamedTensors:
+        """As they are stored, since the copy on the device may be rounded to 16 bits."""
+        if weights_digest(self.folder) != self.digest:
+            raise UserError(
+                f"{self.folder} has changed since this run began, so the adapters can't be merged into it.\n"
+                "The checkpoints are intact. Put that model back, and run the same command again."
+            )
+        return stored_weights(self.folder, shape)
+
+
+def planned_merge(model: Llama) -> Llama:
+    """The plain model that merging gives, with no memory."""
+    with torch.device("meta"):
+        return Llama(merged_shape(model.shape, trainable(model)))
+
+
+def trained_on_host(model: Llama) -> dict[str, Tensor]:
+    return {name: parameter.detach().cpu() for name, parameter in trainable(model).items()}
+
+
+def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, checkpoint: Path) -> None:
+    """What `stored_weights` needs, beside the trained tensors, to open a checkpoint as the merged model."""
+    # The base is found again if it moved together with the run, or if the run moved alone.
+    places = [os.path.relpath(base.folder.resolve(), checkpoint.resolve()), base.name]
+    write_json(checkpoint / LORA_RECORD, {"base": places, "base_digest": base.digest, "scale": cfg.lora_scale})
+    write_configs(checkpoint, planned_merge(model), tokenizer)
+
+
+def save_merged(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
+    weights = merged(base.weights(model.shape), model.shape, trained_on_host(model), cfg.lora_scale)
+    save_model(planned_merge(model), tokenizer, folder, weights=weights)
+
+
+def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
+    trained = trained_on_host(model)
+    tensors = {}
+    for name, tensor in trained.items():
+        module, _, part = name.rpartition(".")
+        if module == "embed_tokens" and part != "new_rows":  # peft takes an embedding for a (D, V) matrix
+            tensors[f"{module}.lora_embedding_{'B' if part == 'lora_A' else 'A'}"] = tensor.T
+        elif part != "new_rows":
+            tensors[f"{name}.weight"] = tensor
+    # peft can't train single rows of a matrix that has LoRA too, but it loads a whole matrix from an adapter.
+    # A tied one goes in twice, since loading it may undo the tie.
+    tables = ["embed_tokens", "lm_head"] if model.shape.n_new_tokens else []
+    for name, weight in base.weights(model.shape):
+        if (stored := name.removesuffix(".weight")) in tables:
+            for module in tables if model.shape.tie_embeddings else [stored]:
+                key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
+                tensors[key] = with_new_rows(weight, trained[f"{stored}.new_rows"])
+    prefixed = {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", prefixed)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(base.folder) if Path(base.name).expanduser().exists() else base.name,
+        "r": cfg.lora_rank,
+        "lora_alpha": cfg.lora_alpha or 2 * cfg.lora_rank,
+        "lora_dropout": cfg.lora_dropout,
+        "target_modules": sorted(set(cfg.lora_targets)),
+        "modules_to_save": [module for module in tables if module not in cfg.lora_targets] or None,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / "adapter_config.json", settings)
+    tokenizer.for_generation().save(folder, model.shape.seq_len)

@@ -1,0 +1,148 @@
+"""Hugging Face model folders, read and written. There is no other model format, and so no convert step."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model
+from common.shape import Shape
+from common.storage import read_json, write_json
+from lora import merged
+from model import Llama
+from pretrained.forks import check_same_code, marked_if_forked
+from pretrained.hf_config import read_shape, to_hf_config
+from pretrained.moe_weights import NamedTensors, from_stored, to_stored
+from runtime.ranks import Runtime
+from runtime.weights import fill, materialize, read_tensors, whole, write_tensors
+from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+
+MAX_SHARD_BYTES = 2 * 10**9
+INDEX = "model.safetensors.index.json"
+
+
+def load_model(
+    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> tuple[Llama, Tokenizer]:
+    """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
+    shape = read_shape(find_model(name, []))  # refuses another architecture before its weights are downloaded
+    folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
+    check_same_code(folder, Llama, shape)
+    with torch.device("meta"):
+        model = Llama(shape)
+    load_into(model, stored_weights(folder, shape), device, dtype)
+    return model, load_tokenizer(folder)
+
+
+def load_into(model: nn.Module, weights: NamedTensors, device: str | torch.device, dtype: torch.dtype) -> None:
+    """Make a model that was built on the meta device ready for inference."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    materialize(model, torch.device(device))
+    fill(dict(model.named_parameters()), weights)
+    model.eval()
+
+
+def stored_name(name: str) -> str:
+    """transformers keeps everything but the head under `model`."""
+    return name if name.startswith("lm_head.") else f"model.{name}"
+
+
+def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+    """A folder's tensors, under the names that model.py gives them."""
+    if (folder / LORA_RECORD).is_file():
+        base_shape = read_shape(base := find_lora_base(folder))
+        trained, scale = dict(read_tensors(folder / TRAINED)), read_json(folder / LORA_RECORD)["scale"]
+        yield from merged(stored_weights(base, base_shape), base_shape, trained, scale)
+        return
+    if (folder / "model.safetensors").is_file():
+        files = ["model.safetensors"]
+    elif (folder / INDEX).is_file():
+        files = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+    else:
+        raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
+    stored = ((name.removeprefix("model."), tensor) for file in files for name, tensor in read_tensors(folder / file))
+    weights = (item for item in from_stored(stored, shape) if not item[0].endswith("rotary_emb.inv_freq"))
+    yield from tied_once(weights, folder) if shape.tie_embeddings else weights
+
+
+def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """A tied matrix may be stored as the embedding, as the head, or as both."""
+    row_sums = None  # which stand in for the first copy, so that it need not be held
+    for name, tensor in weights:
+        if name not in ("embed_tokens.weight", "lm_head.weight"):
+            yield name, tensor
+        elif row_sums is None:
+            row_sums = tensor.sum(dim=1)
+            yield "embed_tokens.weight", tensor
+        elif not tensor.sum(dim=1).equal(row_sums):
+            raise UserError(
+                f"{folder} stores a head that differs from its embedding, though its config.json says that they are "
+                "tied.\nSet tie_word_embeddings to false there."
+            )
+
+
+def weights_to_store(model: Llama, weights: NamedTensors | None = None) -> Iterator[tuple[str, Tensor]]:
+    gathered = ((name, whole(parameter.detach())) for name, parameter in weights or model.named_parameters())
+    for name, tensor in to_stored(gathered, model.shape):
+        yield stored_name(name), tensor
+
+
+def save_model(
+    model: Llama,
+    tokenizer: Tokenizer,
+    folder: Path,
+    runtime: Runtime | None = None,
+    weights: NamedTensors | None = None,
+) -> None:
+    """With a runtime every rank calls this: they gather a shard at a time, and rank 0 writes it.
+
+    `weights` stand in for those of a model that is on the meta device.
+    """
+    write_weights(weights_to_store(model, weights), folder, runtime)
+    on_rank0 = runtime.on_rank0 if runtime else lambda work: work()
+    on_rank0(partial(write_configs, folder, model, tokenizer))
+
+
+def write_weights(weights: NamedTensors, folder: Path, runtime: Runtime | None = None) -> None:
+    on_rank0 = runtime.on_rank0 if runtime else lambda work: work()
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_bytes = pending_bytes = 0
+
+    def flush() -> None:
+        on_rank0(partial(write_tensors, folder / f"shard{len(shards)}", pending))
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in weights:
+        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+            flush()
+            pending_bytes = 0
+        pending[name] = tensor.cpu() if runtime is None or runtime.rank == 0 else torch.empty(0)
+        total_bytes, pending_bytes = total_bytes + tensor.nbytes, pending_bytes + tensor.nbytes
+    flush()
+    on_rank0(partial(name_shards, folder, shards, total_bytes))
+
+
+def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
+    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    for number, name in enumerate(names):
+        (folder / f"shard{number}").rename(folder / (name if len(shards) > 1 else "model.safetensors"))
+    if len(shards) > 1:
+        weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    dtype = str(model.norm.weight.dtype).removeprefix("torch.")
+    config = to_hf_config(model.shape) | ids | {"dtype": dtype, "torch_dtype": dtype}
+    write_json(folder / "config.json", marked_if_forked(config, Llama, model.shape))
+    padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
+    generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
+    write_json(folder / "generation_config.json", generation)
+    tokenizer.for_generation().save(folder, model.shape.seq_len)

@@ -1,0 +1,97 @@
+"""Move tensors into and out of a model, one at a time, whether or not FSDP has sharded it."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from common.errors import UserError, first_line
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
+
+
+def whole(tensor: Any) -> Tensor:
+    """For a sharded tensor this is a collective: every rank must call it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def own_part(value: Tensor, like: Any) -> Tensor:
+    """The rows of a whole `value` that this rank holds of `like`."""
+    if not is_sharded(like):
+        return value
+    start = -(-len(value) // like.device_mesh.size()) * like.device_mesh.get_local_rank()
+    return value[start : start + len(local(like))]
+
+
+def materialize(model: nn.Module, device: torch.device) -> None:
+    """Give memory to a model that was built on the meta device. Its buffers are real already."""
+    buffers = dict(model.named_buffers())
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    ties = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=device)
+    for name, first in ties.items():
+        if name != first:  # to_empty gives a shared parameter a separate copy in each module
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, model.get_parameter(first))
+    for name, buffer in model.named_buffers():
+        buffer.copy_(buffers[name])
+
+
+def checked(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The values, whose names and shapes must match the targets' exactly."""
+    missing = dict(targets)
+    for name, value in values:
+        target = missing.pop(name, None)
+        if target is None or target.shape != value.shape:
+            raise UserError(
+                f"the stored tensor {name} {tuple(value.shape)} has no place in the model that config.json describes."
+            )
+        yield name, value
+    if missing:
+        raise UserError(
+            f"the stored weights lack {len(missing)} of the model's tensors, such as {next(iter(missing))}."
+        )
+
+
+@torch.no_grad()
+def fill(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:
+    """Copy each value into the tensor of its name."""
+    for name, value in checked(targets, values):
+        local(targets[name]).copy_(own_part(value, targets[name]))
+
+
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        for name in names:
+            # Mapped anew each time, so that the file never becomes a second resident copy of the model.
+            with safe_open(path, "pt") as file:
+                yield name, file.get_tensor(name)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
+    try:
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"}
+        )
+    except SafetensorError as error:
+        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, first_line(error), str(path)) from None
+    path.chmod(mode)

@@ -1,0 +1,226 @@
+"""The command line: settings, help, errors, and the installed command."""
+
+import ast
+import doctest
+import http.server
+import importlib
+import itertools
+import json
+import logging
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import tomllib
+import zipfile
+
+import pytest
+from helpers import FOLDERS, ROOT, SOURCE, TINY, flags, run, tiny_flags
+from huggingface_hub.utils import are_progress_bars_disabled
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from common.cli import SCRIPTS
+from common.hub import local_or_hub_folder
+from config import Config, load_config
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def assert_short_error(done, named):
+    assert named in done.stderr and "Traceback" not in done.stderr and len(done.stderr.splitlines()) <= 2, done.stderr
+
+
+def test_flags_override_the_file_and_text_stays_text(tmp_path):
+    (tmp_path / "c.py").write_bytes(
+        b"\xef\xbb\xbfimport math\r\n_half = 4\r\nn_heads = 2 * _half\r\nlr = 1\r\nmax_steps = 5\r\n"
+    )
+    given = [
+        "--max_steps=1e3",
+        "--out_dir=2024",
+        "--compile=false",
+        "--fsdp",
+        "--betas",
+        "[0.8, 0.9]",
+        "--data_dir={'a': 1}",
+    ]
+    cfg = load_config([str(tmp_path / "c.py"), *given])
+    assert (cfg.n_heads, cfg.lr, cfg.max_steps, cfg.out_dir, cfg.compile, cfg.fsdp) == (
+        8,
+        1.0,
+        1000,
+        "2024",
+        False,
+        True,
+    )
+    assert (cfg.betas, cfg.data_dir) == ((0.8, 0.9), {"a": 1.0})
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_does_not_wait_for_torch(script):
+    done = run(f"{script}.py", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (
+        "Keys, with their defaults" in done.stdout
+        and " torch\n" not in done.stderr
+        and " datasets\n" not in done.stderr
+    )
+    assert script != "train" or all(f"--{key}=" in done.stdout for key in Config.keys())  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["train.py", "--max_step=3"], "Did you mean 'max_steps'"),
+        (["train.py", "typo.py"], "Did you mean 'n_layers'"),
+        (["train.py", "missing.py"], "no config file"),
+        (["train.py", "--dim=100"], "multiple of"),
+        (["train.py", "--n_kv_heads=3"], "multiple of"),
+        (["train.py", "--batch_size=many"], "whole number"),
+        (["train.py", "--batch_size=0"], "at least 1"),
+        (["train.py", "--optimizer=sgd"], "one of adamw, muon"),
+        (["train.py", "--corpus=missing.txt"], "no file matches"),
+        (["prepare.py", "--corpus=empty.txt"], "is empty"),
+        (["prepare.py"], "--corpus"),
+        (["prepare.py", "--corpus=typo.py", "--tokenizer=typo.py"], "not a tokenizer.json"),
+        (["sample.py", "./nowhere"], "no model at"),
+        (["score.py", "./nowhere", "--task=typo.py"], "typo.py: line 1 is broken JSON"),
+        (["extend.py", "./nowhere", "--corpus=typo.py", "--out_dir=."], "exists already"),
+    ],
+)
+def test_a_mistake_gives_a_short_error(tmp_path, arguments, named):
+    (tmp_path / "typo.py").write_text("n_layer = 2")
+    (tmp_path / "empty.txt").write_text(" \n")
+    assert_short_error(run(*arguments, status=1, cwd=tmp_path), named)
+
+
+def test_a_hub_that_cannot_be_reached(tmp_path):
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path / "hf")}
+        assert_short_error(
+            run("prepare.py", "configs/spark_v4.py", status=1, cwd=tmp_path, env=env), "can't be reached"
+        )
+
+
+def test_a_gated_model_says_how_to_log_in(tmp_path, corpus):
+    class Gate(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
+        done = run("prepare.py", f"--corpus={corpus}", "--tokenizer=some/model", status=1, cwd=tmp_path, env=env)
+        server.shutdown()
+    assert_short_error(done, "gated. Accept its terms on huggingface.co, then run `hf auth login`")
+
+
+def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "data", "out", "build", "*.egg-info")
+    )
+    (source / "corpus/my_book.txt").write_text("A user's text, which must stay out of the wheel.")
+    (source / "common/commit.txt").write_text("0123abc")
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"nanospark"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", wheel],
+        check=True,
+    )
+    packed = {name.removeprefix("nanospark/") for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
+    files = [*SOURCE, *ROOT.glob("configs/*.py"), ROOT / "common/commit.txt", ROOT / "__init__.py"]
+    assert packed == {file.relative_to(ROOT).as_posix() for file in files}
+    (tmp_path / "model.py").write_text("raise SystemExit('the model.py of the user was imported')")
+    arguments = [tmp_path / "site/bin/nanospark", "train", "configs/quickstart.py", "--max_docs=6", *flags(**TINY)]
+    done = subprocess.run(
+        arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
+    )
+    assert done.stdout.startswith("    def __init__(self") and (tmp_path / "out/quickstart/final").is_dir(), done.stderr
+    assert json.loads((tmp_path / "out/quickstart/run.json").read_text())["commit"] == "0123abc"
+
+    code = """if True:
+        import importlib, pkgutil, sys, nanospark
+        from nanospark.errors import UserError
+        from nanospark.pretrained import load_model
+        for module in pkgutil.walk_packages(nanospark.__path__, "nanospark."):
+            importlib.import_module(module.name)
+        print(nanospark.complete(*nanospark.load("out/quickstart"), "import", 3), sep="")
+        assert not {"common", "errors", "config", "runtime"} & sys.modules.keys()
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_version_prints_the_commit(capsys):
+    with pytest.raises(SystemExit):
+        load_config(["--version"])
+    found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    assert capsys.readouterr().out.startswith(f"nanospark 0.1.0, commit {found}")
+
+
+def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_path):
+    code = f"import sys, train; train.main({tiny_flags(data_dir, tmp_path, sample_tokens=1)}); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
+    assert "training.checkpoint" in modules and not re.search(
+        r"\b(denoise|scoring|gguf|tokens.vocabulary|common.released)", modules
+    )
+
+
+def test_imports_run_one_way():
+    order = ["common", "config", "runtime", "corpus", "tokenizer", "tokens", "moe", "lora", "optim", "data", "model"]
+    order += ["pretrained", "denoise", "scoring", "generate", "training", "prepare", "train"]
+    assert {folder.name for folder in FOLDERS} <= set(order)
+    for file in SOURCE:
+        place = module_of(file).split(".")[0]
+        if place in order and file.name != "released.py":
+            imported = re.findall(r"(?m)^ *(?:from|import) (\w+)", file.read_text(encoding="utf-8"))
+            assert not set(imported) & set(order[order.index(place) + 1 :]), file
+
+
+def test_fetching_from_the_hub_leaves_its_settings_alone(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: ".")
+    before = are_progress_bars_disabled(), logging.getLogger("huggingface_hub").level
+    local_or_hub_folder("some/model", "tokenizer", ["tokenizer.json"])
+    assert (are_progress_bars_disabled(), logging.getLogger("huggingface_hub").level) == before
+
+
+@pytest.mark.parametrize("name", [module_of(path) for path in SOURCE if ">>>" in path.read_text(encoding="utf-8")])
+def test_the_worked_examples(name):
+    outcome = doctest.testmod(importlib.import_module(name))
+    assert outcome.attempted and not outcome.failed
+
+
+def test_bench_under_torchrun_with_a_profile():
+    done = run("bench.py", "configs/spark_v4.py", *flags(**TINY), "--profile", ranks=2)
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["ranks"] == 2 and min(result["tokens_per_s"], result["peak_memory_mb"], result["mfu"]) > 0
+    assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01) and "attention" in result["profile"]
+
+
+def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]
+    declared = {
+        line.name: {bound.operator: bound.version for bound in line.specifier} for line in map(Requirement, lines)
+    }
+    nodes = [node for file in SOURCE if file.name != "wheel.py" for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    ours = {path.stem for path in ROOT.iterdir()}
+    assert {name.split(".")[0] for name in names} - ours - sys.stdlib_module_names <= declared.keys()
+    oldest = dict(
+        re.findall(r"(\w+)==([\d.]+)", (ROOT / "requirements-oldest.txt").read_text() + (ROOT / "Makefile").read_text())
+    )
+    for name, bounds in declared.items():
+        assert "<" in bounds and Version(oldest[name]) == Version(bounds[">="]), name

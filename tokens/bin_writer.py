@@ -1,0 +1,113 @@
+"""A data folder while it is written: its indexes, and the progress from which an interrupted preparation goes on."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.errors import UserError
+from common.moved import ReleasedMethod
+from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_json
+from tokenizer import Tokenizer
+from tokens.data_folder import COUNTS, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
+
+DRAFT = ".partial"  # inside the data folder
+SECONDS_BETWEEN_SAVES = 1.0
+
+
+class Encoded(NamedTuple):
+    """A batch of documents, each closed by its EOS."""
+
+    ids: np.ndarray  # (tokens,) all documents, end to end
+    lengths: np.ndarray  # (documents,) in tokens
+    n_bytes: np.ndarray  # (documents,) of text
+    sentence_starts: np.ndarray | None  # (tokens,) True where a sentence starts
+
+    def ids_of(self, chosen: np.ndarray) -> np.ndarray:
+        return self.ids if chosen.all() else self.ids[np.repeat(chosen, self.lengths)]
+
+
+class BinWriter:
+    append = ReleasedMethod()
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], dtype: str = "") -> None:
+        self.draft, self.tokenizer, self.origin = folder / DRAFT, tokenizer, origin
+        self.dtype = dtype or dtype_name(tokenizer)
+        self.counts = {split: dict.fromkeys(COUNTS, 0) for split in SPLITS}
+        self.batches_done = {"corpus": 0, "val_corpus": 0}
+        self.n_empty = 0
+        self.identity = origin["sources"] | origin["settings"] | {"tokenizer": tokenizer.fingerprint}
+        if (self.draft / "progress.json").exists():
+            self.take_up(read_json(self.draft / "progress.json"))
+        self.draft.mkdir(exist_ok=True)
+        self.files = {}
+        for split in SPLITS:
+            for name, size in file_sizes(split, self.counts[split], self.dtype).items():
+                self.files[name] = file = (self.draft / name).open("ab")
+                if file.tell() < size:
+                    raise UserError(f"{self.draft / name} has lost bytes. Delete {self.draft} to start again.")
+                file.truncate(size)  # drops what was written after the last save of the progress
+        self.saved_at = time.monotonic()
+
+    def take_up(self, progress: dict[str, Any]) -> None:
+        check_version(progress, "data folder", self.draft / "progress.json")
+        if differing := differences(progress["identity"], self.identity):
+            raise UserError(
+                f"{self.draft.parent} holds an unfinished preparation with other settings: {'; '.join(differing)}.\n"
+                f"Delete {self.draft} to start again, or choose another --data_dir."
+            )
+        self.counts, self.batches_done, self.n_empty = progress["counts"], progress["batches_done"], progress["n_empty"]
+
+    def index(self, split: str, batch: Encoded, chosen: np.ndarray) -> None:
+        """Record the batch's `chosen` documents, whose ids have been added to the split's .bin file."""
+        if not chosen.any():
+            return
+        counts = self.counts[split]
+        ends = np.cumsum(batch.lengths[chosen])
+        starts = np.flatnonzero(
+            [] if batch.sentence_starts is None else batch.sentence_starts[np.repeat(chosen, batch.lengths)]
+        )
+        self.files[f"{split}.docs"].write((counts["tokens"] + ends).astype(OFFSET).data)
+        self.files[f"{split}.sentences"].write((counts["tokens"] + starts).astype(OFFSET).data)
+        for name, more in zip(COUNTS, (len(ends), ends[-1], batch.n_bytes[chosen].sum(), len(starts)), strict=True):
+            counts[name] += int(more)
+
+    def batch_done(self, source: str, n_empty: int) -> None:
+        self.batches_done[source] += 1
+        self.n_empty += n_empty
+        if time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES:
+            self.sync_files()
+            progress = {"counts": self.counts, "batches_done": self.batches_done, "n_empty": self.n_empty}
+            header = {"format_version": FORMAT_VERSIONS["data folder"], "identity": self.identity}
+            write_json(self.draft / "progress.json", header | progress)
+            self.saved_at = time.monotonic()
+
+    def sync_files(self) -> None:
+        for name, file in self.files.items():
+            file.flush()
+            sync(self.draft / name)
+
+    def finish(self) -> None:
+        self.sync_files()
+        for file in self.files.values():
+            file.close()
+        origin = self.origin | {"dtype": self.dtype, "empty_documents": self.n_empty}
+        write_json(self.draft / "meta.json", make_meta(self.draft, self.tokenizer, self.counts, origin))
+        move_into_place(self.draft.parent)
+
+
+def move_into_place(folder: Path) -> None:
+    """Finish a draft that is whole. This can itself be interrupted and run again."""
+    draft = folder / DRAFT
+    if not (draft / "meta.json").exists():
+        return
+    for split in SPLITS:
+        for path in draft.glob(f"{split}.*"):
+            if path.stat().st_size:
+                path.replace(folder / path.name)
+    sync(folder)
+    (draft / "meta.json").replace(folder / "meta.json")
+    sync(folder)
+    shutil.rmtree(draft)

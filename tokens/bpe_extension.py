@@ -1,0 +1,106 @@
+"""Go on training an existing BPE tokenizer on new text, and append what it learns as real merges.
+
+The new merges rank after all the old ones. They only join tokens that the old tokenizer would have
+left side by side, so no text in any language gets longer.
+"""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import models, pre_tokenizers, trainers
+
+from common.errors import UserError
+from corpus.tokenizer_training import fit, in_pieces
+from tokenizer import Tokenizer
+
+# To tokenizers' trainer each old token is one character, which lets it merge tokens as it would letters.
+FIRST_CHARACTER = 0x10000
+MAX_OLD_TOKENS = 0x110000 - FIRST_CHARACTER
+SPACE = ord(" ")
+
+
+def extend_tokenizer(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:
+    """`base` with up to `n_tokens` more, numbered after all of its own."""
+    spec = json.loads(base.pipeline.to_str())
+    reserved = {token["content"] for token in spec["added_tokens"]}
+    # Llama 3 numbers its special tokens from the end of the BPE's vocabulary. Inside it, they keep their ids.
+    vocab = spec["model"]["vocab"] = dict(base.vocab)
+    free_ids = iter(range(base.vocab_size, base.vocab_size + n_tokens))
+
+    def so_far() -> Tokenizer:
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), base.roles, chat_template=base.chat_template)
+
+    characters = missing_characters(base, texts, n_tokens // 2, min_frequency)  # the other half is left for merges
+    vocab.update(zip(characters, free_ids, strict=False))
+    # Some merges spell a token that exists already, so more are learned than tokens are wanted.
+    for left, right in learn_merges(so_far() if characters else base, texts, 2 * n_tokens + 100, min_frequency):
+        if len(vocab) == len(base.vocab) + n_tokens:
+            break
+        if left in vocab and right in vocab and reserved.isdisjoint([left, right, left + right]):
+            spec["model"]["merges"].append([left, right])
+            if left + right not in vocab:
+                vocab[left + right] = next(free_ids)
+    return so_far()
+
+
+def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_frequency: int) -> list[str]:
+    """The commonest of those that a tokenizer such as Llama 2's spells in bytes, which no merge can join."""
+    if not base.pipeline.model.byte_fallback:
+        return []
+    normalizer = base.pipeline.normalizer
+    counts: Counter[str] = Counter()
+    for piece in in_pieces(texts):
+        counts.update(normalizer.normalize_str(piece) if normalizer else piece)
+    frequent = (character for character, count in counts.most_common() if count >= min_frequency)
+    return [character for character in frequent if not character.isascii() and character not in base.vocab][:limit]
+
+
+def check_extendable(base: Tokenizer) -> None:
+    model: Any = base.pipeline.model
+    if not isinstance(model, models.BPE):
+        raise UserError(f"this model's tokenizer is {type(model).__name__}, and only a BPE has merges to go on from.")
+    if model.continuing_subword_prefix or model.end_of_word_suffix:
+        raise UserError("this model's BPE marks the inside or the end of a word, and extending that is not supported.")
+    if base.vocab_size > MAX_OLD_TOKENS:
+        raise UserError(f"a tokenizer to extend may have {MAX_OLD_TOKENS:,} tokens, not {base.vocab_size:,}.")
+
+
+def learn_merges(base: Tokenizer, texts: list[str], limit: int, min_frequency: int) -> list[tuple[str, str]]:
+    """Pairs of tokens, the most frequent first."""
+    trainer = trainers.BpeTrainer(
+        vocab_size=base.vocab_size + limit,
+        min_frequency=min_frequency,
+        initial_alphabet=[chr(FIRST_CHARACTER + token_id) for token_id in range(base.vocab_size)],
+        show_progress=False,
+    )
+    trained = fit(models.BPE(), pre_tokenizers.WhitespaceSplit(), trainer, list(as_characters(base, texts)))
+    spelling = {FIRST_CHARACTER + token_id: token for token, token_id in base.vocab.items()}
+    merges = json.loads(trained.to_str())["model"]["merges"]
+    return [(left.translate(spelling), right.translate(spelling)) for left, right in merges]
+
+
+def as_characters(base: Tokenizer, texts: list[str]) -> Iterator[str]:
+    """The texts with a character for each old token, and a space wherever no merge may cross."""
+    codes, starts_word = np.arange(base.vocab_size) + FIRST_CHARACTER, np.zeros(base.vocab_size, dtype=bool)
+    for token, token_id in base.vocab.items():
+        starts_word[token_id] = token.startswith("▁")  # Llama 2's tokenizer has no other sign of a word
+        if base.pipeline.model.byte_fallback and len(token) == 6 and token.startswith("<0x"):
+            codes[token_id] = SPACE  # two of these names, joined, would spell no text
+    codes[list(base.pipeline.get_added_tokens_decoder())] = SPACE
+    pieces = in_pieces(texts)
+    while batch := list(itertools.islice(pieces, 64)):
+        for encoding in base.text_pipeline.encode_batch(batch, add_special_tokens=False):
+            ids, words = np.array(encoding.ids, dtype=np.int64), np.array(encoding.word_ids, dtype=np.int64)
+            firsts = np.flatnonzero((np.diff(words, prepend=-1) != 0) | starts_word[ids])
+            yield np.insert(codes[ids], firsts, SPACE).astype("<u4").tobytes().decode("utf-32-le")
+
+
+def old_pieces(base: Tokenizer, extended: Tokenizer) -> list[list[int]]:
+    """For each new token, the ids that the old tokenizer spells it with."""
+    tokens = map(extended.pipeline.id_to_token, range(base.vocab_size, extended.vocab_size))
+    return [[piece.id for piece in base.pipeline.model.tokenize(token)] for token in tokens]

@@ -1,0 +1,80 @@
+"""Put a model on its devices for training: built, sharded if FSDP is asked for, and filled with its first weights."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.model_folder import WEIGHT_FILES, find_model
+from config import Config
+from lora import add_adapters, initial_adapters, store_frozen_as
+from model import Block, Llama, Objective, initial_weights
+from pretrained.forks import check_same_code, fingerprint
+from pretrained.hf_config import read_shape
+from pretrained.models import stored_weights
+from pretrained.moe_weights import upcycled
+from pretrained.run_shape import shape_for
+from runtime.hardware import DTYPES
+from runtime.ranks import Runtime
+from runtime.weights import fill, materialize
+from tokenizer import Tokenizer, model_tokenizer
+
+
+def plan_objective(cfg: Config, n_tokens: int) -> Objective:
+    """The model inside its objective, on the meta device: every shape, and no memory."""
+    if cfg.denoises:
+        from denoise.objectives import plan_denoiser
+
+        return plan_denoiser(shape_for(cfg, n_tokens), cfg)
+    with torch.device("meta"):
+        model = Llama(shape_for(cfg, n_tokens))
+        if cfg.lora_rank:
+            add_adapters(model, model.shape, cfg)
+    model.recompute = cfg.activation_checkpointing
+    return Objective(model, cfg)
+
+
+def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
+    """Sharded before it has memory, and filled a tensor at a time, so FSDP never holds the whole model."""
+    objective = plan_objective(cfg, tokenizer.vocab_size)
+    fingerprint(type(objective.model), objective.model.shape)  # refuses a fork's edit that no command would run
+    if cfg.fsdp:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(runtime.device.type, (runtime.world_size,))
+        # Gathered as they are multiplied, or autocast would keep a copy of every block. RoPE's angles stay fp32.
+        gathered = DTYPES[runtime.precision] if runtime.route.fast_paths else None
+        policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*modules_of(objective, Block), objective]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    store_frozen_as(objective, DTYPES[runtime.precision])
+    materialize(objective, runtime.device)
+    weights = cast(Any, objective).start(tokenizer) if cfg.denoises else first_weights(objective.model, cfg, tokenizer)
+    fill(dict(objective.model.named_parameters()), weights)
+    return objective
+
+
+def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
+    fresh = initial_weights(model, cfg)
+    if not cfg.init_from:
+        return fresh
+    own = model_tokenizer(cfg.init_from, cfg.eos_token)
+    if (own.vocab, own.bos_id) != (tokenizer.vocab, tokenizer.bos_id):  # the data may end its documents otherwise
+        raise UserError(
+            f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
+        )
+    folder = find_model(cfg.init_from, WEIGHT_FILES)
+    base = read_shape(folder)
+    check_same_code(folder, Llama, base)
+    stored = stored_weights(folder, base)
+    if cfg.lora_rank:
+        return itertools.chain(stored, initial_adapters(model, cfg.seed))
+    return upcycled(stored, fresh, model.shape) if model.shape.n_experts > base.n_experts else stored
+
+
+def modules_of(root: nn.Module, *kinds: type[nn.Module]) -> list[nn.Module]:
+    return [module for module in root.modules() if isinstance(module, kinds)]

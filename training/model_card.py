@@ -1,0 +1,107 @@
+"""The README.md of final/: what the model is, how it was trained, and how to load it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from common.hub import could_be_hub_id
+from common.model_folder import WEIGHT_FILES
+from common.shape import Shape
+from common.storage import read_json, read_metrics, write_file
+from common.version import commit
+from config import Config
+from corpus.sources import HUB_SOURCE
+from data import Dataset
+from pretrained.forks import is_forked
+from pretrained.run_shape import SHAPE_KEYS
+from runtime.weights import read_tensors
+from training.checkpoint import Progress
+
+# For each model_type: the hub's name for its task, and the class that opens it.
+USES = {
+    "eurobert": ("fill-mask", "AutoModelForMaskedLM"),
+    "t5gemma": ("text-generation", "AutoModelForSeq2SeqLM"),
+}
+ALWAYS_SHOWN = (*SHAPE_KEYS, "seq_len", "objective", "optimizer", "lr", "schedule", "max_steps", "batch_size", "seed")
+
+
+def fenced(text: str, language: str = "") -> str:
+    """A code block that nothing inside it can close. Paths and prompts appear only in these."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def is_hub_id(name: str) -> bool:
+    return "/" in name and could_be_hub_id(name) and not Path(name).exists()
+
+
+def hub_data_sets(data: Dataset) -> list[str]:
+    """A data folder knows a hub data set by its name, and files by their content."""
+    metas = [folder.meta for folder in data.folders if folder.meta["sources"].get("corpus") == folder.meta["corpus"]]
+    names = [found["name"] for meta in metas if (found := HUB_SOURCE.fullmatch(meta["corpus"]))]
+    return sorted(set(filter(is_hub_id, names)))
+
+
+def hub_base(cfg: Config) -> str | None:
+    extension = Path(cfg.init_from).expanduser() / "extension.json"
+    name = read_json(extension)["base"] if cfg.init_from and extension.is_file() else cfg.init_from
+    return name if is_hub_id(name) else None
+
+
+def count_stored(folder: Path) -> int:
+    return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_tensors(file))
+
+
+def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, progress: Progress) -> None:
+    model = read_json(folder / "config.json")
+    architecture = model["architectures"][0]
+    task, loader = USES.get(model["model_type"], ("text-generation", "AutoModelForCausalLM"))
+    if architecture.endswith("Model"):  # an encoder with no head
+        task, loader = "feature-extraction", "AutoModel"
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["nanospark"]}
+    if is_forked(folder):
+        header["library_name"] = "nanospark"
+    header |= {"datasets": hub_data_sets(data), "base_model": hub_base(cfg)}
+
+    rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
+    last = {key: value for row in rows if row["step"] == progress.step for key, value in row.items()}
+    figures = {"training loss, last step": last.get("loss")}
+    figures |= {f"validation {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
+    sources = [
+        f"{source.meta['corpus']!r}: {source.meta['train']['tokens']:,} tokens, {epochs:.3g} epochs, "
+        f"{share:.0%} of the batches; {source.meta['val']['tokens']:,} validation tokens"
+        for source, share, epochs in zip(data.folders, data.shares, data.epochs(), strict=True)
+    ]
+    defaults = Config().as_dict()
+    settings = cfg.as_dict()
+    if cfg.init_from:  # which overrules the config's shape
+        settings |= {key: getattr(shape, key) for key in (*SHAPE_KEYS, "n_kv_heads")}
+    recipe = [f"{key} = {value!r}" for key, value in settings.items() if value != defaults[key] or key in ALWAYS_SHOWN]
+    origin = "adapted from a pretrained model" if cfg.init_from else "trained from scratch"
+    sections = [
+        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
+        f"# A {architecture}, trained with nanospark",
+        f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
+        f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
+        f"and saw {cfg.seq_len:,} tokens of context. "
+        "It was not tuned to follow instructions by this run, and repeats the errors and biases of its data.",
+        "## Load it",
+        f"It is no stock architecture. It opens only in the fork of nanospark that trained it, at commit {commit()}."
+        if is_forked(folder)
+        else fenced(
+            f"from transformers import {loader}, AutoTokenizer\n\n"
+            'name = "."  # this folder, or its id on the hub\n'
+            f"tokenizer = AutoTokenizer.from_pretrained(name)\nmodel = {loader}.from_pretrained(name)",
+            "python",
+        ),
+        "## Losses",
+        "| Measure | Value |\n|---|---|\n"
+        + "\n".join(f"| {name} | {value:.4f} |" for name, value in figures.items() if isinstance(value, float)),
+        "## Data",
+        fenced("\n".join(sources)),
+        "## Recipe",
+        "The keys that the run was last started with. The others have their defaults, which `run.json` lists.",
+        fenced("\n".join(recipe), "python"),
+    ]
+    write_file(folder / "README.md", ("\n\n".join(sections) + "\n").encode(errors="backslashreplace"))
