@@ -99,13 +99,16 @@ class OldModule(ModuleType):
         if is_own or not (old in MOVED or f"{old}.{name}" in MOVED):
             super().__setattr__(name, value)
         else:
-            setattr(*locate(self.__name__, name), value)
+            home, new_name = locate(self.__name__, name)
+            vars(self).setdefault("__replaced__", {}).setdefault(name, []).append(getattr(home, new_name, None))
+            setattr(home, new_name, value)
 
     def __delattr__(self, name: str) -> None:
-        if name in vars(self):
-            super().__delattr__(name)
+        """mock and pytest undo a patch by deleting the name, since they did not find it in this module's own dict."""
+        if replaced := vars(self).get("__replaced__", {}).get(name):
+            setattr(*locate(self.__name__, name), replaced.pop())
         else:
-            delattr(*locate(self.__name__, name))
+            super().__delattr__(name)
 
 
 def keep_old_names(module: str) -> None:

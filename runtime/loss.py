@@ -5,6 +5,7 @@ Taking it there and then lets the chunk be freed, and costs no second pass over 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -61,7 +62,8 @@ def has_plain_loss(model: Any) -> bool:
         with Calls() as made, torch.no_grad():
             for training in (not was_training, was_training):
                 model.train(training)
-                loss(hidden, targets)
+                with suppress(RuntimeError):  # a fork's may not run on the meta device; its calls differ all the same
+                    loss(hidden, targets)
         calls.append(made.seen)
     return calls[0] == calls[1] and getattr(model.head, "bias", None) is None
 

@@ -77,7 +77,11 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, pro
     settings = cfg.as_dict()
     if cfg.init_from:  # which overrules the config's shape
         settings |= {key: getattr(shape, key) for key in (*SHAPE_KEYS, "n_kv_heads")}
-    recipe = [f"{key} = {value!r}" for key, value in settings.items() if value != defaults[key] or key in ALWAYS_SHOWN]
+    recipe = [
+        f"{key} = {value!r}"
+        for key, value in settings.items()
+        if value != defaults.get(key, value) or key in ALWAYS_SHOWN
+    ]
     origin = "adapted from a pretrained model" if cfg.init_from else "trained from scratch"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
