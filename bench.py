@@ -48,8 +48,8 @@ WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of C
 
 def main(argv: list[str]) -> None:
     cfg = parse_with_file(BenchSettings, argv, __doc__)
-    if cfg.dry_run:
-        raise UserError("bench.py always runs. Use train.py --dry_run for an estimate.")
+    if cfg.dry_run or cfg.show:
+        raise UserError("bench.py always runs. Use train.py for --dry_run and --show.")
     with join_ranks(cfg) as runtime:
         # Several nodes need a folder that all of them see.
         parent = cfg.out_dir if "out_dir" in cfg.flags else None

@@ -5,8 +5,10 @@ from typing import Literal
 
 from common.errors import UserError, say
 from common.settings import Settings, parse_with_file, setting
+from common.storage import expand
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
+Quoting = Literal["auto", "csv", "none"]
 ObjectiveName = Literal["causal", "bert", "roberta", "albert", "electra", "bart", "t5", "ul2"]
 # The tokens that a denoising objective puts around a window of text, such as [CLS] and [SEP].
 FRAMING_TOKENS = {"bert": 3, "roberta": 2, "albert": 3, "electra": 2, "bart": 1, "t5": 1, "ul2": 2}
@@ -21,15 +23,18 @@ class Config(Settings):
     val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)
     corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
+    separator: str = setting("", "text that divides documents, such as <|endoftext|>; it is left out")
+    quoting: Quoting = setting("auto", "whether a table's cells may be quoted")
+    dedup: bool = setting(False, "drop repeated documents, and training documents that copy validation text")
     max_docs: int | None = setting(None, "read no more documents of the corpus than this", 1)
     max_tokens: int | None = setting(None, "stop before the document that would take the training split past this", 2)
     max_doc_tokens: int | None = setting(None, "cut each document to this many tokens, its EOS included", 2)
-    split_seed: int = setting(0, "seeds the validation split and the tokenizer's sample", 0)
-    workers: int | None = setting(None, "threads that tokenize; None uses every core", 1)
+    split_seed: int = setting(0, "seeds the validation split and the tokenizer's sample", 0, 2**63 - 1)
+    workers: int | None = setting(None, "threads that tokenize; None uses every core", 1, 1024)
     engine: Literal["auto", "tokenizers", "tiktoken", "gigatoken"] = setting("auto", "the library that encodes")
     data_dir: str | dict[str, float] = setting("data/default", "the prepared folder, or {path: weight} to mix several")
     pack: bool = setting(True, "fill each row from the token stream; False trains on one document a row")
-    pad_multiple: int = setting(64, "with pack=False, rows are right-padded to a multiple of this", 1)
+    pad_multiple: int = setting(64, "with pack=False, rows are right-padded to a multiple of this", 1, 2**24)
 
     # Tokenizer
     tokenizer: str = setting("", "a tokenizer.json, folder, hub id or tiktoken:NAME; without it, one is trained")
@@ -44,45 +49,45 @@ class Config(Settings):
     tokenizer_mb: float = setting(300.0, "the most megabytes that the tokenizer trains on", 0.001)
 
     # Model
-    dim: int = setting(256, "width of the residual stream", 2)
-    n_layers: int = setting(6, "transformer blocks", 1)
-    n_heads: int = setting(8, "query heads", 1)
-    n_kv_heads: int | None = setting(None, "key and value heads; None gives one for each query head", 1)
-    ffn_dim: int = setting(512, "width of the SwiGLU feed-forward", 1)
-    seq_len: int = setting(512, "tokens of context", 2)
+    dim: int = setting(256, "width of the residual stream", 2, 2**16)
+    n_layers: int = setting(6, "transformer blocks", 1, 1024)
+    n_heads: int = setting(8, "query heads", 1, 1024)
+    n_kv_heads: int | None = setting(None, "key and value heads; None gives one for each query head", 1, 1024)
+    ffn_dim: int = setting(512, "width of the SwiGLU feed-forward", 1, 2**20)
+    seq_len: int = setting(512, "tokens of context", 2, 2**24)
     tie_embeddings: bool = setting(True, "the output head shares the embedding's weights")
     rope_theta: float = setting(10_000.0, "base of the rotary frequencies", 1)
     norm_eps: float = setting(1e-6, "epsilon of RMSNorm", 1e-12)
-    vocab_multiple: int = setting(1, "pad the embedding to a multiple of this; 64 suits a GPU", 1)
+    vocab_multiple: int = setting(1, "pad the embedding to a multiple of this; 64 suits a GPU", 1, 2**16)
     init_std: float = setting(0.02, "standard deviation of the initial matrices", 0)
     zero_init_outputs: bool = setting(False, "start each block's two output projections at zero")
     alternate_signs: bool = setting(False, "start the last norm at -1, 1, -1, ..., which helps a tied head")
 
     # Mixture of experts
-    n_experts: int = setting(0, "routed experts in each feed-forward; 0 is a dense model", 0)
+    n_experts: int = setting(0, "routed experts in each feed-forward; 0 is a dense model", 0, 4096)
     experts_per_token: int = setting(2, "experts that each token is sent to", 1)
-    expert_dim: int | None = setting(None, "an expert's width; None follows ffn_dim", 1)
-    n_shared_experts: int = setting(0, "experts that every token passes through", 0)
+    expert_dim: int | None = setting(None, "an expert's width; None follows ffn_dim", 1, 2**20)
+    n_shared_experts: int = setting(0, "experts that every token passes through", 0, 1024)
     dense_layers: tuple[int, ...] = setting((), "layers, counted from 0, that keep a plain feed-forward")
     renormalize: bool | None = setting(None, "scale a token's expert weights to sum to 1; None does so for two or more")
     balance_coef: float = setting(0.01, "weight of the load-balancing loss", 0)
     z_coef: float = setting(0.001, "weight of the router's z-loss", 0)
     capacity_factor: float | None = setting(
-        None, "an expert's slots, as a multiple of an even share; None drops nothing", 0.01
+        None, "an expert's slots, as a multiple of an even share; None drops nothing", 0.01, 4096
     )
     adaptive_capacity: bool = setting(False, "adjust capacity_factor to the drop rate at each log line")
     max_drop_rate: float = setting(0.01, "the drop rate above which an adaptive capacity grows", 0, 1)
 
     # LoRA
-    lora_rank: int = setting(0, "freeze init_from and train adapters of this rank; 0 trains every weight", 0)
+    lora_rank: int = setting(0, "freeze init_from and train adapters of this rank; 0 trains every weight", 0, 2**14)
     lora_alpha: float | None = setting(None, "an update is scaled by lora_alpha / lora_rank; None scales it by 2", 1e-9)
     lora_dropout: float = setting(0.0, "dropout on the adapters' inputs", 0, 0.99)
     lora_targets: tuple[str, ...] = setting(LORA_TARGETS, "the matrices that get an adapter")
 
     # Denoising
     noise_rate: float | None = setting(None, "share of tokens to corrupt; None is 0.3 for bart, else 0.15", 0.001, 1)
-    mean_span: float = setting(3.0, "mean tokens in a span of bart and t5", 1)
-    embedding_dim: int | None = setting(None, "width of albert's embedding table; None is a quarter of dim", 1)
+    mean_span: float = setting(3.0, "mean tokens in a span of bart and t5", 1, 2**24)
+    embedding_dim: int | None = setting(None, "width of albert's embedding table; None is a quarter of dim", 1, 2**16)
     generator_fraction: float = setting(0.25, "width of electra's generator, as a share of the model's", 0.01, 1)
     detection_weight: float = setting(50.0, "weight of electra's replaced-token loss", 0)
 
@@ -109,7 +114,7 @@ class Config(Settings):
     init_from: str = setting("", "start from this model, with its shape and its tokenizer")
     objective: ObjectiveName = setting("causal", "what the model learns to predict")
     max_steps: int = setting(1000, "optimizer steps", 1)
-    batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1)
+    batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1, 2**24)
     micro_batch_size: int | None = setting(None, "sequences in a forward pass; None chooses one that fits", 1)
     seed: int = setting(0, "seeds the initial weights and the order of the data", 0, 2**32 - 1)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to train")
@@ -119,8 +124,9 @@ class Config(Settings):
     cuda_graphs: bool | None = setting(None, "replay CUDA graphs; None does so for small steps on one GPU")
     activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
     fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the ranks")
-    timeout_minutes: float = setting(10.0, "how long a rank waits for the others before it gives up", 0.01)
-    dry_run: bool = setting(False, "print the size and cost of the run, and stop")
+    timeout_minutes: float = setting(10.0, "how long a rank waits for the others before it gives up", 0.01, 10**6)
+    dry_run: bool = setting(False, "print what would be done, write nothing, and stop")
+    show: int = setting(0, "print the first rows just as the model gets them, and stop", 0, 10_000)
     corpus_tokens: int | None = setting(None, "the corpus's rough size, for a dry run before it is prepared", 1)
     new_tokens: int = setting(0, "of vocab_size, the tokens that extend.py adds, for a dry run before it has", 0)
     peak_tflops: float | None = setting(
@@ -143,6 +149,11 @@ class Config(Settings):
     sample_prompt: str = setting("", "the prompt of that sample")
 
     def __post_init__(self) -> None:
+        def at_home(path: str) -> str:
+            return str(expand(path)) if path.startswith("~") else path
+
+        self.out_dir, mixed = at_home(self.out_dir), {at_home(path): weight for path, weight in self.data_dirs.items()}
+        self.data_dir = next(iter(mixed)) if isinstance(self.data_dir, str) else mixed
         if self.dim % (2 * self.n_heads):
             raise UserError(
                 f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE turns pairs of channels."
@@ -219,6 +230,7 @@ class Config(Settings):
 
 # The keys that decide a data folder's bytes: which text goes in, and how a tokenizer is trained on it.
 CORPUS_KEYS = ("val_fraction", "corpus_format", "text_field", "max_docs", "max_tokens", "max_doc_tokens", "split_seed")
+LATER_CORPUS_KEYS = ("separator", "quoting", "dedup")  # which a folder of the first release does not record
 TOKENIZER_KEYS = (
     "tokenizer_kind",
     "vocab_size",
@@ -229,7 +241,7 @@ TOKENIZER_KEYS = (
     "tokenizer_docs",
     "tokenizer_mb",
 )
-DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *TOKENIZER_KEYS)
+DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *LATER_CORPUS_KEYS, *TOKENIZER_KEYS)
 
 
 def warn_of_idle_flags(cfg: Config) -> None:

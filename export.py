@@ -4,14 +4,17 @@ python export.py out/spark_v4 --gguf=spark_v4.gguf
 python export.py out/spark_v4 --gguf=spark_v4-q8_0.gguf --dtype=q8_0
 """
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, require_extra, run_script, say
 from common.model_folder import WEIGHT_FILES, find_model
+from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
-from common.storage import draft_of, sync
+from common.storage import draft_of, expand, sync
 from pretrained.hf_config import read_shape
 from tokenizer import model_tokenizer
 
@@ -22,15 +25,31 @@ class ExportSettings(Settings):
     dtype: Literal["f32", "f16", "q8_0"] = setting("f16", "how the matrices are stored")
 
 
+def check_replaceable(out: Path) -> None:
+    """An earlier export to this very name begins with these three keys, in an order that no converter uses."""
+    if out.exists():
+        keys = [
+            b"general.architecture",
+            b"general.name",
+            os.fsencode(out.stem) + b"\x14\0\0\0\0\0\0\0tokenizer.ggml.model",
+        ]
+        with out.open("rb") as file:
+            if not re.match(
+                b"GGUF" + b"".join(b".{1,40}" + re.escape(key) for key in keys), file.read(1024), re.DOTALL
+            ):
+                raise not_ours(out, "gguf")
+
+
 def main(argv: list[str]) -> None:
     models, cfg = parse_arguments(ExportSettings, argv, __doc__)
     if len(models) != 1 or not cfg.gguf:
         raise UserError("name one model and a file: python export.py MODEL --gguf=FILE.gguf.")
-    out = Path(cfg.gguf).expanduser()
+    out = expand(cfg.gguf)
     if cfg.gguf.endswith("/"):
         raise UserError(f"--gguf names a file, not a folder. Try {out / 'model.gguf'}.")
     if out.exists() and (out.is_dir() or out.suffix != ".gguf"):
         raise UserError(f"{out} exists, and only a .gguf file is overwritten. Choose another name.")
+    check_replaceable(out)
     require_extra("gguf", "gguf")
     import gguf
 
@@ -57,6 +76,7 @@ def main(argv: list[str]) -> None:
         writer.write_tensors_to_file()
         writer.close()
         sync(draft)
+        check_replaceable(out)
         draft.replace(out)
     finally:
         draft.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ The last line of stdout is the report as JSON.
 """
 
 import json
+import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from typing import Literal
 
 from common.errors import UserError, run_script, say
 from common.model_folder import find_model
+from common.ownership import move_in
 from common.settings import Settings, parse_arguments, setting
-from common.storage import draft_of, publish_draft, start_draft, write_json
-from config import Config, CorpusFormat
-from corpus.sources import Corpus, SplitCorpus, batched
+from common.storage import expand, start_draft, write_json
+from config import Config, CorpusFormat, Quoting
+from corpus.markers import warn_of_markers
+from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import in_pieces, sample_texts
 from pretrained.hf_config import read_shape
 from pretrained.inheritance import Inheritance
@@ -38,10 +41,12 @@ class ExtendSettings(Settings):
     second_corpus: str = setting("", "more text for the report, such as the model's own language")
     corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
+    separator: str = setting("", "text that divides documents, such as <|endoftext|>; it is left out")
+    quoting: Quoting = setting("auto", "whether a table's cells may be quoted")
     max_docs: int | None = setting(None, "read no more documents of the corpus than this", 1)
     tokenizer_docs: int = setting(200_000, "the most documents that merges are learned from", 1)
     tokenizer_mb: float = setting(100.0, "the most megabytes that merges are learned from", 0.001)
-    split_seed: int = setting(0, "seeds the held-out split, the sample and random rows", 0)
+    split_seed: int = setting(0, "seeds the held-out split, the sample and random rows", 0, 2**63 - 1)
 
 
 def compare(base: Tokenizer, extended: Tokenizer, texts: list[str]) -> dict[str, float]:
@@ -58,7 +63,7 @@ def compare(base: Tokenizer, extended: Tokenizer, texts: list[str]) -> dict[str,
 
 
 def first_texts(source: str, cfg: ExtendSettings) -> list[str]:
-    documents, _ = next(batched(Corpus(source, cfg.corpus_format, cfg.text_field).documents()), ([], 0))
+    documents, _ = next(batched(corpus_for(source, cfg).documents()), ([], 0))
     if not documents:
         raise UserError(f"the corpus {source} is empty: it has no document with text.")
     return [document.text for document in documents]
@@ -69,9 +74,19 @@ def main(argv: list[str]) -> None:
     models, cfg = parse_arguments(ExtendSettings, argv, __doc__)
     if len(models) != 1 or not cfg.corpus or not cfg.out_dir:
         raise UserError("name a model, some text and a new folder: python extend.py MODEL --corpus=SRC --out_dir=DIR.")
-    out_dir = Path(cfg.out_dir).expanduser().resolve()
-    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+    out_dir, draft = (
+        expand(cfg.out_dir),
+        expand(cfg.out_dir) / ".model.partial",
+    )  # inside, since it may be a mount point
+    if out_dir.exists() and (
+        not out_dir.is_dir() or {path.name for path in out_dir.iterdir()} - {draft.name, "lost+found"}
+    ):
         raise UserError(f"{cfg.out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
+    if (
+        not os.access(nearest := next(filter(Path.exists, (out_dir, *out_dir.absolute().parents))), os.W_OK)
+        or nearest.is_file()
+    ):
+        raise UserError(f"{nearest} is no folder that can be written to. Choose another --out_dir.")
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     read_shape(find_model(models[0], []))  # refuses another architecture before the long part
     base = model_tokenizer(models[0])
@@ -81,6 +96,7 @@ def main(argv: list[str]) -> None:
     if not held_out:
         raise corpus.empty_split_error("val", len(texts))
 
+    warn_of_markers(texts, base.special_tokens)
     say(f"learning merges from {len(texts):,} documents")
     extended = extend_tokenizer(base, texts, cfg.new_tokens, cfg.min_frequency)
     n_added = extended.vocab_size - base.vocab_size
@@ -94,15 +110,15 @@ def main(argv: list[str]) -> None:
 
     from pretrained.new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
-    start_draft(out_dir)
+    start_draft(out_dir / "model")
     try:
-        seed = cfg.split_seed if cfg.new_rows == "random" else None
-        save_extended_model(models[0], base, extended, draft_of(out_dir), seed)
-        Inheritance(models[0]).pass_on(draft_of(out_dir))
-        write_json(draft_of(out_dir) / "extension.json", report | {"settings": cfg.as_dict()})
-        publish_draft(out_dir)
-    finally:
-        shutil.rmtree(draft_of(out_dir), ignore_errors=True)
+        save_extended_model(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
+        Inheritance(models[0]).pass_on(draft)
+        write_json(draft / "extension.json", report | {"settings": cfg.as_dict()})
+    except BaseException:
+        shutil.rmtree(draft)
+        raise
+    move_in(draft, out_dir, last="config.json")
     say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
     for name, score in scores.items():
         print(

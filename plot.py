@@ -13,10 +13,12 @@ from typing import Any, Literal
 import numpy as np
 
 from common.errors import UserError, require_extra, run_script, say
+from common.ownership import not_ours, record_in
 from common.settings import Settings, parse_arguments, setting
-from common.storage import read_json, read_metrics
+from common.storage import expand, read_metrics
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
+MARK = "nanospark plot.py"  # in the metadata of a picture that may be drawn over
 COLUMNS = 4
 SMOOTH_FROM = 100  # points; a longer curve is drawn faint, under its running mean
 
@@ -35,7 +37,7 @@ class Run:
             raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
         self.rows = [row for row in read_metrics(file) if isinstance(row, dict) and "step" in row]
         record = file.with_name("run.json")
-        identity = read_json(record)["identity"] if record.is_file() else {}
+        identity = record_in(record).get("identity", {})
         self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
         self.training = [row for row in self.rows if "loss" in row]
 
@@ -56,7 +58,7 @@ class Run:
 
 
 def open_runs(names: list[str]) -> list[Run]:
-    paths = [Path(os.path.abspath(Path(name).expanduser())) for name in dict.fromkeys(names)]
+    paths = [Path(os.path.abspath(expand(name))) for name in dict.fromkeys(names)]
     folders = [path.parent if path.is_file() else path for path in paths]
     shared = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = [Run(path, str(folder.relative_to(shared))) for path, folder in zip(paths, folders, strict=True)]
@@ -139,13 +141,16 @@ def main(argv: list[str]) -> None:
     names, cfg = parse_arguments(PlotSettings, argv, __doc__)
     if not names:
         raise UserError("name the out_dir of one or more runs: python plot.py RUN --out=FILE.png.")
-    out = Path(cfg.out).expanduser()
+    out = expand(cfg.out)
     if out.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
+    if out.exists() and (out.is_dir() or MARK.encode() not in out.read_bytes()):
+        raise not_ours(out, "out")
     runs = open_runs(names)
     require_extra("matplotlib", "plot")
     out.parent.mkdir(parents=True, exist_ok=True)
-    draw(runs, cfg.x).savefig(out)
+    marked = {"pil_kwargs": {"comment": MARK}} if out.suffix.lower() == ".jpg" else {"metadata": {"Creator": MARK}}
+    draw(runs, cfg.x).savefig(out, **marked)
     say(f"wrote {out}")
 
 

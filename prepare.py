@@ -7,7 +7,6 @@
 Run the same command again to go on after an interruption. A finished folder is never changed.
 """
 
-import itertools
 import shutil
 import time
 from collections.abc import Iterable
@@ -19,16 +18,19 @@ import numpy as np
 from tqdm import tqdm
 
 from common.errors import UserError, run_script, say
+from common.moved import keep_old_names
+from common.ownership import not_ours, record_in
 from common.prefetch import prefetch
 from common.storage import differences, locked
-from config import CORPUS_KEYS, DATA_KEYS, TOKENIZER_KEYS, Config, load_config
+from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
 from corpus.sources import Batch, SplitCorpus
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.adopt import adopt
-from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place
+from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place, with_defaults
 from tokens.data_folder import DTYPES, SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
+from tokens.report import Tally, make_report, report_on_files, say_report, say_warnings
 
 
 def main(argv: list[str]) -> None:
@@ -41,6 +43,8 @@ def main(argv: list[str]) -> None:
             say(f"using {DataFolder(path).describe()}")
         return
     folder = Path(cfg.data_dir)
+    if cfg.dry_run and not (folder / "meta.json").exists():
+        return describe_plan(cfg, folder)
     if not (folder / "meta.json").exists():
         named = named_tokenizer(cfg)
         corpus = None if any(folder.glob("*.bin")) else SplitCorpus(cfg)  # a wrong path fails before a folder is made
@@ -53,11 +57,23 @@ def main(argv: list[str]) -> None:
     say(f"using {finished.describe()}")
 
 
+def describe_plan(cfg: Config, folder: Path) -> None:
+    if any(folder.glob("*.bin")):
+        return print(f"would adopt the .bin files in {folder}; nothing was written")
+    corpus = SplitCorpus(cfg)
+    for key, source in corpus.sources.items():
+        size = f"{len(source.files):,} files of {sum(file.stat().st_size for file in source.files) / 1e6:,.1f} MB"
+        print(f"{key}: {source.source}, {size if source.files else 'streamed'}")
+    say_warnings(report_on_files(corpus))
+    print(f"would write {folder}; nothing was written")
+
+
 def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
     return {
         "corpus": cfg.corpus,
         "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
-        "settings": {key: getattr(cfg, key) for key in CORPUS_KEYS + TOKENIZER_KEYS},
+        "settings": {key: getattr(cfg, key) for key in CORPUS_KEYS + LATER_CORPUS_KEYS + TOKENIZER_KEYS},
+        "files": {key: source.contents() for key, source in corpus.sources.items()},
     }
 
 
@@ -66,9 +82,10 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
     if "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS):
         return
     recorded, recipe = folder.meta["settings"], folder.tokenizer.recipe
-    differing = differences(recorded, {key: getattr(cfg, key) for key in CORPUS_KEYS if cfg.corpus or key in cfg.given})
+    keys = [key for key in CORPUS_KEYS + LATER_CORPUS_KEYS if cfg.corpus or key in cfg.given]
+    differing = differences(recorded and with_defaults(recorded), {key: getattr(cfg, key) for key in keys})
     if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
-        differing += differences(folder.meta["sources"], origin_of(cfg, SplitCorpus(cfg))["sources"])
+        differing += changed_sources(folder.meta, SplitCorpus(cfg))
     if named := named_tokenizer(cfg):
         differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
     else:
@@ -86,6 +103,30 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
         )
 
 
+def changed_sources(meta: dict[str, Any], corpus: SplitCorpus) -> list[str]:
+    """A phrase for the corpus and for val_corpus, if it is not what it was, with the files that differ."""
+    phrases = []
+    for key, identity in meta["sources"].items():
+        source, before = corpus.sources.get(key), meta.get("files", {}).get(key)
+        if identity == (source and source.identity()):
+            continue
+        if not (source and source.files and str(identity).startswith("sha256:")):
+            phrases.append(f"{key} was {'other text' if identity else 'not given'}, now {source and source.source!r}")
+        elif before is not None:
+            now = source.contents()
+            changes = [f"{name} is new" for name in now if name not in before]
+            changes += [
+                f"{name} has changed" if name in now else f"{name} is gone"
+                for name in before
+                if now.get(name) != before[name]
+            ]
+            more = f" and {len(changes) - 5:,} more" * (len(changes) > 5)
+            phrases.append(f"{key} was other text: {', '.join(changes[:5]) or 'a later file differs'}{more}")
+        elif identity != source.identity_as_first_released():
+            phrases.append(f"{key} was other text: a file is new, gone or changed")
+    return phrases
+
+
 def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None:
     if not named or "corpus" in cfg.flags:
         raise UserError(
@@ -94,21 +135,33 @@ def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None
         )
     adopt(folder, tokenizer_for_folder(cfg, folder, named) if (folder / "tokenizer.json").exists() else named)
     say(f"using {DataFolder(folder).describe()}")
+    say_report(DataFolder(folder).meta["report"])
 
 
 def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
     started = time.perf_counter()
+    if taken := [
+        path for split in SPLITS for kind in ("docs", "sentences") if (path := folder / f"{split}.{kind}").exists()
+    ]:
+        raise not_ours(taken[0], "data_dir")
+    # A hub data set may change, so a preparation that goes on reads the commit that it began with.
+    pinned = record_in(folder / DRAFT / "progress.json").get("commits") or {}
+    commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
     tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
     engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
     dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"  # the narrowest that holds every id
-    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus), dtype)
-    train = writer.counts["train"]
+    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, dtype)
+    train, tally = writer.counts["train"], Tally(tokenizer)
     if train["documents"]:
         say(f"resuming the preparation after {train['documents']:,} training documents")
 
     def encode_all(source: str, batches: Iterable[Batch], max_tokens: int | None) -> None:
-        for batch in prefetch(itertools.islice(batches, writer.batches_done[source], None)):
+        for number, batch in enumerate(prefetch(batches)):
+            if number < writer.batches_done[source]:  # written before an interruption
+                tally.see("train", batch.documents, ~batch.held_out)
+                tally.see("val", batch.documents, batch.held_out)
+                continue
             encoded = encode(batch.documents, tokenizer, engine, cfg.max_doc_tokens)
             totals = train["tokens"] + np.cumsum(encoded.lengths * ~batch.held_out)
             fits = totals <= (max_tokens or np.inf)
@@ -118,6 +171,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
             for split, chosen in (("train", fits & ~batch.held_out), ("val", for_val)):
                 append_tokens(writer.draft / f"{split}.bin", encoded.ids_of(chosen), DTYPES[dtype])
                 writer.index(split, encoded, chosen)
+                tally.see(split, batch.documents, chosen)
             bar.set_postfix_str(f"{train['tokens']:,} tokens", refresh=False)
             bar.update(len(batch.documents))
             if not fits.all():
@@ -126,6 +180,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
                         f"the first document alone is longer than max_tokens={max_tokens}. Raise it, "
                         "or set max_doc_tokens."
                     )
+                tally.cap = "max_tokens"
                 return
             writer.batch_done(source, batch.n_empty)
 
@@ -138,12 +193,14 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         if not writer.counts[split]["documents"]:
             shutil.rmtree(folder / DRAFT)
             raise corpus.empty_split_error(split, writer.counts[other]["documents"])
+    writer.sync_files()
+    writer.origin["report"] = report = make_report(cfg, writer.draft, DTYPES[dtype], tokenizer, corpus, tally)
     writer.finish()
 
     for split, counts in writer.counts.items():
         sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
         say(f"{split}: {sizes}, {counts['bytes'] / counts['tokens']:.2f} bytes per token")
-    warn_of_unknown_tokens(DataFolder(folder))
+    say_report(report)
     seconds = time.perf_counter() - started
     say(
         f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
@@ -167,18 +224,6 @@ def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
         from tokens.vocabulary import Vocabulary
 
         Vocabulary(tokenizer, cfg)
-
-
-def warn_of_unknown_tokens(folder: DataFolder) -> None:
-    unknown = folder.tokenizer.roles.get("unk_token")
-    if unknown is None or unknown == folder.tokenizer.roles["eos_token"]:  # as in GPT-2's, which needs none
-        return
-    ids = np.fromfile(folder.path / "train.bin", folder.dtype, count=2**22)
-    if (share := np.mean(ids == folder.tokenizer.vocab[unknown])) > 0.01:
-        say(
-            f"warning: {share:.0%} of the first {len(ids):,} tokens are {unknown}, and their text is lost. "
-            "A tokenizer trained here with --tokenizer_kind=bpe keeps all of it."
-        )
 
 
 def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:
@@ -211,6 +256,8 @@ def find_sentences(documents: list[Document], lengths: np.ndarray, tokenizer: To
         starts[first + tokens[tokens < len(encoding)]] = True
     return starts
 
+
+keep_old_names(__name__)
 
 if __name__ == "__main__":
     run_script(main)

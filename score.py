@@ -13,17 +13,24 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from common.errors import UserError, run_script
+from common.ownership import record_in
 from common.settings import Settings, parse_arguments, repeatable, setting
-from config import CorpusFormat
-from corpus.sources import Corpus, batched
+from common.storage import expand
+from config import CorpusFormat, Quoting
+from corpus.markers import warn_of_markers
+from corpus.sources import batched, corpus_for
 from scoring.tasks import HUB_TASKS, load_tasks
+from tokens.data_folder import DataFolder
+from tokens.report import say_warnings
 
 CORPUS_WINDOW = 2048  # a model's whole context, which may be 131,072 tokens, would be slow
 
 
 @dataclass
 class ScoreSettings(Settings):
-    corpus: str = setting("", "text to measure: a file, folder, glob or hub data set")
+    corpus: str = setting(
+        "", "text to measure: a file, folder, glob, hub data set, or a data folder's validation split"
+    )
     task: tuple[str, ...] = repeatable(f"a task file, a folder of them, or {', '.join(HUB_TASKS)}; may be repeated")
     limit: int | None = setting(None, "take only the first items of each task, and the first documents", 1)
     seq_len: int | None = setting(
@@ -31,6 +38,8 @@ class ScoreSettings(Settings):
     )
     corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
+    separator: str = setting("", "text that divides documents, such as <|endoftext|>; it is left out")
+    quoting: Quoting = setting("auto", "whether a table's cells may be quoted")
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to run")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
 
@@ -55,15 +64,17 @@ def main(argv: list[str]) -> None:
         raise UserError("name one model and what to score: python score.py MODEL --corpus=SRC or --task=FILE.")
     # Bad input is found before the model is loaded.
     tasks = load_tasks(cfg.task, cfg.limit)
-    if cfg.corpus:
-        documents = Corpus(cfg.corpus, cfg.corpus_format, cfg.text_field).documents()
+    is_prepared = cfg.corpus and "tokenizer_fingerprint" in record_in(expand(cfg.corpus) / "meta.json")
+    folder = DataFolder(expand(cfg.corpus)) if is_prepared else None
+    if cfg.corpus and not folder:
+        documents = corpus_for(cfg.corpus, cfg).documents()
         batches = (batch for batch, _ in batched(documents, cfg.limit) if batch)
         if not (first := next(batches, None)):
             raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
 
     from pretrained.models import load_model
     from runtime.hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
-    from scoring.figures import mean_of, score_corpus, score_tasks
+    from scoring.figures import mean_of, score_corpus, score_data_folder, score_tasks
 
     keep_freed_memory()
     device = choose_device(cfg.device)
@@ -71,6 +82,8 @@ def main(argv: list[str]) -> None:
     context = model.shape.seq_len
     if (cfg.seq_len or 0) > context:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
+    if folder and (folder.tokenizer.vocab, folder.tokenizer.bos_id) != (tokenizer.vocab, tokenizer.bos_id):
+        raise UserError(f"{cfg.corpus} was encoded with another tokenizer than {models[0]}'s. Score the text itself.")
     result: dict[str, Any] = {}
     if tasks:
         scores = score_tasks(model, tokenizer, tasks, cfg.seq_len or context)
@@ -78,9 +91,14 @@ def main(argv: list[str]) -> None:
         layouts = {task.name: task.layout for task in tasks}
         print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {}), layouts))
         result = overall | {"tasks": scores}
-    if cfg.corpus and first:
+    if cfg.corpus:
         window = cfg.seq_len or min(context, CORPUS_WINDOW)
-        result |= score_corpus(model, tokenizer, itertools.chain([first], batches), window)
+        if folder:
+            say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
+            result |= score_data_folder(model, folder, cfg.limit, window)
+        elif first:
+            warn_of_markers([document.text for document in first], tokenizer.special_tokens)
+            result |= score_corpus(model, tokenizer, itertools.chain([first], batches), window)
         print(
             f"{cfg.corpus}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
             f"{result['bits_per_byte']:.4f} bits per byte, on {result['tokens']:,} tokens in windows of {window}"

@@ -21,9 +21,20 @@ import tokenizers
 from common.errors import UserError, first_line, run_script, say
 from common.hub import local_or_hub_folder
 from common.model_folder import find_model
-from common.storage import FORMAT_VERSIONS, check_version, differences, locked, read_json, write_file, write_json
+from common.ownership import not_ours, record_in
+from common.storage import (
+    FORMAT_VERSIONS,
+    check_version,
+    differences,
+    expand,
+    locked,
+    read_json,
+    write_file,
+    write_json,
+)
 from config import TOKENIZER_KEYS, Config, load_config
 from corpus.byte_level import from_tiktoken
+from corpus.markers import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
@@ -161,7 +172,7 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
     name, roles = str(name), {"eos_token": eos_token} if eos_token else {}
     if name.startswith("tiktoken:"):
         return Tokenizer(from_tiktoken(name.removeprefix("tiktoken:")), roles)
-    path = Path(name).expanduser()
+    path = expand(name)
     if not path.is_file():
         path = local_or_hub_folder(name, "tokenizer", TOKENIZER_FILES) / "tokenizer.json"
     if not path.is_file():
@@ -216,10 +227,16 @@ def tokenizer_for_folder(
         check(existing)
         say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing
+    check_free_for_tokenizer(folder)
     tokenizer = named or train_tokenizer(cfg, texts or sample_texts(SplitCorpus(cfg))[0])
     check(tokenizer)
     tokenizer.save(folder)
     return tokenizer
+
+
+def check_free_for_tokenizer(folder: Path) -> None:
+    if (settings := folder / "tokenizer_config.json").exists() and "nanospark" not in record_in(settings):
+        raise not_ours(settings, "data_dir")
 
 
 def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
@@ -254,8 +271,13 @@ def main(argv: list[str]) -> None:
     limit_threads(cfg.workers)
     named = named_tokenizer(cfg)
     texts, held_out = sample_texts(SplitCorpus(cfg))
+    if cfg.dry_run:
+        return print(
+            f"{len(texts):,} documents of {sum(map(len, texts)):,} characters are the sample; nothing was written"
+        )
     with locked(Path(cfg.data_dir), wait=True):
         tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, texts)
+    warn_of_markers(texts, tokenizer.special_tokens)
     report = compression(tokenizer, held_out)
     say(f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens")
     print(

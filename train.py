@@ -40,6 +40,7 @@ from training.interruptions import Interruptions
 from training.metrics import Monitor
 from training.router_watch import RouterWatch
 from training.run_folder import RunFolder, prepare_data
+from training.show import show_rows
 from training.summary import announce, dry_run
 from training.validate import validate
 
@@ -194,6 +195,9 @@ def main(argv: list[str]) -> int:
     with join_ranks(cfg) as runtime:
         prepare_data(cfg, argv, runtime)  # on rank 0, while the others wait
         data = Dataset(cfg)
+        if cfg.show:
+            show_rows(cfg, data)
+            return 0
         with RunFolder(cfg, data, runtime) as run:
             return 0 if run.is_finished() else train(cfg, data, run, runtime)
 

@@ -63,6 +63,7 @@ WRAPPED = {
     "hub": "quiet_hub_retries",
     "lora": "corrections",
     "loss": "HeadLoss",
+    "prepare": "warn_of_unknown_tokens",
     "runtime": "Runtime",
     "trackers": "Trackers",
 }

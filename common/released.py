@@ -24,7 +24,8 @@ from config import DATA_KEYS, Config
 from denoise import batches, corruptions
 from runtime import loss, ranks
 from runtime.compiler import or_eager
-from tokens.data_folder import DTYPES
+from tokens.data_folder import DTYPES, DataFolder
+from tokens.report import say_warnings, unknown_tokens
 from training import trackers
 
 BENCH_KEYS = ("steps", "profile", "dry_run", "stop_at_step", "max_minutes", *DATA_KEYS)
@@ -91,6 +92,10 @@ def compiler_works(device: torch.device) -> bool:
 
 def measure(cfg: bench.BenchSettings, argv: list[str], scratch: Path, runtime: ranks.Runtime) -> dict[str, Any]:
     return bench.time_the_loop(cfg, scratch, runtime)
+
+
+def warn_of_unknown_tokens(folder: DataFolder) -> None:
+    say_warnings({"warnings": unknown_tokens(folder.path, folder.dtype, folder.tokenizer)})
 
 
 def quiet_hub_retries() -> None:

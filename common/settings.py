@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import difflib
-import math
 import sys
 import textwrap
 import types
@@ -14,6 +13,7 @@ from typing import Any, Literal, TypeVar
 from common.errors import UserError, first_line
 from common.version import ROOT, describe_version
 
+LARGEST = 10**15  # of any number whose key states no limit
 S = TypeVar("S", bound="Settings")
 
 
@@ -95,7 +95,7 @@ def read_value(text: str, kind: Any) -> Any:
         return text
     try:
         return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text  # `build` then says what the key takes
 
 
@@ -127,12 +127,12 @@ def build(schema: type[S], from_file: dict[str, Any], flags: dict[str, Any]) -> 
         try:
             values[key] = value = conform(value, field.type)
         except TypeError:
-            raise UserError(f"{key} must be {describe(field.type)}, not {value!r}.") from None
-        low, high = field.metadata["low"], field.metadata["high"]
+            raise UserError(f"{key} must be {describe(field.type)}, not {value!r:.200}.") from None
+        low, high = field.metadata["low"], field.metadata["high"] or (LARGEST if type(value) in (int, float) else None)
         if value is not None and low is not None and value < low:
             raise UserError(f"{key} must be at least {low}, not {value}.")
         if value is not None and high is not None and value > high:
-            raise UserError(f"{key} must be at most {high}, not {value}.")
+            raise UserError(f"{key} must be at most {high:,}, not {value:.6g}.")
     return schema(given=frozenset(values), flags=frozenset(flags), **values)
 
 
@@ -142,7 +142,7 @@ def options_of(kind: Any) -> tuple[Any, ...]:
 
 def conform(value: Any, kind: Any) -> Any:
     """`value` as the type `kind`, or TypeError. 5e8 passes as an integer, a list as a tuple."""
-    is_number = type(value) in (int, float) and math.isfinite(value)
+    is_number = type(value) in (int, float) and abs(value) < 1e300
     for option in options_of(kind):
         origin, parts = typing.get_origin(option), typing.get_args(option)
         if origin is Literal and value in parts:
@@ -180,5 +180,6 @@ def help_text(schema: type[S], usage: str | None) -> str:
     lines = [textwrap.dedent(usage or "").strip(), "", "Keys, with their defaults:"]
     for key, field in schema.keys().items():
         choices = f" ({describe(field.type)})" if typing.get_origin(field.type) is Literal else ""
+        choices += f" (at most {field.metadata['high']:,})" if field.metadata["high"] else ""
         lines.append(f"  {f'--{key}={field.default!r}':<38} {field.metadata['help']}{choices}")
     return "\n".join(lines)

@@ -10,10 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, say
+from common.errors import UserError, say, say_once
 
 # The newest version of each stored format. tests/fixtures holds a sample of each.
 FORMAT_VERSIONS = {"tokenizer": 1, "data folder": 1, "model folder": 1, "checkpoint": 1, "run": 1}
+
+
+def expand(path: str | Path) -> Path:
+    """A shell leaves the ~ of --key=~/x alone. The first release took it for a folder, and a run there counts."""
+    literal = Path(path)
+    if str(path).startswith("~") and any(
+        (literal / name).exists() for name in ("run.json", "config.json", "tokenizer.json")
+    ):
+        say_once(f"using {literal.absolute()}, which lies in a folder that is named ~ and is not your home")
+        return literal.absolute()
+    return Path(os.path.expanduser(path))
 
 
 def check_version(record: dict[str, Any], kind: str, path: Path) -> None:
@@ -27,7 +38,7 @@ def check_version(record: dict[str, Any], kind: str, path: Path) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(record, dict):
         raise UserError(f"{path} does not hold a JSON object.")
@@ -40,7 +51,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().splitlines():
         try:
             rows.append(json.loads(line))
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
     return rows
 

@@ -1,11 +1,14 @@
 """One file to its documents, for every file format and layout."""
 
-import csv
+import bz2
 import io
 import itertools
 import json
+import lzma
+import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -13,13 +16,23 @@ import pyarrow
 import pyarrow.parquet
 
 from common.errors import UserError, first_line
+from corpus.tables import check_column, table_rows
 
 MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
 MAX_JSON_CHARS = 256 * 2**20  # a JSON array, which has to be parsed whole
 WHOLE_FILE_CHARS = 4 * 2**20  # a longer text file is read in pieces
 PIECE_CHARS = 2**16
 
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+# How other files begin, once each of their bytes is a character.
+SIGNATURES = {
+    r"\xff\xfe|\xfe\xff|(.\0){2}|(\0.){2}": "UTF-16 text, not UTF-8. Save it as UTF-8, or convert it with iconv",
+    r".{257}ustar": "a tar archive. Unpack it, and name the folder",
+    r"PK\x03\x04": "a zip archive, or an Office file. Unpack it, or save its text as .txt or .csv",
+    r"%PDF-": "a PDF. Extract its text first, with pdftotext for one",
+    r"PAR1.*\0": "a parquet file. End its name in .parquet",
+    r"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY": "compressed. End its name in .gz, .zst, .xz or .bz2, to match",
+}
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -37,6 +50,7 @@ class Document(NamedTuple):
     n_bytes: int
     key: int  # a hash of the text, so that copies of a document share a split
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
+    n_replaced: int = 0  # halves of a surrogate pair, which became U+FFFD
 
 
 def kind_of(path: Path) -> str | None:
@@ -44,37 +58,65 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(name.suffix.lower())
 
 
-def read_documents(path: Path, layout: str, field: str, needs_pieces: bool = False) -> Iterator[Document]:
+def read_documents(
+    path: Path, layout: str, field: str, needs_pieces: bool = False, separator: str = "", quoting: str = "auto"
+) -> Iterator[Document]:
     """`needs_pieces` cuts even a small text file, for a corpus that has no other document to hold out."""
+    with naming(path):
+        for where, value in read_records(path, layout, field, needs_pieces, separator, quoting):
+            yield from divided(value, where, separator)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in reading becomes a message with the file's name."""
     try:
-        for where, value in read_records(path, layout, field, needs_pieces):
-            yield make_document(value, where)
-    except (UserError, OSError, pyarrow.ArrowException) as error:
+        yield
+    except (UserError, OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
+        if "too much memory for decoding" in str(error):
+            error = UserError("it was compressed with zstd --long. Unpack it with zstd -d --long=31.")
         raise UserError(f"{path}: {first_line(error)}") from None
 
 
-def read_records(path: Path, layout: str, field: str, needs_pieces: bool) -> Records:
+def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
+    if separator and isinstance(value, str) and separator in value:
+        yield from (make_document(part.strip("\n"), where) for part in value.split(separator))
+    elif separator and isinstance(value, list):
+        runs = itertools.groupby(value, lambda sentence: str(sentence).strip() == separator)
+        yield from (make_document(list(sentences), where) for is_separator, sentences in runs if not is_separator)
+    else:
+        yield make_document(value, where)
+
+
+def read_records(
+    path: Path, layout: str, field: str, needs_pieces: bool, separator: str = "", quoting: str = "auto"
+) -> Records:
     kind = kind_of(path) or ("json" if layout.endswith("_json") else "text")
     if kind == "parquet":
         yield from parquet_records(path, field)
         return
     with open_text(path) as file:
         if kind in ("csv", "tsv"):
-            yield from table_records(file, field, "\t" if kind == "tsv" else ",;\t")
+            yield from table_records(file, field, "\t" if kind == "tsv" else ",;\t", quoting)
         elif kind == "json":
             yield from json_records(file, field)
         elif layout == "docu_text":
             yield from ((f"line {number}", line.removesuffix("\n")) for number, line in numbered_lines(file))
         elif layout == "sent_text":
             yield from sentence_records(file)
+        elif separator:
+            yield from separated_records(file, separator)
         else:
             yield from text_records(file, needs_pieces)
 
 
 def open_text(path: Path) -> TextIO:
-    # Bad bytes become lone surrogates here, so that `as_utf8` can report them with their line.
-    raw = pyarrow.input_stream(path.open("rb"), compression=COMPRESSIONS.get(path.suffix.lower()))
-    return io.TextIOWrapper(io.BufferedReader(raw, 2**20), encoding="utf-8-sig", errors="surrogateescape")
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    opener: Any = {"xz": lzma.open, "bz2": bz2.open}.get(compression or "")
+    raw = io.BufferedReader(opener(path) if opener else pyarrow.input_stream(path.open("rb"), compression), 2**20)
+    check_not_utf16(raw.peek(512)[:512].decode("latin-1"))
+    # Bad bytes become lone surrogates here, so that `check_text` can report them with their line.
+    return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
 
 
 def as_utf8(text: str, where: str) -> bytes:
@@ -85,8 +127,29 @@ def as_utf8(text: str, where: str) -> bytes:
 
 
 def check_not_utf16(start: str) -> None:
-    if "\0" in start[:2] or start[:2] in ("\udcff\udcfe", "\udcfe\udcff"):
-        raise UserError("line 1 is UTF-16 or binary, not UTF-8. Save the file as UTF-8, or convert it with iconv.")
+    """Nor any other known kind of file that is not UTF-8 text."""
+    for pattern, what in SIGNATURES.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise UserError(f"this is {what}.")
+
+
+def check_text(text: str, first_line_number: int) -> None:
+    """As it was read from a file, with its bad bytes."""
+    if (at := text.find("\0")) >= 0:
+        line = first_line_number + text.count("\n", 0, at)
+        raise UserError(
+            f"line {line} has a NUL byte, so this is binary and not text. Leave the file out, or remove them."
+        )
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            as_utf8(text, f"line {first_line_number + text.count(chr(10), 0, error.start)}")
+
+
+def without_halves(text: str) -> tuple[str, int]:
+    """JSON can spell half of a surrogate pair, as where a text was cut inside an emoji. Each becomes U+FFFD."""
+    return re.subn("[\ud800-\udfff]", "\ufffd", text)
 
 
 def too_long(where: str) -> UserError:
@@ -105,14 +168,12 @@ def make_document(value: Any, where: str) -> Document:
         return Document("", 0, 0, ())
     if len(value) > MAX_RECORD_CHARS:
         raise too_long(where)
-    content = as_utf8(value, where)
-    return Document(value, len(content), len(content) << 32 | zlib.crc32(content), starts)
-
-
-def check_column(field: str, columns: Iterable[str], where: str) -> None:
-    if field not in columns:
-        found = ", ".join(repr(column[:40]) for column in itertools.islice(columns, 20)) or "none"
-        raise UserError(f"{where} has no column {field!r}; it has {found}. Name one with --text_field.")
+    try:
+        content, n_replaced = value.encode(), 0
+    except UnicodeEncodeError:
+        value, n_replaced = without_halves(value)
+        content = value.encode()
+    return Document(value, len(content), len(content) << 32 | zlib.crc32(content), starts, n_replaced)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:
@@ -120,25 +181,20 @@ def field_of(row: Any, field: str, where: str) -> Any:
         return row
     if not isinstance(row, dict):
         raise UserError(f"{where} is a JSON {type(row).__name__}, not an object with the key {field!r}.")
-    check_column(field, row, where)
-    return row[field]
+    return row[field if field in row else check_column(field, row, where)]
 
 
 def numbered_lines(file: TextIO, first: int = 1) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 2), ""), first):
-        if number == 1:
-            check_not_utf16(line)
         if len(line) > MAX_RECORD_CHARS + 1:
             raise too_long(f"line {number}")
-        if not line.isascii():
-            as_utf8(line, f"line {number}")
+        check_text(line, number)
         yield number, line
 
 
 def text_records(file: TextIO, needs_pieces: bool) -> Records:
     """A file is one document, unless it is too long or has to supply both splits."""
     rest = file.read(WHOLE_FILE_CHARS + 1)
-    check_not_utf16(rest)
     if len(rest) <= WHOLE_FILE_CHARS and not needs_pieces:
         size = WHOLE_FILE_CHARS
     else:
@@ -148,14 +204,30 @@ def text_records(file: TextIO, needs_pieces: bool) -> Records:
         rest += file.read(max(0, size + 1 - len(rest)))
         end = piece_end(rest, size)
         piece, rest = rest[:end], rest[end:]
-        try:
-            piece.encode()
-        except UnicodeEncodeError as error:
-            as_utf8(piece, f"line {line + piece.count(chr(10), 0, error.start)}")
+        check_text(piece, line)
         yield f"line {line}", piece
         line += piece.count("\n")
         if not rest:
             return
+
+
+def separated_records(file: TextIO, separator: str) -> Records:
+    """The text between separators, without the line ends around it. What is too long for one document is cut."""
+    rest, line = "", 1
+    while True:
+        block = file.read(2**20)
+        *whole, rest = (rest + block).split(separator)
+        for text in whole if block else [*whole, rest]:
+            check_text(text, line)
+            yield f"line {line}", text.strip("\n")
+            line += text.count("\n") + separator.count("\n")
+        if not block:
+            return
+        while len(rest) > WHOLE_FILE_CHARS + len(separator):
+            end = piece_end(rest, WHOLE_FILE_CHARS)
+            check_text(rest[:end], line)
+            yield f"line {line}", rest[:end]
+            rest, line = rest[end:], line + rest.count("\n", 0, end)
 
 
 def piece_end(text: str, size: int) -> int:
@@ -195,11 +267,12 @@ def json_rows(file: TextIO) -> Records:
     while start.isspace():
         blank_lines, start = blank_lines + (start == "\n"), file.read(1)
     head = start + file.readline(MAX_RECORD_CHARS + 1)
-    check_not_utf16(head)
+    check_text(head, blank_lines + 1)
     if start == "[" or head.strip() == "{":
         text = head + file.read(MAX_JSON_CHARS)
         if file.read(1):
             raise UserError(f"one JSON value is limited to {MAX_JSON_CHARS:,} characters. Save it as JSON Lines.")
+        check_text(text, blank_lines + 1)
         rows = parse_json(text, blank_lines + 1)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield f"item {number}", row
@@ -217,46 +290,20 @@ def parse_json(text: str, line: int) -> Any:
     except json.JSONDecodeError as error:
         where = f"line {line + error.lineno - 1}"
         raise UserError(f"{where} is broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}.") from None
+    except RecursionError:
+        raise UserError(f"line {line} is nested too deep: the limit for JSON is about 900 levels.") from None
+    except ValueError:
+        raise UserError(f"line {line} has a number that is longer than the limit of 4,300 digits.") from None
 
 
-def table_records(file: TextIO, field: str, delimiters: str) -> Records:
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = numbered_lines(file)
-    for header_line, header in lines:  # noqa: B007
-        if header.lower().startswith("sep=") and len(header) == 6:  # Excel's own way to name the delimiter
-            delimiters = header[4]
-        elif header.strip(",;\t \n"):
-            break
-    else:
-        return
-    headers = {mark: [name.strip() for name in next(csv.reader([header], delimiter=mark))] for mark in delimiters}
-    delimiter = max(headers, key=lambda mark: (field in headers[mark], len(headers[mark])))
-    columns = headers[delimiter]
-    check_column(field, columns, f"line {header_line}")
-    if columns.count(field) > 1:
-        raise UserError(f"line {header_line} has two columns named {field!r}. Rename one.")
-    column = columns.index(field)
-    rows = csv.reader((line for _, line in lines), delimiter=delimiter, strict=True)
-    where = f"line {header_line + 1}"
-    try:
-        for row in rows:
-            if any(row[len(columns) :]) or (len(row) <= column and "".join(row).strip()):
-                raise UserError(
-                    f"{where} has {len(row)} cells under a header of {len(columns)}. "
-                    f"Put quotes around a cell that holds {delimiter!r} or a line break."
-                )
-            yield where, row[column] if column < len(row) else None
-            where = f"line {header_line + rows.line_num + 1}"
-    except csv.Error as error:
-        if "limit" in str(error):
-            raise too_long(where) from None
-        raise UserError(f"{where} has a stray quote ({error}). Quote the cell, and double the quotes in it.") from None
+def table_records(file: TextIO, field: str, delimiters: str, quoting: str = "auto") -> Records:
+    return table_rows(numbered_lines(file), field, delimiters, quoting, MAX_RECORD_CHARS)
 
 
 def parquet_records(path: Path, field: str) -> Records:
     # A buffered read keeps memory flat even when one row group holds the whole file.
     with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
-        check_column(field, file.schema_arrow.names, "the file")
+        field = check_column(field, file.schema_arrow.names, "the file")
         batches = file.iter_batches(batch_size=256, columns=[field], use_threads=False)
         values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
         yield from ((f"row {number}", value) for number, value in enumerate(values, 1))

@@ -1,22 +1,28 @@
 """Files or a hub data set to a stream of documents, split into training and validation."""
 
-import glob
 import hashlib
+import itertools
+import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.errors import UserError
-from common.hub import could_be_hub_id, stream_rows
+from common.hub import commit_of, could_be_hub_id, stream_rows
 from common.shuffle import hash64
-from common.storage import quick_digest
+from common.storage import expand, quick_digest
 from config import Config
-from corpus.records import KINDS, Document, field_of, kind_of, make_document, read_documents
+from corpus.dedup import SeenSet, ValidationText, digests
+from corpus.files import Listing, files_as_first_released, list_files
+from corpus.records import KINDS, Document, divided, field_of, kind_of, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
+MAX_LISTED_FILES = 10_000
 HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
 
 
@@ -25,6 +31,9 @@ class Batch(NamedTuple):
     held_out: np.ndarray  # (documents,) True for validation
     n_empty: int  # records left out for having no text
 
+    def only(self, chosen: np.ndarray) -> "Batch":
+        return Batch(list(itertools.compress(self.documents, chosen)), self.held_out[chosen], self.n_empty)
+
 
 class Corpus:
     """A file, a folder, a glob, or a hub data set as `owner/name[:subset[:split]][@revision]`.
@@ -32,56 +41,90 @@ class Corpus:
     The prefix `hf:` hands a name to the datasets library even where it is a local folder.
     """
 
-    def __init__(self, source: str, layout: str = "auto", field: str = "text", leave_out: Sequence[Path] = ()) -> None:
-        self.source, self.layout, self.field = source, layout, field
-        self.files = find_files(source, leave_out)  # none for a hub data set
+    def __init__(
+        self,
+        source: str,
+        layout: str = "auto",
+        field: str = "text",
+        leave_out: Sequence[Path] = (),
+        separator: str = "",
+        quoting: str = "auto",
+    ) -> None:
+        self.source, self.layout, self.field, self.leave_out = source, layout, field, leave_out
+        self.separator, self.quoting = separator, quoting
+        self.files, self.skipped = find_listing(source, leave_out)  # none for a hub data set
+        self.commit: str | None = None  # of a hub data set, once it is pinned
 
     def documents(self, needs_split: bool = False) -> Iterator[Document]:
         if not self.files:
-            yield from stream_from_hub(self.source.removeprefix("hf:"), self.field)
+            yield from stream_from_hub(self.source.removeprefix("hf:"), self.field, self.separator, self.commit)
         for path in self.files:
-            yield from read_documents(path, self.layout, self.field, needs_split and len(self.files) == 1)
+            alone = needs_split and len(self.files) == 1
+            yield from read_documents(path, self.layout, self.field, alone, self.separator, self.quoting)
+
+    def pin(self, commit: str | None = None) -> str | None:
+        """Read a hub data set at that commit from now on, or at its newest."""
+        if not self.files and (parts := HUB_SOURCE.fullmatch(self.source.removeprefix("hf:"))):
+            self.commit = commit or commit_of(parts["name"], parts["revision"])
+        return self.commit
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        return list(map(quick_digest, self.files))
 
     def identity(self) -> str:
         """Names the content, not the path, so that a moved corpus is still the same corpus."""
+        return identity_of(self.digests) if self.files else self.source
+
+    def identity_as_first_released(self) -> str:
         if not self.files:
             return self.source
-        return "sha256:" + hashlib.sha256(b"".join(map(quick_digest, self.files))).hexdigest()[:16]
+        return identity_of(list(map(quick_digest, files_as_first_released(expand(self.source), self.leave_out))))
+
+    def contents(self) -> dict[str, str]:
+        """A short digest for each of the first files, by its name below the folder that they share."""
+        root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
+        pairs = zip(self.files[:MAX_LISTED_FILES], self.digests, strict=False)
+        return {os.path.relpath(file, root): digest.hex()[:8] for file, digest in pairs}
+
+
+def identity_of(digests: list[bytes]) -> str:
+    return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+def corpus_for(source: str, cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
+    """Read as the settings of any command say."""
+    return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting)
 
 
 def find_files(source: str, leave_out: Sequence[Path]) -> list[Path]:
-    path = Path(source).expanduser()
+    return find_listing(source, leave_out).files
+
+
+def find_listing(source: str, leave_out: Sequence[Path]) -> Listing:
+    path = expand(source)
     if source.startswith("hf:"):
-        return []
-    if path.is_file():
-        found = [path]
-    elif path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-        found = [file for file in visible if kind_of(file) and file.is_file()]
-        if not found:
-            raise UserError(f"{source} holds no {', '.join(KINDS)} file. Name other files with a quoted glob.")
-    else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]
-    if not found:
-        parts = HUB_SOURCE.fullmatch(source)
-        if parts and could_be_hub_id(parts["name"]) and not kind_of(path):
-            return []
-        raise UserError(f"no file matches {source}. Give a file, a folder, a quoted glob or a hub data set.")
-    excluded = {other.resolve() for other in leave_out}
-    found = [file for file in found if excluded.isdisjoint([file.resolve(), *file.resolve().parents])]
-    if not found:
+        return Listing([], [])
+    if (listing := list_files(path, leave_out)).files:
+        return listing
+    if leave_out and list_files(path).files:
         raise UserError(f"corpus and val_corpus name the same files, {source}. Leave out val_corpus to split them.")
-    return sorted(found, key=lambda file: file.parts)
+    if path.is_dir():
+        raise UserError(f"{source} holds no {', '.join(KINDS)} file. Name other files with a quoted glob.")
+    parts = HUB_SOURCE.fullmatch(source)
+    if parts and could_be_hub_id(parts["name"]) and not kind_of(path):
+        return listing
+    raise UserError(f"no file matches {source}. Give a file, a folder, a quoted glob or a hub data set.")
 
 
-def stream_from_hub(source: str, field: str) -> Iterator[Document]:
+def stream_from_hub(source: str, field: str, separator: str = "", commit: str | None = None) -> Iterator[Document]:
     parts = HUB_SOURCE.fullmatch(source)
     if not parts:
         raise UserError(f"{source} does not read as owner/name[:subset[:split]][@revision].")
-    rows = stream_rows(parts["name"], parts["subset"], parts["split"] or "train", parts["revision"], field)
+    rows = stream_rows(parts["name"], parts["subset"], parts["split"] or "train", commit or parts["revision"], field)
     for number, row in enumerate(rows, 1):
         where = f"{source}: row {number}"
-        yield make_document(field_of(row, field, where), where)
+        yield from divided(field_of(row, field, where), where, separator)
 
 
 def batched(documents: Iterable[Document], max_docs: int | None = None) -> Iterator[tuple[list[Document], int]]:
@@ -117,14 +160,32 @@ class SplitCorpus:
         self.cfg = cfg
         # Our own output may lie inside the corpus's folder, and must not become part of it.
         own = [Path(folder) for folder in (*cfg.data_dirs, cfg.out_dir)]
-        own = [folder for folder in own if not Path(cfg.corpus).resolve().is_relative_to(folder.resolve())]
-        self.val = Corpus(cfg.val_corpus, cfg.corpus_format, cfg.text_field) if cfg.val_corpus else None
-        self.train = Corpus(cfg.corpus, cfg.corpus_format, cfg.text_field, own + (self.val.files if self.val else []))
+        own = [folder for folder in own if not expand(cfg.corpus).resolve().is_relative_to(folder.resolve())]
+        self.val = corpus_for(cfg.val_corpus, cfg) if cfg.val_corpus else None
+        self.train = corpus_for(cfg.corpus, cfg, own + (self.val.files if self.val else []))
+        self.sources = {"corpus": self.train} | ({"val_corpus": self.val} if self.val else {})
+        self.cap = ""  # max_docs, once that has ended the reading
+        self.dropped: dict[str, int] = {}  # by dedup
 
     def training_batches(self) -> Iterator[Batch]:
         """The corpus, with its held-out documents marked if there is no val_corpus."""
-        always_held_out = None
-        for documents, n_empty in batched(self.train.documents(needs_split=not self.val), self.cfg.max_docs):
+        if not self.cfg.dedup:
+            yield from self.every_training_batch()
+            return
+        validation, seen = self.validation_text, SeenSet()
+        self.dropped |= {"repeated_documents": 0, "copies_of_validation_text": 0}
+        for batch in self.every_training_batch():
+            is_new = seen.add(numbers := digests(batch.documents))
+            is_copy = (
+                is_new & ~batch.held_out & (validation.seen.holds(numbers) | validation.copies_among(batch.documents))
+            )
+            self.dropped["repeated_documents"] += int((~is_new).sum())
+            self.dropped["copies_of_validation_text"] += int(is_copy.sum())
+            yield batch.only(is_new & ~is_copy)
+
+    def every_training_batch(self) -> Iterator[Batch]:
+        always_held_out, source = None, self.train.documents(needs_split=not self.val)
+        for documents, n_empty in batched(source, self.cfg.max_docs):
             held_out = np.zeros(len(documents), dtype=bool)
             if documents and not self.val:
                 draws = draw(documents, self.cfg.split_seed)
@@ -132,12 +193,41 @@ class SplitCorpus:
                     always_held_out = draws.min()
                 held_out = (draws < self.cfg.val_fraction) | (draws == always_held_out)
             yield Batch(documents, held_out, n_empty)
+        try:
+            self.cap = "max_docs" * any(document.text for document in source)
+        except UserError:  # what lies past the cap need not be readable
+            self.cap = "max_docs"
+
+    @cached_property
+    def validation_text(self) -> ValidationText:
+        """Without val_corpus this reads the corpus once more: under max_tokens, as far as 8 bytes for each."""
+
+        def held_out() -> Iterator[list[Document]]:
+            n_bytes = 0
+            for batch in self.every_training_batch():
+                yield batch.only(batch.held_out).documents
+                n_bytes += sum(document.n_bytes for document in batch.documents)
+                if n_bytes > 8 * (self.cfg.max_tokens or math.inf):
+                    return
+
+        return ValidationText((batch.documents for batch in self.val_batches()) if self.val else held_out())
 
     def val_batches(self) -> Iterator[Batch]:
+        seen, n_repeated = SeenSet(), 0
         for documents, n_empty in batched(self.val.documents() if self.val else ()):
-            yield Batch(documents, np.ones(len(documents), dtype=bool), n_empty)
+            batch = Batch(documents, np.ones(len(documents), dtype=bool), n_empty)
+            if self.cfg.dedup:
+                batch = batch.only(seen.add(digests(documents)))
+                self.dropped["repeated_validation_documents"] = n_repeated = (
+                    n_repeated + len(documents) - len(batch.documents)
+                )
+            yield batch
 
     def empty_split_error(self, split: str, n_other: int) -> UserError:
+        if split == "train" and self.dropped.get("copies_of_validation_text"):
+            return UserError(
+                f"every document of {self.cfg.corpus} copies validation text, so --dedup leaves none to train on."
+            )
         if split == "val" and self.val:
             return UserError(f"the validation corpus {self.cfg.val_corpus} is empty: it has no document with text.")
         if n_other == 0 or self.val:

@@ -9,7 +9,7 @@ from torch import Tensor
 from common.errors import UserError
 from common.model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
 from common.shape import Shape
-from common.storage import write_json
+from common.storage import expand, write_json
 from config import Config
 from lora import merged, merged_shape, trainable, with_new_rows
 from model import Llama
@@ -80,7 +80,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base.folder) if Path(base.name).expanduser().exists() else base.name,
+        "base_model_name_or_path": str(base.folder) if expand(base.name).exists() else base.name,
         "r": cfg.lora_rank,
         "lora_alpha": cfg.lora_alpha or 2 * cfg.lora_rank,
         "lora_dropout": cfg.lora_dropout,

@@ -14,26 +14,50 @@ from runtime.route import scoring_route
 from scoring.likelihood import grow_trees, log_likelihoods, rows_in_a_pass
 from scoring.tasks import Task
 from tokenizer import Tokenizer
+from tokens.data_folder import OFFSET, DataFolder
 from tokens.engines import choose_engine
 
 
-@torch.inference_mode()
 def score_corpus(
     model: Llama, tokenizer: Tokenizer, batches: Iterable[list[Document]], seq_len: int
 ) -> dict[str, float]:
     """As training validates: documents end to end, each closed by its EOS, in consecutive windows."""
+    encode = choose_engine(tokenizer)[1]
+
+    def encoded(documents: list[Document]) -> tuple[np.ndarray, int]:
+        ids, lengths = encode([document.text for document in documents])
+        return np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths)), sum(d.n_bytes for d in documents)
+
+    return score_tokens(model, map(encoded, batches), seq_len)
+
+
+def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_len: int) -> dict[str, float]:
+    """Its validation split, or that split's first `limit` documents."""
+    split, size = folder.meta["val"], 2**20
+    n_tokens = int(np.fromfile(folder.path / "val.docs", OFFSET, count=min(limit or 2**62, split["documents"]))[-1])
+
+    def pieces() -> Iterator[tuple[np.ndarray, int]]:
+        with (folder.path / "val.bin").open("rb") as file:
+            for start in range(0, n_tokens, size):
+                ids = np.fromfile(file, folder.dtype, min(size, n_tokens - start)).astype(np.int64)
+                is_whole = n_tokens == split["tokens"]
+                yield ids, split["bytes"] * (not start) if is_whole else int(folder.tokenizer.token_bytes[ids].sum())
+
+    return score_tokens(model, pieces(), seq_len)
+
+
+@torch.inference_mode()
+def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len: int) -> dict[str, float]:
+    """Each piece is some ids, and the bytes of text that they add."""
     device = model.frequencies.device
     n_rows, size = rows_in_a_pass(seq_len, device), chunk_tokens(model.shape.vocab_size, device.type)
-    encode = choose_engine(tokenizer)[1]
     total, n_targets, n_bytes = 0.0, 0, 0
 
     def passes() -> Iterator[np.ndarray]:
         nonlocal n_bytes
         pending = np.zeros(0, dtype=np.int64)
-        for documents in batches:
-            n_bytes += sum(document.n_bytes for document in documents)
-            ids, lengths = encode([document.text for document in documents])
-            pending = np.concatenate([pending, np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths))])
+        for ids, more_bytes in pieces:
+            pending, n_bytes = np.concatenate([pending, ids]), n_bytes + more_bytes
             while len(pending) > n_rows * seq_len:
                 yield pending[: n_rows * seq_len + 1]
                 pending = pending[n_rows * seq_len :]

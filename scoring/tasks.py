@@ -7,18 +7,20 @@
 Prompts are lm-eval's, down to the space before each continuation, so that scores can be compared.
 """
 
-import glob
 import itertools
+import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import UserError, first_line
+from common.errors import UserError
 from common.hub import stream_rows, subsets_of
 from common.settings import read_value
-from corpus.records import COMPRESSIONS, as_utf8, json_rows, kind_of, open_text
+from common.storage import expand
+from corpus.files import list_files
+from corpus.records import COMPRESSIONS, json_rows, kind_of, naming, open_text, without_halves
 
 LAYOUTS = {
     "minimal pairs": ("sentence_good", "sentence_bad"),
@@ -73,7 +75,7 @@ def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
     """Each source is a task's name, a file, a folder or a glob, or several of those in a list."""
     found: dict[Path | str, Task] = {}  # by origin, so that what is named twice counts once
     for source in itertools.chain.from_iterable(map(listed, sources)):
-        path, name = Path(source).expanduser(), source.lower().replace("-", "_").removesuffix("_openai")
+        path, name = expand(source), source.lower().replace("-", "_").removesuffix("_openai")
         if name in HUB_TASKS and not path.exists():
             if name not in found:
                 found[name] = task_from_hub(name, limit)
@@ -87,7 +89,7 @@ def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
 
 
 def listed(source: str) -> list[str]:
-    if Path(source).exists():
+    if os.path.exists(expand(source)):
         return [source]
     literal = read_value(source, list)
     parts = map(str, literal) if isinstance(literal, list) else map(str.strip, source.split(","))
@@ -97,19 +99,22 @@ def listed(source: str) -> list[str]:
 def task_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)  # glob leaves out what is hidden
-    return sorted(file for file in map(Path, glob.glob(pattern, recursive=True)) if kind_of(file) == "json")
+    return [file for file in list_files(path).files if kind_of(file) == "json"]
 
 
 def pool_paradigms(tasks: dict[Path, Task]) -> dict[Path, Task]:
     """A folder of nothing but minimal pairs is one task, as BLiMP is by name. Else its files would swamp a mean."""
-    pooled = {}
+    by_folder, pooled = defaultdict(list), {}
     for file, task in tasks.items():
-        neighbours = [other for place, other in tasks.items() if place.parent == file.parent]
-        if len(neighbours) == 1 or any(other.layout != "minimal pairs" for other in neighbours):
+        by_folder[file.parent].append(task)
+    is_pool = {
+        at: len(some) > 1 and all(task.layout == "minimal pairs" for task in some) for at, some in by_folder.items()
+    }
+    for file, task in tasks.items():
+        if not is_pool[file.parent]:
             pooled[file] = task
         elif file.parent not in pooled:
-            questions = [question for other in neighbours for question in other.questions]
+            questions = [question for other in by_folder[file.parent] for question in other.questions]
             pooled[file.parent] = Task(file.parent.name, task.layout, questions)
     return pooled
 
@@ -118,11 +123,8 @@ def task_from_file(path: Path, limit: int | None) -> Task:
     if kind_of(path) in ("parquet", "csv", "tsv"):
         raise UserError(f"{path} is a {kind_of(path)} file, and a task is read from JSON Lines. Convert it.")
     name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
-    try:
-        with open_text(path) as file:
-            task = make_task(name, itertools.islice(json_rows(file), limit))
-    except (UserError, OSError) as error:
-        raise UserError(f"{path}: {first_line(error)}") from None
+    with naming(path), open_text(path) as file:
+        task = make_task(name, itertools.islice(json_rows(file), limit))
     return task._replace(
         questions=[question._replace(where=f"{path}: {question.where}") for question in task.questions]
     )
@@ -163,8 +165,7 @@ def make_question(layout: str, row: Row, where: str) -> Question:
     def text(value: Any, what: str, may_be_empty: bool = False) -> str:
         if not isinstance(value, str) or not (value or may_be_empty):
             raise UserError(f"{where}: {what} must be some text, not {value!r:.40}.")
-        as_utf8(value, where)
-        return value
+        return without_halves(value)[0]
 
     if layout == "minimal pairs":
         return Question(where, "", [text(row[key], key) for key in LAYOUTS[layout]], 0)

@@ -102,7 +102,10 @@ def test_from_an_empty_folder_compiled_with_an_exact_resume(tmp_path, corpus):
 def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path, data_dir):
     env = {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     done = run("train.py", *tiny_flags(data_dir, tmp_path / "run", compile=True), env=env)
-    assert done.stderr.count("warning") == 1 and "eager" in done.stderr and "Traceback" not in done.stderr
+    n_of_the_data = len(meta_of(data_dir)["report"]["warnings"])
+    assert (
+        done.stderr.count("warning") == 1 + n_of_the_data and "eager" in done.stderr and "Traceback" not in done.stderr
+    )
 
 
 def test_a_mixture_reports_each_source(tmp_path, data_dir, capsys):

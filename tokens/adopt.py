@@ -1,22 +1,35 @@
 """Make a data folder of bare train.bin and val.bin files, such as nanoGPT's, without changing them."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from common.errors import UserError
+from common.ownership import not_ours
 from common.storage import write_file, write_json
-from tokenizer import Tokenizer
+from tokenizer import Tokenizer, check_free_for_tokenizer
 from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, make_meta
+from tokens.report import report_on_tokens
 
 
 def adopt(folder: Path, tokenizer: Tokenizer) -> None:
     scanned = {split: scan(folder / f"{split}.bin", tokenizer) for split in SPLITS}
-    for split, (_, ends) in scanned.items():
-        write_file(folder / f"{split}.docs", ends.astype(OFFSET).tobytes())
+    indexes = {folder / f"{split}.docs": ends.astype(OFFSET).tobytes() for split, (_, ends) in scanned.items()}
+    for path, content in indexes.items():
+        if path.exists() and path.read_bytes() != content:
+            raise not_ours(path, "data_dir")
     if not (folder / "tokenizer.json").exists():
+        check_free_for_tokenizer(folder)
         tokenizer.save(folder)
-    origin = {"corpus": "adopted .bin files", "sources": {"corpus": "adopted .bin files"}, "settings": {}}
+    for path, content in indexes.items():
+        write_file(path, content)
+    origin: dict[str, Any] = {
+        "corpus": "adopted .bin files",
+        "sources": {"corpus": "adopted .bin files"},
+        "settings": {},
+    }
+    origin["report"] = report_on_tokens(folder, DTYPES[dtype_name(tokenizer)], tokenizer)
     write_json(
         folder / "meta.json", make_meta(folder, tokenizer, {split: scanned[split][0] for split in SPLITS}, origin)
     )

@@ -1,6 +1,5 @@
 """A data folder while it is written: its indexes, and the progress from which an interrupted preparation goes on."""
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,9 @@ import numpy as np
 
 from common.errors import UserError
 from common.moved import ReleasedMethod
+from common.ownership import move_in
 from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_json
+from config import LATER_CORPUS_KEYS, Config
 from tokenizer import Tokenizer
 from tokens.data_folder import COUNTS, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
 
@@ -27,6 +28,10 @@ class Encoded(NamedTuple):
 
     def ids_of(self, chosen: np.ndarray) -> np.ndarray:
         return self.ids if chosen.all() else self.ids[np.repeat(chosen, self.lengths)]
+
+
+def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: getattr(Config, key) for key in LATER_CORPUS_KEYS} | settings
 
 
 class BinWriter:
@@ -53,7 +58,7 @@ class BinWriter:
 
     def take_up(self, progress: dict[str, Any]) -> None:
         check_version(progress, "data folder", self.draft / "progress.json")
-        if differing := differences(progress["identity"], self.identity):
+        if differing := differences(with_defaults(progress["identity"]), self.identity):
             raise UserError(
                 f"{self.draft.parent} holds an unfinished preparation with other settings: {'; '.join(differing)}.\n"
                 f"Delete {self.draft} to start again, or choose another --data_dir."
@@ -80,7 +85,8 @@ class BinWriter:
         if time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES:
             self.sync_files()
             progress = {"counts": self.counts, "batches_done": self.batches_done, "n_empty": self.n_empty}
-            header = {"format_version": FORMAT_VERSIONS["data folder"], "identity": self.identity}
+            header: dict[str, Any] = {"format_version": FORMAT_VERSIONS["data folder"], "identity": self.identity}
+            header["commits"] = self.origin.get("commits")
             write_json(self.draft / "progress.json", header | progress)
             self.saved_at = time.monotonic()
 
@@ -103,11 +109,8 @@ def move_into_place(folder: Path) -> None:
     draft = folder / DRAFT
     if not (draft / "meta.json").exists():
         return
+    (draft / "progress.json").unlink(missing_ok=True)
     for split in SPLITS:
-        for path in draft.glob(f"{split}.*"):
-            if path.stat().st_size:
-                path.replace(folder / path.name)
-    sync(folder)
-    (draft / "meta.json").replace(folder / "meta.json")
-    sync(folder)
-    shutil.rmtree(draft)
+        if (marks := draft / f"{split}.sentences").exists() and not marks.stat().st_size:
+            marks.unlink()
+    move_in(draft, folder, last="meta.json")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
+from common.storage import read_json, write_json
 from tokenizer import Tokenizer
 from tokens.adopt import adopt
 from tokens.data_folder import DTYPES, dtype_name
@@ -29,3 +30,5 @@ def write_synthetic_data(
         ids = generator.integers(tokenizer.vocab_size, size=n_tokens)
         ids.astype(DTYPES[dtype_name(tokenizer)]).tofile(folder / f"{split}.bin")
     adopt(folder, tokenizer)
+    meta = read_json(folder / "meta.json")
+    write_json(folder / "meta.json", {key: meta[key] for key in meta if key != "report"})  # nothing here can mislead

@@ -17,7 +17,7 @@ from pretrained.hf_config import read_shape
 from pretrained.models import stored_weights
 from pretrained.moe_weights import upcycled
 from pretrained.run_shape import shape_for
-from runtime.hardware import DTYPES
+from runtime.hardware import DTYPES, total_memory
 from runtime.ranks import Runtime
 from runtime.weights import fill, materialize
 from tokenizer import Tokenizer, model_tokenizer
@@ -41,6 +41,14 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
     """Sharded before it has memory, and filled a tensor at a time, so FSDP never holds the whole model."""
     objective = plan_objective(cfg, tokenizer.vocab_size)
     fingerprint(type(objective.model), objective.model.shape)  # refuses a fork's edit that no command would run
+    n_bytes = sum(p.numel() * (4 if p.requires_grad else 2) for p in objective.parameters()) / (
+        runtime.world_size if cfg.fsdp else 1
+    )
+    if n_bytes > (room := total_memory(runtime.device)):
+        raise UserError(
+            f"this model's weights alone take {n_bytes / 1e9:,.0f} GB a rank, and the device has {room / 1e9:,.0f}. "
+            "Choose a smaller shape, or more ranks with --fsdp."
+        )
     if cfg.fsdp:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

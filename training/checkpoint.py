@@ -17,13 +17,12 @@ import torch
 
 from common.errors import UserError, first_line
 from common.model_folder import TRAINED, checkpoints_in, checksum
+from common.ownership import remove_checkpoint, unused
 from common.storage import (
     FORMAT_VERSIONS,
-    check_version,
     draft_of,
     publish_draft,
     read_json,
-    remove_folder,
     start_draft,
     write_json,
 )
@@ -87,6 +86,8 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
             "crc32": {file.relative_to(draft).as_posix(): checksum(file) for file in files},
         }
         write_json(draft / "state.json", record)
+        if path.exists():  # no step is saved twice, so this one is not the run's own
+            path.rename(unused(path, "previous"))
         publish_draft(path)
 
     try:
@@ -149,21 +150,20 @@ def remove_old_checkpoints(out_dir: Path, keep: int) -> None:
     """All but the newest `keep`, and the one with the best validation loss."""
     checkpoints, losses = checkpoints_in(out_dir), {}
     for path in checkpoints:
-        with suppress(UserError, OSError, KeyError):  # a damaged one is not the best
+        with suppress(UserError, OSError, KeyError, TypeError):  # a damaged one is not the best
             if (loss := read_json(path / "state.json")["progress"]["val_loss"]) is not None:
                 losses[path] = loss
     best = min(losses, key=losses.__getitem__, default=None)
     for path in checkpoints[keep:]:
         if path != best:
-            remove_folder(path)
+            remove_checkpoint(path)
 
 
 def newest_state(out_dir: Path) -> dict[str, Any] | None:
     """The last state.json that can be read, unchecked: enough to learn a run's route before its model is built."""
     for path in checkpoints_in(out_dir):
         with suppress(UserError, OSError):
-            check_version(state := read_json(path / "state.json"), "checkpoint", path)
-            return state
+            return read_json(path / "state.json")
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from common.hub import could_be_hub_id
 from common.model_folder import WEIGHT_FILES
 from common.shape import Shape
-from common.storage import read_json, read_metrics, write_file
+from common.storage import expand, read_json, read_metrics, write_file
 from common.version import commit
 from config import Config
 from corpus.sources import HUB_SOURCE
@@ -44,7 +44,7 @@ def hub_data_sets(data: Dataset) -> list[str]:
 
 
 def hub_base(cfg: Config) -> str | None:
-    extension = Path(cfg.init_from).expanduser() / "extension.json"
+    extension = expand(cfg.init_from) / "extension.json"
     name = read_json(extension)["base"] if cfg.init_from and extension.is_file() else cfg.init_from
     return name if is_hub_id(name) else None
 

@@ -15,14 +15,24 @@ from common.model_folder import (
     checkpoints_in,
     read_checkpoint_state,
 )
+from common.ownership import (
+    carry_over,
+    files_in,
+    is_our_model,
+    is_our_output,
+    is_run_record,
+    not_ours,
+    publish_keeping_theirs,
+    record_in,
+)
 from common.storage import (
     FORMAT_VERSIONS,
     check_version,
     differences,
     draft_of,
     locked,
-    publish_draft,
     read_json,
+    read_metrics,
     start_draft,
     write_json,
 )
@@ -108,6 +118,21 @@ class RunFolder:
         check_version(record, "run", path)
         return record
 
+    def check_ours(self) -> None:
+        """Refuse a folder in which this run would write over another program's files."""
+        record, metrics = self.path / "run.json", self.path / "metrics.jsonl"
+        is_ours = is_run_record(record_in(record))
+        if record.exists() and not is_ours:
+            raise not_ours(record, "out_dir")
+        self.read_record(record)
+        for path in checkpoints_in(self.path):
+            state = record_in(path / "state.json")
+            is_damaged = is_ours and not state and ((path / "state.json").exists() or not files_in(path))
+            if not (is_run_record(state) or is_our_model(path) or is_damaged):
+                raise not_ours(path, "out_dir")
+        if metrics.exists() and not all(isinstance(row, dict) and "step" in row for row in read_metrics(metrics)):
+            raise not_ours(metrics, "out_dir")
+
     def check_same_run(self, identity: dict[str, Any]) -> None:
         if differing := differences({"lora_rank": 0} | identity, self.identity):  # older runs lack that key
             raise UserError(
@@ -118,10 +143,12 @@ class RunFolder:
         return self.runtime.on_rank0(self.check_finished)
 
     def check_finished(self) -> bool:
-        self.read_record(self.path / "run.json")
+        self.check_ours()
+        for folder in (self.adapter, self.final):
+            carry_over(folder)
         if not self.final.exists():
             return False
-        if not (done := self.read_record(self.final / "run.json")):
+        if not is_run_record(done := self.read_record(self.final / "run.json")):
             raise UserError(f"{self.final} holds a model that this run did not write. Choose another --out_dir.")
         self.check_same_run(done["identity"])
         if finished := done["progress"]["step"] >= self.cfg.max_steps:
@@ -129,6 +156,8 @@ class RunFolder:
                 f"this run is already finished, at step {done['progress']['step']}: see {self.final}. "
                 "A larger --max_steps extends it."
             )
+        elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
+            raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")
         return finished
 
     def newest_state(self) -> dict[str, Any] | None:
@@ -163,7 +192,7 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a metrics.jsonl that nanospark did not write. Choose another --out_dir."
             )
-        if not before and self.cfg.lora_rank and self.adapter.exists():
+        if self.cfg.lora_rank and self.adapter.exists() and not (before and is_our_output(self.adapter)):
             raise UserError(f"{self.adapter} holds an adapter that this run did not write. Choose another --out_dir.")
 
         # Nothing has been refused, so from here on the folder may change.
@@ -171,7 +200,10 @@ class RunFolder:
             say(f"settings changed since the last start: {'; '.join(changed)}")
         for path in damaged:
             path.rename(path.with_name(f"damaged_{path.name}_{time.time_ns()}"))
-        for leftover in [*self.path.glob("checkpoints/.step_*"), *self.path.glob(".final.*")]:
+        for leftover in [
+            *self.path.glob("checkpoints/.step_*.partial"),
+            *self.path.glob("checkpoints/.step_*.removed"),
+        ]:
             shutil.rmtree(leftover)
         write_json(self.path / "run.json", self.record())
         return found
@@ -194,7 +226,7 @@ class RunFolder:
             lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
         )
         self.runtime.on_rank0(lambda: write_model_card(draft, self.cfg, self.data, state.model.shape, state.progress))
-        self.runtime.on_rank0(lambda: publish_draft(self.final))
+        self.runtime.on_rank0(lambda: publish_keeping_theirs(self.final))
         say(f"the model is in {self.final}")
 
     def write_adapter(self, state: TrainingState, base: Base) -> None:
@@ -202,5 +234,5 @@ class RunFolder:
             return
         start_draft(self.adapter)
         save_peft_adapter(state.model, state.tokenizer, self.cfg, base, draft_of(self.adapter))
-        publish_draft(self.adapter)
+        publish_keeping_theirs(self.adapter)
         say(f"the adapter is in {self.adapter}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.errors import say
+from common.storage import expand
 from config import Config
 from data import Dataset
 from model import Objective
@@ -13,6 +14,7 @@ from runtime.hardware import choose_device, device_name, total_memory
 from runtime.ranks import Runtime
 from runtime.route import choose_route
 from tokenizer import load_tokenizer
+from tokens.report import say_warnings
 from training.assemble import plan_objective
 from training.budget import (
     choose_micro_batch,
@@ -32,6 +34,12 @@ def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime
     say(f"device: {runtime.world_size} x {device_name(runtime.device)}, {runtime.route}")
     say(f"steps: {describe_steps(cfg, micro_batch_size, runtime.world_size)}")
     say(f"data: {describe_epochs(data)}")
+    repeat_warnings(data)
+
+
+def repeat_warnings(data: Dataset) -> None:
+    for folder in data.folders:
+        say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
 
 
 def describe_model(objective: Objective) -> str:
@@ -68,7 +76,7 @@ def vocabulary_without_download(cfg: Config) -> int:
 
 def dry_run(cfg: Config) -> None:
     """Prepares nothing, writes nothing and allocates nothing. Of a hub model it fetches config.json alone."""
-    if cfg.new_tokens and "init_from" not in cfg.flags and not Path(cfg.init_from).expanduser().exists():
+    if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} is not there yet, so the config's own shape stands in for it")
         cfg = replace(cfg, init_from="")
     data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
@@ -88,6 +96,7 @@ def dry_run(cfg: Config) -> None:
     epochs, data_disk = "unknown until the data is prepared, or corpus_tokens is given", ""
     if data:
         epochs = describe_epochs(data)
+        repeat_warnings(data)
     elif corpus_tokens:
         epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,} tokens"
         data_disk = (

@@ -94,7 +94,6 @@ def test_a_huge_text_file_is_read_in_pieces_that_lose_nothing(tmp_path, monkeypa
         ("a.json", b'[\n{"text": "a"},\n]', "line [23] is broken JSON"),
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b", "id": 1}', "line 3 has no column 'text'; it has 'body', 'id'"),
         ("a.jsonl", b'{"text": 5}', "line 1 holds int"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "line 1 is not valid UTF-8"),
         ("a.csv", b"id;body\n1;a", "line 1 has no column 'text'; it has 'id', 'body'"),
         ("a.csv", b'text\n"a\nb"\nc, d', "line 4 has 2 cells"),
         ("a.csv", b'text\nfine\n"never closed\nmore', "line 3 has a stray quote"),
@@ -106,7 +105,7 @@ def test_a_huge_text_file_is_read_in_pieces_that_lose_nothing(tmp_path, monkeypa
         ("a.txt.gz", gzip.compress(b"some text" * 99)[:30], "truncated"),
         ("a.parquet", b"not parquet at all", "parquet"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_errors_name_the_file_the_line_and_the_cause(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(records, "MAX_RECORD_CHARS", 1000)

@@ -181,6 +181,7 @@ def test_a_continuation_longer_than_the_context_is_scored_in_parts(finished_run,
 
 def test_a_run_that_has_gone_past_its_final_says_so_once(data_dir, tmp_path, files, capsys):
     out = train_tiny(data_dir, tmp_path / "run", max_steps=2)
+    capsys.readouterr()
     score.main([str(out), f"--task={files[0]}"])
     assert "warning" not in capsys.readouterr().err
     train_tiny(data_dir, out, max_steps=6, stop_at_step=4)

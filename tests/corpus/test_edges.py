@@ -1,0 +1,249 @@
+"""Links, odd tables, archives, separators, limits and a busy hub."""
+
+import bz2
+import csv
+import gzip
+import http.server
+import io
+import json
+import os
+import random
+import shutil
+import struct
+import tarfile
+import threading
+from types import SimpleNamespace
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import ROOT, documents_in, make_documents, meta_of, prepared, train_tiny, write_jsonl
+
+from common import hub
+from common.errors import UserError
+from config import load_config
+from corpus.files import list_files
+from corpus.sources import Corpus
+from scoring.tasks import load_tasks
+from tokens import bin_writer
+
+INPUTS = ROOT / "tests/inputs"
+
+
+def texts_in(path, **options):
+    return [document.text for document in Corpus(str(path), **options).documents() if document.text]
+
+
+@pytest.fixture
+def linked(tmp_path):
+    for name in ("books/a.txt", "books/z/b.txt", "elsewhere/c.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("\n".join(make_documents(20, seed=len(name) + ord(name[-5]))), encoding="utf-8")
+    for link, target in {"more": "../elsewhere", "loop": ".", "z/up": "..", "again": "z", "0.txt": "a.txt"}.items():
+        (tmp_path / "books" / link).symlink_to(target)
+    return tmp_path / "books"
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "**/**/*.txt"])
+def test_each_file_is_read_once_under_its_own_name(linked, pattern):
+    assert [str(file.relative_to(linked)) for file in Corpus(str(linked / pattern)).files] == [
+        "a.txt",
+        "more/c.txt",
+        "z/b.txt",
+    ]
+
+
+def test_a_folder_of_the_first_release_still_matches_its_corpus(linked, tmp_path):
+    shutil.copy(INPUTS / "x.jsonl.xz", linked)
+    then = tmp_path / "then"
+    for name in ("0.txt", "a.txt", "z/b.txt"):  # all that it read
+        (then / name).parent.mkdir(exist_ok=True)
+        shutil.copy(linked / name, then / name)
+    meta = meta_of(data := prepared(then, tmp_path / "data", vocab_size=300))
+    settings = {key: value for key, value in meta["settings"].items() if key not in ("separator", "quoting", "dedup")}
+    released = {key: meta[key] for key in meta if key not in ("files", "report", "commits")} | {"settings": settings}
+    (data / "meta.json").write_text(json.dumps(released))
+    assert (train_tiny(data, tmp_path / "run", corpus=linked, vocab_size=300) / "final").exists()
+    with pytest.raises(UserError, match="dedup was False"):
+        prepared(linked, data, dedup=True)
+    (linked / "a.txt").write_text("changed")
+    with pytest.raises(UserError, match="corpus was other text"):
+        prepared(linked, data)
+
+
+@pytest.mark.parametrize("place", ["runs", "."])
+def test_runs_inside_the_corpus_are_not_part_of_it_and_a_change_is_named(tmp_path, place):
+    for name in "abc":
+        write_jsonl(tmp_path / f"{name}.jsonl", make_documents(40, seed=ord(name)))
+    for out in ("first", "second", "first"):
+        train_tiny(tmp_path / place, tmp_path / out, corpus=tmp_path, vocab_size=300, max_steps=1)
+    (tmp_path / "a.jsonl").rename(tmp_path / "d.jsonl")
+    write_jsonl(tmp_path / "b.jsonl", ["other"])
+    with pytest.raises(UserError, match=r"d.jsonl is new, a.jsonl is gone, b.jsonl has changed\.\n"):
+        prepared(tmp_path, tmp_path / place)
+
+
+def test_our_own_source_is_no_part_of_a_corpus_that_lies_beside_it():
+    ours = [file for listed in (*list_files(ROOT / "corpus"), *list_files(ROOT / "corpus/**")) for file in listed]
+    assert not [file for file in ours if file.suffix in (".py", ".pyc")] and list_files(ROOT / "corpus/*.py").files
+
+
+def test_tables_and_compressions_that_are_read(tmp_path):
+    assert texts_in(INPUTS / "Header.csv") == ["First row.", "Second row."]
+    assert texts_in(INPUTS / "comma-space.csv") == ["First, with a comma.", "Second row."]
+    assert texts_in(INPUTS / "one-column.csv", quoting="none") == ["Merhaba, nasılsın?", "İyiyim, sağ ol."]
+    assert texts_in(INPUTS / "quotes.tsv", quoting="none")[::3] == ['"I came home late, he said.', 'And then I slept."']
+    assert len(texts_in(INPUTS / "quotes.tsv", quoting="csv")) == 2
+    (tmp_path / "x.jsonl.bz2").write_bytes(bz2.compress(b'{"Text": "one"}\n'))
+    assert texts_in(tmp_path) == ["one"] and texts_in(INPUTS / "x.jsonl.xz")
+    code = ["def f():\n\treturn 1", 'say "hi"\n\nbye']
+    with (tmp_path / "code.tsv").open("w") as file:
+        csv.writer(file, delimiter="\t").writerows([["id", "text"], *enumerate(code)])
+    assert texts_in(tmp_path / "code.tsv") == code
+
+
+def tar_gz():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
+        archive.add(INPUTS / "stories.txt", "stories.txt")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("quotes.tsv", None, "line 2 joins 4 lines.*--quoting=none"),
+        ("one-column.csv", None, "line 2 has 2 cells.*--quoting=none"),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "stray quote.*--quoting=none"),
+        ("a.csv", b"My export\n\nid,text\n1,a\n", "header is in line 3.*Delete the lines above"),
+        ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8" + struct.pack("<I", 1 | 2 << 3)[:3] + b"hi", "zstd -d --long=31"),
+        ("a.tar.gz", tar_gz(), "a tar archive"),
+        ("a.txt", gzip.compress(b"text"), "compressed"),
+        ("a.docx", b"PK\x03\x04more", "zip archive"),
+        ("a.pdf", b"%PDF-1.7\n", "a PDF"),
+        ("a.txt", b"some text\n" * 999 + b"\0", "line 1000 has a NUL"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "line 1 is not valid UTF-8"),
+        ("a.json", b'[\n"caf\xe9"]', "line 2 is not valid UTF-8"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deep"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"1" * 5000 + b"}", "4,300 digits"),
+        ("a.txt.xz", (INPUTS / "x.jsonl.xz").read_bytes()[:50], "ended before"),
+    ],
+    ids=range(15),
+)
+def test_what_is_not_read_is_named_with_a_remedy(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content or (INPUTS / name).read_bytes())
+    with pytest.raises(UserError, match=f"{name}: .*{message}"):
+        texts_in(tmp_path / name)
+
+
+def test_half_an_emoji_is_replaced_and_counted(tmp_path, corpus, capsys):
+    assert texts_in(INPUTS / "half-emoji.jsonl") == ["fine", "cut tweet \ufffd"]
+    data = prepared(corpus, tmp_path, val_corpus=INPUTS / "half-emoji.jsonl", vocab_size=300)
+    assert meta_of(data)["report"]["replaced_characters"] == 1 and "U+FFFD" in capsys.readouterr().err
+
+
+def test_markers_get_a_warning_and_a_separator_divides_at_them(tmp_path, capsys):
+    prepared(INPUTS / "stories.txt", tmp_path / "whole", vocab_size=300)
+    assert "--separator='<|endoftext|>'" in capsys.readouterr().err
+    data = prepared(INPUTS / "stories.txt", tmp_path / "divided", vocab_size=300, separator="<|endoftext|>")
+    assert meta_of(data)["report"]["documents"] == 20 and "often spells" not in capsys.readouterr().err
+
+
+def test_a_separator_is_found_across_the_blocks_of_a_long_file_and_inside_records(tmp_path):
+    chance = random.Random(0)
+    texts = ["x" * chance.randint(1, 9) for _ in range(300_000)]
+    (tmp_path / "a.txt").write_bytes("\r\n<sep>\r\n".join(texts).encode())
+    assert texts_in(tmp_path / "a.txt", separator="<sep>") == texts
+    assert texts_in(write_jsonl(tmp_path / "a.jsonl", ["a<sep>b", ["c", "<sep>", "d"]]), separator="<sep>") == list(
+        "abcd"
+    )
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--n_layers=1000000", "--max_docs=1e30", "--batch_size=1e12", f"--seed={'9' * 400}", f"--betas={'[' * 1100}"],
+    ids=range(5),
+)
+def test_an_absurd_value_is_refused_with_its_limit(flag):
+    with pytest.raises(UserError, match="must be"):
+        load_config([flag])
+
+
+def test_a_model_that_no_memory_holds_is_refused(tmp_path, data_dir):
+    with pytest.raises(UserError, match="weights alone take"):
+        train_tiny(data_dir, tmp_path, dim=2**16, ffn_dim=2**20, n_layers=20)
+
+
+def test_task_files_cost_the_same_each(tmp_path, monkeypatch):
+    calls, real = [], type(tmp_path).__eq__
+    for number in range(300):
+        (tmp_path / f"{number}.jsonl").write_text('{"sentence_good": "a", "sentence_bad": "b"}')
+    monkeypatch.setattr(type(tmp_path), "__eq__", lambda one, other: calls.append(1) or real(one, other))
+    (task,) = load_tasks([str(tmp_path)])
+    assert len(task.questions) == 300 and len(calls) < 300 * 30
+
+
+@pytest.mark.parametrize("n_failures", [3, 99])
+def test_a_busy_hub_is_waited_for_and_then_says_how_to_go_on(monkeypatch, n_failures):
+    answers = iter([503] * n_failures + [200])
+
+    class Busy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(next(answers))
+            self.end_headers()
+            self.wfile.write(b'{"id": "some/set", "sha": "abc"}')
+
+    assert sum(hub.WAITS) > 120
+    monkeypatch.setattr(hub, "WAITS", (0.01,) * 4)
+    with http.server.HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        from huggingface_hub import HfApi
+
+        monkeypatch.setattr(
+            "huggingface_hub.dataset_info", HfApi(f"http://127.0.0.1:{server.server_port}").dataset_info
+        )
+        if n_failures == 3:
+            assert hub.commit_of("some/set") == "abc"
+        else:
+            with pytest.raises(UserError, match="Run the same command again"):
+                hub.commit_of("some/set")
+        server.shutdown()
+
+
+def test_a_stream_outlasts_a_break_and_a_resume_reads_the_commit_that_it_began_with(tmp_path, data_dir, monkeypatch):
+    versions, newest, breaks = {"old": make_documents(60), "new": make_documents(60, seed=1)}, ["old"], [25]
+
+    class Rows:
+        info, column_names = SimpleNamespace(builder_name="json"), ["text"]
+
+        def __init__(self, *_, revision, **__):
+            self.texts = versions[revision]
+
+        def __iter__(self):
+            for number, text in enumerate(self.texts):
+                if number in breaks:
+                    raise ConnectionError(breaks.pop())
+                yield {"text": text}
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha=newest[0]))
+    monkeypatch.setattr("datasets.load_dataset", Rows)
+    monkeypatch.setattr(hub, "WAITS", (0,))
+    monkeypatch.setattr("corpus.sources.BATCH_DOCS", 10)
+    monkeypatch.setattr(bin_writer, "SECONDS_BETWEEN_SAVES", -1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(bin_writer.BinWriter, "finish", lambda _: 1 / 0)
+        prepared("some/set", tmp_path / "data", tokenizer=data_dir)
+    newest[0] = "new"
+    streamed = prepared("some/set", tmp_path / "data", tokenizer=data_dir)
+    local = prepared(write_jsonl(tmp_path / "a.jsonl", versions["old"]), tmp_path / "local", tokenizer=data_dir)
+    assert documents_in(streamed, "train") == documents_in(local, "train") and not breaks
+    assert meta_of(streamed)["commits"] == {"corpus": "old"} and meta_of(streamed)["report"]["duplicates"] == 0
+
+
+def test_no_other_column_of_a_parquet_stream_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (file := tmp_path / "set/train.parquet").parent.mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["one", "two"], "other": [os.urandom(999), b""]}), file)
+    with file.open("r+b") as raw:
+        raw.seek(pyarrow.parquet.read_metadata(file).row_group(0).column(1).dictionary_page_offset)
+        raw.write(b"\xff" * 99)
+    assert texts_in(f"hf:{file.parent}") == ["one", "two"]

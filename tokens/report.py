@@ -1,0 +1,152 @@
+"""The report that ends a preparation and stays in meta.json, with a warning for whatever would mislead."""
+
+from array import array
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import say
+from config import Config
+from corpus.markers import Markers
+from corpus.records import Document
+from corpus.sources import SplitCorpus
+from tokenizer import Tokenizer
+from tokens.data_folder import OFFSET, SPLITS
+from tokens.overlap import val_overlap
+
+# The shares, and the size, from which each gets a warning.
+MANY_SKIPPED, MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.1, 0.1, 0.01, 10_000
+
+
+class Tally:
+    """What the report needs of the text itself, at 8 bytes a document."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.keys = {split: array("Q") for split in SPLITS}
+        self.markers, self.n_replaced = Markers(tokenizer.special_tokens), 0
+        self.cap = ""  # the key that ended the reading
+
+    def see(self, split: str, documents: list[Document], chosen: np.ndarray) -> None:
+        documents = [documents[row] for row in np.flatnonzero(chosen).tolist()]
+        self.keys[split].extend([document.key for document in documents])
+        self.n_replaced += sum(document.n_replaced for document in documents)
+        self.markers.see([document.text for document in documents])
+
+    def duplicates(self) -> tuple[dict[str, float], np.ndarray]:
+        """Documents that repeat another of either split; and for each validation document, whether training has it."""
+        train, val = (np.frombuffer(self.keys[split], np.uint64) for split in SPLITS)
+        train.sort()
+        is_copied = train[np.searchsorted(train, val).clip(max=len(train) - 1)] == val
+        n_distinct = np.count_nonzero(train[1:] != train[:-1]) + 1 + len(np.unique(val[~is_copied]))
+        n_repeated = int(len(train) + len(val) - n_distinct)
+        return {"duplicates": n_repeated, "duplicate_share": round(n_repeated / (len(train) + len(val)), 4)}, is_copied
+
+
+def document_lengths(path: Path) -> dict[str, int]:
+    """In tokens. The median is that of the first million documents."""
+    shortest, longest, end, median = 2**63, 0, 0, 0
+    with path.open("rb") as file:
+        while len(ends := np.fromfile(file, OFFSET, 2**20).astype(np.int64)):
+            lengths, end = np.diff(ends, prepend=end), ends[-1]
+            shortest, longest = min(shortest, int(lengths.min())), max(longest, int(lengths.max()))
+            median = median or int(np.median(lengths))
+    return {"shortest": shortest, "median": median, "longest": longest}
+
+
+def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[str]:
+    unknown = tokenizer.roles.get("unk_token")
+    if unknown is None or unknown == tokenizer.roles["eos_token"]:  # as in GPT-2's, which needs none
+        return []
+    ids = np.fromfile(folder / "train.bin", dtype, count=2**22)
+    if (share := np.mean(ids == tokenizer.vocab[unknown])) <= MANY_UNKNOWN:
+        return []
+    return [
+        f"{share:.0%} of the first {len(ids):,} tokens are {unknown}, and their text is lost. "
+        "A tokenizer trained here with --tokenizer_kind=bpe keeps all of it."
+    ]
+
+
+def report_on_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer, is_copied: Any = None) -> dict[str, Any]:
+    """What the token files alone can tell."""
+    ends = np.fromfile(folder / "val.docs", OFFSET).astype(np.int64)
+    overlap = val_overlap(folder, dtype, ends, np.zeros(len(ends), bool) if is_copied is None else is_copied)
+    warnings = []
+    if overlap >= MUCH_OVERLAP:
+        warnings.append(
+            f"{overlap:.0%} of the validation text also occurs in training, so its loss will look better than it is. "
+            "Prepare again with --dedup=True."
+        )
+    if ends[-1] < FEW_VAL_TOKENS:
+        warnings.append(
+            f"the validation split has only {ends[-1]:,} tokens, too few to trust its loss. "
+            "Raise --val_fraction, or give --val_corpus."
+        )
+    warnings += unknown_tokens(folder, dtype, tokenizer)
+    lengths = {split: document_lengths(folder / f"{split}.docs") for split in SPLITS}
+    return {"document_tokens": lengths, "val_overlap": round(overlap, 4), "warnings": warnings}
+
+
+def report_on_files(corpus: SplitCorpus) -> dict[str, Any]:
+    sources = corpus.sources.values()
+    skipped = [file for source in sources for file in source.skipped]
+    kinds = Counter(file.suffix.lower() or "no extension" if file.exists() else "broken link" for file in skipped)
+    n_files = sum(len(source.files) for source in sources)
+    report: dict[str, Any] = {"files_read": n_files, "files_skipped": dict(kinds.most_common(20)), "warnings": []}
+    if len(skipped) >= MANY_SKIPPED * (n_files + len(skipped)) > 0:
+        report["warnings"].append(
+            f"{len(skipped):,} of {n_files + len(skipped):,} files were skipped "
+            f"({list_kinds(report['files_skipped'])}). A quoted glob reads any file as text."
+        )
+    return report
+
+
+def list_kinds(counts: dict[str, int]) -> str:
+    return ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
+
+
+def make_report(
+    cfg: Config, folder: Path, dtype: np.dtype, tokenizer: Tokenizer, corpus: SplitCorpus, tally: Tally
+) -> dict[str, Any]:
+    duplicates, is_copied = tally.duplicates()
+    files, tokens = report_on_files(corpus), report_on_tokens(folder, dtype, tokenizer, is_copied)
+    warnings, caps = files.pop("warnings") + tokens.pop("warnings"), list(filter(None, [tally.cap or corpus.cap]))
+    if caps and (corpus.train.files or "corpus" in cfg.flags):  # a config that caps its own stream means to
+        origin = "" if caps[0] in cfg.flags else "the config's "
+        warnings.append(
+            f"{origin}{caps[0]}={getattr(cfg, caps[0]):,} ended the reading before the corpus did. "
+            f"--{caps[0]}=None reads all of it."
+        )
+    if any(lengths["longest"] == cfg.max_doc_tokens for lengths in tokens["document_tokens"].values()):
+        caps.append("max_doc_tokens")
+    if duplicates["duplicate_share"] >= MANY_DUPLICATES:
+        warnings.append(
+            f"{duplicates['duplicate_share']:.0%} of the documents are exact duplicates of others. "
+            "--dedup=True drops them."
+        )
+    if tally.n_replaced:
+        warnings.append(f"{tally.n_replaced:,} half character(s), such as \\ud83d in JSON, became U+FFFD.")
+    warnings += tally.markers.warnings()
+    counts = {"documents": sum(map(len, tally.keys.values())), **duplicates, "replaced_characters": tally.n_replaced}
+    return files | counts | tokens | {"caps_hit": caps, "dropped": corpus.dropped, "warnings": warnings}
+
+
+def say_report(report: dict[str, Any]) -> None:
+    if report.get("files_read"):
+        say(f"files: {report['files_read']:,} read; skipped: {list_kinds(report['files_skipped']) or 'none'}")
+    for split, lengths in report["document_tokens"].items():
+        say(f"tokens in a {split} document: " + ", ".join(f"{name} {length:,}" for name, length in lengths.items()))
+    if "duplicates" in report:
+        say(
+            f"exact duplicates: {report['duplicates']:,} documents; caps hit: {', '.join(report['caps_hit']) or 'none'}"
+        )
+    if report.get("dropped"):
+        say("dropped by dedup: " + ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in report["dropped"].items()))
+    say(f"validation text that also occurs in training: {report['val_overlap']:.1%}")
+    say_warnings(report)
+
+
+def say_warnings(report: dict[str, Any], where: str = "") -> None:
+    for warning in report.get("warnings", []):
+        say(f"warning: {where}{warning}")
