@@ -84,6 +84,7 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[s
 
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
     quiet |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
+    quiet |= {"epochs": None, "branch_from": "", "keep_every": 0}
     cfg = replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), log_every=interval, **quiet)
     cfg.max_steps = warm_up + steps * (1 + cfg.profile)
     if runtime.device.type == "cpu" and not cfg.peak_tflops:

@@ -94,6 +94,7 @@ class Config(Settings):
     # Optimizer
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
+    lr_scale: float = setting(1.0, "multiplies lr, embedding_lr and muon_lr", 0)
     embedding_lr: float | None = setting(
         None, "the same for the embedding, and under LoRA the head; None follows lr", 0
     )
@@ -112,8 +113,10 @@ class Config(Settings):
     # Run
     out_dir: str = setting("out/default", "where checkpoints, metrics and final/ go")
     init_from: str = setting("", "start from this model, with its shape and its tokenizer")
+    branch_from: str = setting("", "start a new run at this checkpoint, with its optimizer and its place in the data")
     objective: ObjectiveName = setting("causal", "what the model learns to predict")
     max_steps: int = setting(1000, "optimizer steps", 1)
+    epochs: float | None = setting(None, "set max_steps so that the run reads its data this often", 1e-9)
     batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1, 2**24)
     micro_batch_size: int | None = setting(None, "sequences in a forward pass; None chooses one that fits", 1)
     seed: int = setting(0, "seeds the initial weights and the order of the data", 0, 2**32 - 1)
@@ -140,6 +143,7 @@ class Config(Settings):
     save_every: int = setting(1000, "steps between checkpoints; 0 saves by the clock alone", 0)
     save_every_minutes: float = setting(15.0, "minutes between checkpoints; 0 saves by step alone", 0)
     keep_checkpoints: int = setting(3, "recent checkpoints to keep, beside the best one", 1)
+    keep_every: int = setting(0, "steps between checkpoints that are never removed; 0 keeps none", 0)
     stop_at_step: int | None = setting(None, "save and exit at this step; the schedule still aims at max_steps", 1)
     max_minutes: float | None = setting(None, "save and exit once this command has run so long", 0)
     tensorboard: bool = setting(False, "also log to out_dir/tensorboard")
@@ -154,6 +158,10 @@ class Config(Settings):
 
         self.out_dir, mixed = at_home(self.out_dir), {at_home(path): weight for path, weight in self.data_dirs.items()}
         self.data_dir = next(iter(mixed)) if isinstance(self.data_dir, str) else mixed
+        if "max_steps" in self.flags and self.epochs:
+            if "epochs" in self.flags:
+                raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
+            self.epochs = None  # a flag overrules the config file
         if self.dim % (2 * self.n_heads):
             raise UserError(
                 f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE turns pairs of channels."

@@ -82,6 +82,10 @@ class Dataset:
         rows = type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
         return rows._replace(seeds=np.full(len(samples), self.cfg.seed), samples=samples) if self.cfg.denoises else rows
 
+    def steps_for(self, epochs: float) -> int:
+        """Of a mixture, an epoch is as many rows as all its sources hold."""
+        return max(1, round(epochs * sum(windows.count for windows in self.train) / self.cfg.batch_size))
+
     def epochs(self) -> list[float]:
         """How often the whole run reads each source."""
         samples = self.cfg.max_steps * self.cfg.batch_size

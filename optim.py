@@ -74,6 +74,8 @@ class Optimizer(torch.optim.Optimizer):
             "norms": {"peak_lr": cfg.lr, "weight_decay": 0.0},
             "muon": {"peak_lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay},
         }
+        for group in settings.values():
+            group["peak_lr"] *= cfg.lr_scale
         super().__init__([{"params": members[kind], "kind": kind, **settings[kind]} for kind in members], {"lr": 0.0})
         for kind, parameters in members.items():
             for parameter in parameters:
@@ -84,6 +86,9 @@ class Optimizer(torch.optim.Optimizer):
         self.muon_dtype = torch.bfloat16 if cfg.muon_bf16 and route.fast_bf16 else torch.float32
         self.muon_tf32 = route.device == "cuda" and route.precision != "fp32"
         self.shares_muon = route.fast_paths and dist.is_initialized() and dist.get_world_size() > 1
+
+    def rates(self, key: str = "lr") -> dict[str, float]:
+        return {group["kind"]: group[key] for group in self.param_groups}
 
     def state_tensors(self) -> dict[str, Tensor]:
         return {

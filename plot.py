@@ -1,4 +1,4 @@
-"""Draw the curves of one or several runs, finished or still going.
+"""Draw the curves of one or several runs, finished or still going, and print a table that compares them.
 
 python plot.py out/spark_v4 --out=spark_v4.png
 python plot.py out/spark_v4 out/spark_v4_fast --x=time --out=race.png
@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.errors import UserError, require_extra, run_script, say
+from common.errors import UserError, aligned, require_extra, run_script, say
 from common.ownership import not_ours, record_in
 from common.settings import Settings, parse_arguments, setting
 from common.storage import expand, read_metrics
@@ -37,7 +37,7 @@ class Run:
             raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
         self.rows = [row for row in read_metrics(file) if isinstance(row, dict) and "step" in row]
         record = file.with_name("run.json")
-        identity = record_in(record).get("identity", {})
+        identity, self.config = (record_in(record).get(part, {}) for part in ("identity", "config"))
         self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
         self.training = [row for row in self.rows if "loss" in row]
 
@@ -68,6 +68,19 @@ def open_runs(names: list[str]) -> list[Run]:
         if not run.training:
             say(f"warning: {run.name} has logged no training step yet, and is left out")
     return [run for run in runs if run.training]
+
+
+def comparison(runs: list[Run]) -> str:
+    """A row a run: the keys in which they differ, the validation losses, and the time."""
+    shared = [key for key in runs[0].config if key != "out_dir" and all(key in run.config for run in runs)]
+    keys = [key for key in shared if len({str(run.config[key]) for run in runs}) > 1]
+    rows = [["run", *keys, "steps", "best_val_loss", "last_val_loss", "last_loss", "minutes"]]
+    for run in runs:
+        validated, last = run.curve("val_loss", "steps")[1].tolist(), run.training[-1]
+        losses = [f"{loss:.4f}" for loss in (min(validated), validated[-1])] if validated else ["-", "-"]
+        figures = [f"{last['step']:,}", *losses, f"{last['loss']:.4f}", f"{last.get('seconds', 0) / 60:.1f}"]
+        rows.append([run.name, *(str(run.config[key]) for key in keys), *figures])
+    return aligned(rows)
 
 
 def style_of(number: int) -> dict[str, Any]:
@@ -147,6 +160,7 @@ def main(argv: list[str]) -> None:
     if out.exists() and (out.is_dir() or MARK.encode() not in out.read_bytes()):
         raise not_ours(out, "out")
     runs = open_runs(names)
+    print(comparison(runs))
     require_extra("matplotlib", "plot")
     out.parent.mkdir(parents=True, exist_ok=True)
     marked = {"pil_kwargs": {"comment": MARK}} if out.suffix.lower() == ".jpg" else {"metadata": {"Creator": MARK}}

@@ -12,7 +12,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common.errors import UserError, run_script
+from common.errors import UserError, aligned, run_script
 from common.ownership import record_in
 from common.settings import Settings, parse_arguments, repeatable, setting
 from common.storage import expand
@@ -53,9 +53,7 @@ def table(tasks: dict[str, dict[str, float]], layouts: dict[str, str]) -> str:
         last = [f"{scores['chance']:.1%}", f"{scores['perplexity']:,.1f}" if "perplexity" in scores else ""]
         first = [name, layouts.get(name, ""), f"{scores['items']:,}"]
         rows.append([*first, share(scores, "acc"), share(scores, "acc_norm"), *last])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
-    return "\n".join(map(str.rstrip, lines))
+    return aligned(rows)
 
 
 def main(argv: list[str]) -> None:

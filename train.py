@@ -6,7 +6,7 @@ torchrun --nproc_per_node=gpu train.py configs/spark_v4.py     every GPU of a ma
 python train.py configs/spark_v4.py --corpus=books/ --data_dir=data/books --out_dir=out/books
 """
 
-from common.errors import run_script
+from common.errors import run_script, say
 from config import Config, load_config
 
 if __name__ == "__main__":  # --help and a mistyped key answer before torch's slow import
@@ -17,6 +17,7 @@ import math
 import os
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
 
     micro_batch_size = choose_micro_batch(objective, runtime.device, route.precision, runtime.world_size)
     announce(objective, data, micro_batch_size, runtime)
+    say("rates: " + ", ".join(f"{kind} {rate:g}" for kind, rate in optimizer.rates("peak_lr").items()))
     compile_in_place(objective, cfg, micro_batch_size, runtime)
     wrapped = wrap_in_ddp(objective, runtime)
     no_sync = wrapped.no_sync if isinstance(wrapped, DDP) else nullcontext
@@ -159,15 +161,20 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
             log = last or step % cfg.log_every == 0
             evaluate = last or (cfg.eval_every > 0 and step % cfg.eval_every == 0)
             save = last or (cfg.save_every > 0 and step % cfg.save_every == 0) or save_by_clock or stop
+            save = save or (cfg.keep_every > 0 and step % cfg.keep_every == 0)
 
             # These wait for the device, and end a run that has diverged before it can be saved.
-            routers.see(monitor.step_done(totals, counts, cfg.lr * factor, grad_norm, log, check=save or evaluate))
+            lr = cfg.lr * cfg.lr_scale * factor
+            routers.see(monitor.step_done(totals, counts, lr, grad_norm, log, save or evaluate, optimizer.rates()))
             if log or evaluate or save:
                 check_loss_scale(scaler, step)
             if evaluate:  # even before a stop: no later run would make up for it
                 with monitor.paused():
-                    max_tokens = None if last else cfg.eval_tokens
-                    monitor.evaluated(validate(objective, data, micro_batch_size, runtime, max_tokens))
+                    score = partial(validate, objective, data, micro_batch_size, runtime)
+                    row = score(None if last else cfg.eval_tokens)
+                    if last and cfg.eval_tokens and progress.best_val_loss:  # to compare it with the earlier ones
+                        row["val_sample_loss"] = score(cfg.eval_tokens)["val_loss"]
+                    monitor.evaluated(row)
             if save or progress.is_best:
                 with monitor.paused():
                     monitor.flush()
@@ -195,6 +202,8 @@ def main(argv: list[str]) -> int:
     with join_ranks(cfg) as runtime:
         prepare_data(cfg, argv, runtime)  # on rank 0, while the others wait
         data = Dataset(cfg)
+        if cfg.epochs:
+            cfg.max_steps = data.steps_for(cfg.epochs)
         if cfg.show:
             show_rows(cfg, data)
             return 0

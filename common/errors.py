@@ -30,6 +30,13 @@ def say(message: str) -> None:
 say_once = functools.cache(say)
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """A table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(map(str.rstrip, lines))
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 

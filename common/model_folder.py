@@ -8,7 +8,7 @@ from typing import Any
 
 from common.errors import UserError, first_line, say, say_once
 from common.hub import local_or_hub_folder
-from common.storage import check_version, quick_digest, read_json
+from common.storage import check_version, expand, quick_digest, read_json
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 TRAINED = "trained.safetensors"  # in a checkpoint whose model files are not simply the tensors that train
@@ -16,7 +16,11 @@ LORA_RECORD = "lora.json"
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:
-    """A model folder, a checkpoint, a run's out_dir, or a hub id, of which only `files` are fetched."""
+    """A model folder, a checkpoint, a run's out_dir or its `best`, or a hub id, of which only `files` are fetched."""
+    if (path := expand(name)).name == "best" and not path.exists() and checkpoints_in(path.parent):
+        if not (best := best_checkpoint(path.parent)) or not read_checkpoint_state(best):
+            raise UserError(f"{path.parent} has no whole checkpoint that was evaluated, and so no best one.")
+        return best
     folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
     if (folder / "config.json").is_file():
         return folder
@@ -61,6 +65,16 @@ def checkpoint_path(out_dir: Path, step: int) -> Path:
 def checkpoints_in(out_dir: Path) -> list[Path]:
     """Newest first."""
     return sorted(out_dir.glob("checkpoints/step_" + "[0-9]" * 8), reverse=True)
+
+
+def best_checkpoint(out_dir: Path) -> Path | None:
+    """The one with the lowest validation loss."""
+    losses = {}
+    for path in checkpoints_in(out_dir):
+        with suppress(UserError, OSError, KeyError, TypeError):  # a damaged one is not the best
+            if (loss := read_json(path / "state.json")["progress"]["val_loss"]) is not None:
+                losses[path] = loss
+    return min(losses, key=losses.__getitem__, default=None)
 
 
 def checksum(path: Path) -> int:

@@ -122,7 +122,7 @@ def follow_schedule(self: Any, step: int) -> float:
     factor = train.lr_factor(step, self.cfg)
     for group in self.param_groups:
         group["lr"] = group["peak_lr"] * factor
-    return self.cfg.lr * factor
+    return self.cfg.lr * self.cfg.lr_scale * factor
 
 
 def append(self: Any, split: str, batch: Any, chosen: np.ndarray) -> None:

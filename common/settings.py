@@ -115,8 +115,8 @@ def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
 
 def field_named(schema: type[S], key: str, where: str) -> dataclasses.Field[Any]:
     if key not in schema.keys():  # noqa: SIM118
-        nearest = difflib.get_close_matches(key, schema.keys(), n=1, cutoff=0)[0]
-        raise UserError(f"unknown key {key!r} in {where}. Did you mean {nearest!r}? --help lists every key.")
+        guess = "".join(f"Did you mean {near!r}? " for near in difflib.get_close_matches(key, schema.keys(), 1, 0.7))
+        raise UserError(f"unknown key {key!r} in {where}. {guess}--help lists every key.")
     return schema.keys()[key]
 
 

@@ -50,6 +50,7 @@ def table_rows(
     if columns.count(name) > 1:
         raise UserError(f"line {first} has two columns named {name!r}. Rename one.")
     spaced = f"{delimiter} " in header  # as in `id, text`
+    rows: Iterator[tuple[int, list[str]]]
     if quoting == "none":  # a lone column takes its whole line
         cells = ((number, line.removesuffix("\n")) for number, line in lines)
         rows = ((number, [line] if len(columns) == 1 else line.split(delimiter)) for number, line in cells)

@@ -65,7 +65,8 @@ def documents_in(folder, split):
 
 
 def tiny_flags(data_dir, out_dir, **settings):
-    return flags(**TINY | {"data_dir": data_dir, "out_dir": out_dir} | settings)
+    settings = TINY | {"data_dir": data_dir, "out_dir": out_dir} | settings
+    return flags(**{key: value for key, value in settings.items() if key != "max_steps" or value})
 
 
 def train_tiny(data_dir, out_dir, **settings):

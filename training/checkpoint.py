@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from common.errors import UserError, first_line
-from common.model_folder import TRAINED, checkpoints_in, checksum
-from common.ownership import remove_checkpoint, unused
+from common.model_folder import TRAINED, best_checkpoint, checkpoints_in, checksum
+from common.ownership import record_in, remove_checkpoint, unused
 from common.storage import (
     FORMAT_VERSIONS,
     draft_of,
@@ -73,7 +73,7 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
     finite = torch.stack([local(parameter).isfinite().all() for parameter in state.optimizer.names]).all().item()
     if runtime.sum_on_host([float(not finite)])[0]:
         raise diverged("a weight", state.progress.step)
-    draft = draft_of(path)
+    draft, keep_every = draft_of(path), state.optimizer.cfg.keep_every
 
     def seal() -> None:
         files = sorted(file for file in draft.rglob("*") if file.is_file())
@@ -82,6 +82,7 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
             "progress": asdict(state.progress),
             "scaler": state.scaler.state_dict(),
             "identity": identity,
+            "kept": keep_every > 0 and state.progress.step % keep_every == 0,
             "route": asdict(runtime.route),
             "crc32": {file.relative_to(draft).as_posix(): checksum(file) for file in files},
         }
@@ -147,15 +148,10 @@ def sharded(action: str, tensors: dict[str, torch.Tensor], folder: Path) -> None
 
 
 def remove_old_checkpoints(out_dir: Path, keep: int) -> None:
-    """All but the newest `keep`, and the one with the best validation loss."""
-    checkpoints, losses = checkpoints_in(out_dir), {}
-    for path in checkpoints:
-        with suppress(UserError, OSError, KeyError, TypeError):  # a damaged one is not the best
-            if (loss := read_json(path / "state.json")["progress"]["val_loss"]) is not None:
-                losses[path] = loss
-    best = min(losses, key=losses.__getitem__, default=None)
-    for path in checkpoints[keep:]:
-        if path != best:
+    """All but the newest `keep`, the one with the best validation loss, and those of keep_every."""
+    best = best_checkpoint(out_dir)
+    for path in checkpoints_in(out_dir)[keep:]:
+        if path != best and not record_in(path / "state.json").get("kept"):
             remove_checkpoint(path)
 
 

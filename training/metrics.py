@@ -21,6 +21,7 @@ from runtime.hardware import memory_use, peak_flops
 from runtime.ranks import Runtime
 from runtime.weights import whole
 from training.checkpoint import Progress, diverged
+from training.overfitting import warn_of_rising_loss
 from training.trackers import Trackers
 
 
@@ -30,11 +31,13 @@ class Monitor:
         self.path = Path(cfg.out_dir) / "metrics.jsonl"
         peak = cfg.peak_tflops * 1e12 if cfg.peak_tflops else peak_flops(runtime.device, runtime.precision)
         self.peak_tokens_per_s = peak and peak * runtime.world_size / flops_per_token
+        self.val_losses: list[float] = []
         if runtime.rank == 0:  # steps after the checkpoint are about to be done again
             rows = (
                 [row for row in read_metrics(self.path) if row["step"] <= progress.step] if self.path.exists() else []
             )
             write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+            self.val_losses = [row.get("val_sample_loss", row["val_loss"]) for row in rows if "val_loss" in row]
         self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
 
     def __enter__(self) -> Self:
@@ -67,7 +70,14 @@ class Monitor:
 
     @torch.profiler.record_function("logging")
     def step_done(
-        self, sums: Sums, counts: Counts, lr: float, grad_norm: Tensor, log: bool, check: bool
+        self,
+        sums: Sums,
+        counts: Counts,
+        lr: float,
+        grad_norm: Tensor,
+        log: bool,
+        check: bool,
+        lrs: dict[str, float] | None = None,
     ) -> dict[str, Any] | None:
         """The row, if it logs one. It waits for a GPU only to `log`, or to `check` the loss before a save."""
         progress, row = self.progress, None
@@ -81,7 +91,7 @@ class Monitor:
             self.bar.set_postfix_str(f"loss {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
         if log:
             norm = whole(grad_norm).item()
-            row = {"step": progress.step, "tokens": progress.tokens, **means, "lr": lr}
+            row = {"step": progress.step, "tokens": progress.tokens, **means, "lr": lr} | ({"lrs": lrs} if lrs else {})
             row["grad_norm"] = norm if math.isfinite(norm) else None  # a step that fp16's scaler skipped
             row |= {"tokens_per_s": speed, "seconds": progress.seconds, **memory_use(self.runtime.device)}
             row |= {"capacity_factor": progress.capacity_factor} if progress.capacity_factor else {}
@@ -94,11 +104,13 @@ class Monitor:
         step = self.progress.step
         if not math.isfinite(row["val_loss"]):
             raise diverged("the validation loss", step)
-        self.progress.record_val_loss(row["val_loss"])
+        self.val_losses.append(row.get("val_sample_loss", row["val_loss"]))
+        self.progress.record_val_loss(self.val_losses[-1])
         self.write({"step": step, **row})
         say(f"step {step}: validation {describe(row, 'val_')}")
         for source, scores in row.get("val_sources", {}).items():
             say(f"  {source}: {describe(scores, '')}")
+        warn_of_rising_loss(self.val_losses)
 
     def write(self, row: dict[str, Any]) -> None:
         if self.runtime.rank == 0:

@@ -13,6 +13,7 @@ from common.errors import AlreadyReported, UserError, say
 from common.model_folder import (
     checkpoint_path,
     checkpoints_in,
+    find_model,
     read_checkpoint_state,
 )
 from common.ownership import (
@@ -30,10 +31,12 @@ from common.storage import (
     check_version,
     differences,
     draft_of,
+    expand,
     locked,
     read_json,
     read_metrics,
     start_draft,
+    write_file,
     write_json,
 )
 from common.version import ROOT, commit
@@ -54,6 +57,7 @@ from training.checkpoint import (
     save_weights,
 )
 from training.model_card import write_model_card
+from training.overfitting import name_the_best
 from training.trackers import check_trackers
 
 # With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
@@ -156,12 +160,32 @@ class RunFolder:
                 f"this run is already finished, at step {done['progress']['step']}: see {self.final}. "
                 "A larger --max_steps extends it."
             )
+            if changed := differences(done["config"], self.cfg.as_dict()):
+                say(f"warning: its settings were others: {'; '.join(changed)}. Choose another --out_dir for these.")
         elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
             raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")
         return finished
 
     def newest_state(self) -> dict[str, Any] | None:
-        return self.runtime.on_rank0(lambda: newest_state(self.path))
+        """Of the checkpoint that the run will start from, if there is one."""
+        return self.runtime.on_rank0(
+            lambda: newest_state(self.path) or (self.branch_point()[1] if self.cfg.branch_from else None)
+        )
+
+    def branch_point(self) -> tuple[Path, dict[str, Any]]:
+        """branch_from's checkpoint, or of a whole run its newest, with that one's state.json."""
+        named = expand(self.cfg.branch_from)
+        named = find_model(named, []) if named.name == "best" else named
+        for path in [named] if (named / "state.json").exists() else checkpoints_in(named):
+            if record := read_checkpoint_state(path):
+                if differing := differences({"lora_rank": 0} | record["identity"], self.identity):
+                    raise UserError(
+                        f"a branch goes on with the run of {path}, but {'; '.join(differing)}. Undo the change."
+                    )
+                if record["progress"]["step"] >= self.cfg.max_steps:
+                    raise UserError(f"max_steps counts from the start of the first run, so it must lie past {path}.")
+                return path, record | {"progress": record["progress"] | {"best_val_loss": None}}
+        raise UserError(f"branch_from={self.cfg.branch_from} is no whole checkpoint, and holds none.")
 
     def resume(self, state: TrainingState) -> None:
         """Load the newest whole checkpoint, if there is one."""
@@ -194,6 +218,11 @@ class RunFolder:
             )
         if self.cfg.lora_rank and self.adapter.exists() and not (before and is_our_output(self.adapter)):
             raise UserError(f"{self.adapter} holds an adapter that this run did not write. Choose another --out_dir.")
+        if found and self.cfg.branch_from and before.get("config", {}).get("branch_from") != self.cfg.branch_from:
+            raise UserError(
+                f"{self.path} holds a run that did not branch from there. Choose another --out_dir for this one."
+            )
+        branch = self.branch_point() if self.cfg.branch_from and not found else None
 
         # Nothing has been refused, so from here on the folder may change.
         if found and (changed := differences(before.get("config", {}), self.cfg.as_dict())):
@@ -206,7 +235,9 @@ class RunFolder:
         ]:
             shutil.rmtree(leftover)
         write_json(self.path / "run.json", self.record())
-        return found
+        if branch and (history := branch[0].parent.parent / "metrics.jsonl").exists():
+            write_file(self.path / "metrics.jsonl", history.read_bytes())  # the rows past its step are dropped later
+        return found or branch
 
     def save(self, state: TrainingState) -> None:
         started, path = time.perf_counter(), checkpoint_path(self.path, state.progress.step)
@@ -228,6 +259,7 @@ class RunFolder:
         self.runtime.on_rank0(lambda: write_model_card(draft, self.cfg, self.data, state.model.shape, state.progress))
         self.runtime.on_rank0(lambda: publish_keeping_theirs(self.final))
         say(f"the model is in {self.final}")
+        self.runtime.on_rank0(lambda: name_the_best(self.cfg, state.progress, self.shape.vocab_size))
 
     def write_adapter(self, state: TrainingState, base: Base) -> None:
         if fingerprint(Llama, state.model.shape):  # peft would put a fork's adapter on the stock model

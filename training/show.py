@@ -11,7 +11,7 @@ from data import Dataset
 from runtime.loss import IGNORE
 from tokenizer import Tokenizer
 from training.assemble import plan_objective
-from training.summary import repeat_warnings
+from training.summary import warn_of_data
 
 LEGEND = "⟦...⟧ is a control token or a remark, and never text. ↵ is a line break."
 
@@ -59,7 +59,7 @@ def describe_row(row: dict[str, np.ndarray], length: int, tokenizer: Tokenizer) 
 
 
 def show_rows(cfg: Config, data: Dataset) -> None:
-    repeat_warnings(data)
+    warn_of_data(data)
     objective: Any = plan_objective(cfg, data.tokenizer.vocab_size)
     if cfg.denoises:
         objective.start(data.tokenizer)

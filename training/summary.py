@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import say
+from common.errors import UserError, say
 from common.storage import expand
 from config import Config
 from data import Dataset
@@ -26,6 +26,7 @@ from training.budget import (
     optimizer_bytes,
 )
 from training.checkpoint import newest_state
+from training.overfitting import warn_of_many_epochs
 
 
 def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime: Runtime) -> None:
@@ -34,12 +35,13 @@ def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime
     say(f"device: {runtime.world_size} x {device_name(runtime.device)}, {runtime.route}")
     say(f"steps: {describe_steps(cfg, micro_batch_size, runtime.world_size)}")
     say(f"data: {describe_epochs(data)}")
-    repeat_warnings(data)
+    warn_of_data(data)
 
 
-def repeat_warnings(data: Dataset) -> None:
+def warn_of_data(data: Dataset) -> None:
     for folder in data.folders:
         say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
+    warn_of_many_epochs(data)
 
 
 def describe_model(objective: Objective) -> str:
@@ -80,6 +82,12 @@ def dry_run(cfg: Config) -> None:
         say(f"{cfg.init_from} is not there yet, so the config's own shape stands in for it")
         cfg = replace(cfg, init_from="")
     data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
+    if cfg.epochs and data:
+        cfg.max_steps = data.steps_for(cfg.epochs)
+    elif cfg.epochs:
+        if not (size := cfg.max_tokens or cfg.corpus_tokens):
+            raise UserError("epochs needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
+        cfg.max_steps = max(1, round(cfg.epochs * size / (cfg.batch_size * cfg.window)))
     objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
     route = choose_route(cfg, device, objective.model.shape.dim, newest_state(Path(cfg.out_dir)))
@@ -96,7 +104,7 @@ def dry_run(cfg: Config) -> None:
     epochs, data_disk = "unknown until the data is prepared, or corpus_tokens is given", ""
     if data:
         epochs = describe_epochs(data)
-        repeat_warnings(data)
+        warn_of_data(data)
     elif corpus_tokens:
         epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,} tokens"
         data_disk = (
