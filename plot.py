@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from common.errors import UserError, aligned, require_extra, run_script, say
-from common.ownership import not_ours, record_in
+from common.ownership import record_in
 from common.settings import Settings, parse_arguments, setting
 from common.storage import expand, read_metrics
 
@@ -158,7 +158,7 @@ def main(argv: list[str]) -> None:
     if out.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
     if out.exists() and (out.is_dir() or MARK.encode() not in out.read_bytes()):
-        raise not_ours(out, "out")
+        raise UserError(f"{out} exists, and lacks the mark of a picture that may be drawn over. Choose another --out.")
     runs = open_runs(names)
     print(comparison(runs))
     require_extra("matplotlib", "plot")

@@ -55,6 +55,7 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
     if n_ranks > 1:
         cases["DDP, accumulated"] = ([*fast, "--micro_batch_size=1"], n_ranks, ROUNDED)
     if ON_GPU:
+        cases["FSDP with experts"] = ([*cases["FSDP"][0], "--n_experts=4"], n_ranks, WITH_CHOICES)
         cases["CUDA graphs"] = ([*fast, "--cuda_graphs=True"], 0, ROUNDED)
     for objective in ("albert", "electra", "ul2") if ON_GPU or "--all" in sys.argv else ():
         flags = [f"configs/{objective}_small.py", *fast, "--max_docs=None", f"--data_dir={scratch / objective}"]

@@ -6,7 +6,7 @@ On several GPUs: torchrun --nproc_per_node=gpu --no-python nanospark train CONFI
 import os
 import sys
 
-from common.version import ROOT, describe_version
+from .version import ROOT, describe_version  # relative, since an editable install prefixes no imports
 
 SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench")
 

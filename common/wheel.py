@@ -24,8 +24,8 @@ class BuildWithPrefix(build_py):
     def run(self) -> None:
         self.force = True  # copy afresh what an earlier build has rewritten
         super().run()
-        if self.editable_mode:
-            raise SystemExit("nanospark has no editable install. Run its scripts in the checkout, or install a copy.")
+        if self.editable_mode:  # which gives the command alone
+            return
         built = Path(self.build_lib) / "nanospark"
         files = {Path(name) for name in self.get_outputs(include_bytecode=False)}
         for stale in set(built.rglob("*.py")) - files:  # of an earlier build, whose modules have since moved

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from common.errors import say_once
 from common.ownership import OUR_NAMES, is_our_model, is_our_output
 from corpus.records import kind_of
 
@@ -26,10 +27,14 @@ def folders_below(root: Path) -> Iterator[Path]:
         if (real := (folder := pending.popleft()).resolve()) not in seen:
             seen.add(real)
             yield folder
-            with os.scandir(folder) as entries:
-                for entry in sorted(entries, key=lambda entry: entry.name):
-                    if entry.name[0] != "." and os.path.isdir(entry):
-                        (pending.append if entry.is_symlink() else pending.appendleft)(folder / entry.name)
+            try:
+                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            except PermissionError:  # as for the lost+found of a disk
+                say_once(f"warning: {folder} may not be read, and is left out")
+                continue
+            for entry in entries:
+                if entry.name[0] != "." and os.path.isdir(entry):
+                    (pending.append if entry.is_symlink() else pending.appendleft)(folder / entry.name)
 
 
 def matches(pattern: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from common.errors import say
 
 GENERIC = r"<\|\w+\|>"
-SAMPLE_CHARS, HEAD_CHARS = 2**18, 2**14  # of each batch, and of each document in it
+SAMPLE_CHARS, HEAD_CHARS = 2**18, 2**14  # of each batch, and of each document in it if there are many
 OFTEN = 3, 50_000  # at least so many, and one in so many characters
 
 
@@ -19,8 +19,9 @@ class Markers:
         self.n_chars = 0
 
     def see(self, texts: list[str]) -> None:
-        stride = sum(min(len(text), HEAD_CHARS) for text in texts) // SAMPLE_CHARS + 1
-        sample = "\n".join(text[:HEAD_CHARS] for text in texts[::stride])
+        head = max(HEAD_CHARS, SAMPLE_CHARS // max(len(texts), 1))
+        stride = sum(min(len(text), head) for text in texts) // (SAMPLE_CHARS + 1) + 1
+        sample = "\n".join(text[:head] for text in texts[::stride])
         self.counts.update(self.pattern.findall(sample))
         self.n_chars += len(sample)
 

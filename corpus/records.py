@@ -27,7 +27,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd",
 # How other files begin, once each of their bytes is a character.
 SIGNATURES = {
     r"\xff\xfe|\xfe\xff|(.\0){2}|(\0.){2}": "UTF-16 text, not UTF-8. Save it as UTF-8, or convert it with iconv",
-    r".{257}ustar": "a tar archive. Unpack it, and name the folder",
+    r".{257}ustar *\0": "a tar archive. Unpack it, and name the folder",
     r"PK\x03\x04": "a zip archive, or an Office file. Unpack it, or save its text as .txt or .csv",
     r"%PDF-": "a PDF. Extract its text first, with pdftotext for one",
     r"PAR1.*\0": "a parquet file. End its name in .parquet",

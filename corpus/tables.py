@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator
 
-from common.errors import UserError
+from common.errors import UserError, say_once
 
 Lines = Iterator[tuple[int, str]]  # with their numbers
 
@@ -49,7 +49,9 @@ def table_rows(
     name = check_column(field, columns, f"line {first}")
     if columns.count(name) > 1:
         raise UserError(f"line {first} has two columns named {name!r}. Rename one.")
-    spaced = f"{delimiter} " in header  # as in `id, text`
+    spaced = any(
+        name[:1] == " " for name in next(csv.reader([header[:100_000]], delimiter=delimiter))[1:]
+    )  # as in `id, text`
     rows: Iterator[tuple[int, list[str]]]
     if quoting == "none":  # a lone column takes its whole line
         cells = ((number, line.removesuffix("\n")) for number, line in lines)
@@ -87,6 +89,10 @@ def quoted_rows(
                         f"a quote in line {taken[0][0]} joins {len(taken)} lines that each look like a row. "
                         "If quotes are just text here, give --quoting=none; if not, --quoting=csv."
                     )
+            elif len(taken) > 1 and delimiter == "\t" and n_columns == 1:  # where no count of cells can tell
+                say_once(
+                    "warning: quotes join several lines of a TSV. If each line is a document, give --quoting=none."
+                )
             yield taken[0][0], row
             taken.clear()
     except csv.Error as error:

@@ -1,6 +1,7 @@
 """Cached decoding: prompts to a stream of tokens, and tokens to a stream of text."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from common.errors import say
 from generate.one_token import one_token_kernels
 from model import KVCache, Llama
-from runtime.route import varying_lengths
+from runtime.route import scoring_route, varying_lengths
 from tokenizer import Tokenizer
 
 
@@ -53,7 +54,9 @@ def generate(
             else:
                 rows = [text[-1:] for text in texts]
             mask = padding_mask(padding, caches[0].length, len(rows[0]), device) if any(padding) else None
-            hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
+            # Only a pass over many tokens is bound by arithmetic, which another library may do faster.
+            with scoring_route(device, model.shape.dim) if len(rows) * len(rows[0]) >= 128 else nullcontext():
+                hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
             logits = model.logits(hidden[:, -1])[:, : tokenizer.vocab_size]  # never the vocabulary's padding
             ids = pick(logits, temperature, top_k, top_p, generator).tolist()
             running = [going and token != tokenizer.eos_id for going, token in zip(running, ids, strict=True)]

@@ -35,7 +35,7 @@ def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
 
     def normed(x: Tensor) -> Tensor:
         if x.numel() != size:
-            return nn.RMSNorm.forward(norm, x)
+            return type(norm).forward(norm, x)
         return x * weight * (torch.linalg.vector_norm(x).item() ** 2 / size + eps) ** -0.5
 
     return normed
@@ -48,8 +48,12 @@ def one_token_kernels(model: Llama) -> Iterator[None]:
         m for m in model.modules() if type(m) in (nn.Linear, RMSNorm) and getattr(m, "bias", None) is None
     ]
     for module in modules:
-        if module.weight.is_cpu and module.weight.dtype == torch.float32:
-            vars(module)["forward"] = norm_of(module) if isinstance(module, nn.RMSNorm) else product_with(module.weight)
+        if not module.weight.is_cpu or module.weight.dtype != torch.float32:
+            continue
+        if isinstance(module, nn.Linear):
+            vars(module)["forward"] = product_with(module.weight)
+        elif torch.allclose(norm_of(module)(x := torch.linspace(-1, 3, len(module.weight))), module(x), atol=1e-6):
+            vars(module)["forward"] = norm_of(module)  # unless a fork has changed the norm
     embedding = model.head.weight
     if model.lm_head is None and embedding.is_cpu and has_plain_loss(model):  # a tied head is no module to patch
         vars(model)["logits"] = product_with(embedding)

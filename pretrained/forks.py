@@ -1,6 +1,6 @@
 """Notice that a fork's model.py no longer computes the stock class that config.json would name.
 
-A tiny model with fixed weights is run, and a few sums of its outputs are compared with those of the stock code. An edit
+Tiny models with fixed weights are run, and a few sums of their outputs are compared with the stock code's. An edit
 that changes nothing there, such as a comment or a rearrangement, goes unnoticed, as it should.
 """
 
@@ -20,17 +20,17 @@ from common.shuffle import hash64
 from common.storage import read_json
 
 FORK = "nanospark_fork"  # a model_type that transformers does not know
-N_TOKENS = 300
-# For each kind of model, tied or not: its number of parameters, and the sums. `fingerprint` gives them.
+PROBES = ((4, 300), (40, 4), (1, 2400))  # layers and tokens: an edit may act only deep down, or only far back
+# For each kind of model, tied or not: each probe's number of parameters and its sums, as `run_probes` gives them.
 STOCK: dict[str, list[float]] = {
-    "causal": [8848, 21.4898, 2.4485, 7.8331],
-    "causal tied": [8336, -42.0679, -20.0216, 17.1096],
-    "causal experts": [9296, 31.0568, -26.0918, -3.5078],
-    "causal experts tied": [8784, -11.9117, 1.1788, 16.2851],
-    "encoder": [8848, -41.0704, 7.619, -4.7569],
-    "encoder tied": [8336, -41.0704, 7.619, -4.7569],
-    "seq2seq": [20128, 8.0998, 5.1611, -27.7879],
-    "seq2seq tied": [19616, 12.5855, 20.556, -23.1518],
+    "causal": [8848, 21.4898, 2.4485, 79120, 5.1641, -21.7622, 2992, 52.5562, 30.0064],
+    "causal tied": [8336, -42.0679, -20.0216, 78608, 13.8373, 3.2473, 2480, 3.826, 27.9073],
+    "causal experts": [9296, 22.3471, 6.2154, 79568, -2.1487, -26.1648, 2992, 52.5562, 30.0064],
+    "causal experts tied": [8784, -18.1001, -57.2393, 79056, 14.3144, 5.0529, 2480, 3.826, 27.9073],
+    "encoder": [8848, -41.0704, 7.619, 79120, -5.337, -0.7374, 2992, 9.9969, -6.1283],
+    "encoder tied": [8336, -41.0704, 7.619, 78608, -5.337, -0.7374, 2480, 9.9969, -6.1283],
+    "seq2seq": [20128, 8.0998, 5.1611, 191776, -6.3992, -31.5158, 5824, 35.611, 10.5101],
+    "seq2seq tied": [19616, 12.5855, 20.556, 191264, -34.5773, 35.4923, 5312, -20.3137, 15.0696],
 }
 FINGERPRINTS: dict[str, list[float]] = {}
 
@@ -44,9 +44,9 @@ def noise(name: str, *size: int) -> torch.Tensor:
 def tiny_shape(shape: Shape) -> Shape:
     """Any field that a fork has added keeps its value."""
     sizes: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
-    sizes |= dict(seq_len=N_TOKENS, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
+    sizes |= dict(seq_len=2, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
     experts: dict[str, Any] = dict(
-        n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, dense_layers=(0, 1, 3), renormalize=True
+        n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, dense_layers=(), renormalize=True
     )
     return replace(shape, **sizes | (experts if shape.n_experts else {}))
 
@@ -55,21 +55,31 @@ def tiny_shape(shape: Shape) -> Shape:
 def run_tiny(kind: type, shape: Shape) -> list[float]:
     with torch.random.fork_rng(devices=[]):
         model = kind(shape).eval()
+    scale = 0.8 if shape.n_layers < 8 else 0.5  # or depth would amplify rounding
     for name, parameter in model.named_parameters():
         # The last norm is large, so that the logits reach any cap that a fork may put on them.
-        parameter.copy_(noise(name, *parameter.shape) * (60 if name in ("norm.weight", "decoder.norm.weight") else 0.8))
-    tokens, lengths = (16 * noise("tokens", 1, N_TOKENS) + 16).long(), torch.tensor([N_TOKENS])
+        parameter.copy_(
+            noise(name, *parameter.shape) * (60 if name in ("norm.weight", "decoder.norm.weight") else scale)
+        )
+    tokens, lengths = (16 * noise("tokens", 1, shape.seq_len) + 16).long(), torch.tensor([shape.seq_len])
     if hasattr(model, "decode"):
         outputs = model(tokens, lengths, tokens)
     elif hasattr(model, "encode"):
         outputs = model.encode(tokens, lengths)
-    elif not torch.allclose(outputs := model(tokens), model.logits(model.hidden_states(tokens))):
+    elif not torch.allclose(outputs := model(tokens), model.logits(model.hidden_states(tokens)), equal_nan=True):
         raise UserError(
             "Llama.forward has been changed, but training, sampling and scoring call its two halves.\n"
             "Move that change into Llama.hidden_states or Llama.logits."
         )
-    sums = (noise("sums", 3, outputs.numel()).double() @ outputs.flatten().double()) / outputs.numel() ** 0.5
+    sums = (noise("sums", 2, outputs.numel()).double() @ outputs.flatten().double()) / outputs.numel() ** 0.5
     return [sum(parameter.numel() for parameter in model.parameters()), *sums.round(decimals=4).tolist()]
+
+
+def run_probes(kind: type, tiny: Shape) -> list[float]:
+    """Experts stay in the fourth layer, since each further router could meet a tie that rounding decides."""
+    dense = tuple(layer for layer in range(max(PROBES)[0]) if layer != 3) if tiny.n_experts else ()
+    shapes = (replace(tiny, n_layers=n_layers, seq_len=n_tokens, dense_layers=dense) for n_layers, n_tokens in PROBES)
+    return [number for shape in shapes for number in run_tiny(kind, shape)]
 
 
 def fingerprint(kind: type, shape: Shape) -> list[float] | None:
@@ -77,7 +87,7 @@ def fingerprint(kind: type, shape: Shape) -> list[float] | None:
     tiny = tiny_shape(shape)
     if (key := f"{kind.__name__} {tiny}") not in FINGERPRINTS:
         try:
-            FINGERPRINTS[key] = run_tiny(kind, tiny)
+            FINGERPRINTS[key] = run_probes(kind, tiny)
         except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
             say_once(f"warning: this fork's model does not run at a tiny size ({first_line(error)[:80]})")
             FINGERPRINTS[key] = [0]

@@ -141,7 +141,7 @@ def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     dtype = str(model.norm.weight.dtype).removeprefix("torch.")
     config = to_hf_config(model.shape) | ids | {"dtype": dtype, "torch_dtype": dtype}
-    write_json(folder / "config.json", marked_if_forked(config, Llama, model.shape))
+    write_json(folder / "config.json", marked_if_forked(config, type(model), model.shape))
     padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
     generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
     write_json(folder / "generation_config.json", generation)

@@ -65,7 +65,9 @@ def has_plain_loss(model: Any) -> bool:
                 with suppress(RuntimeError):  # a fork's may not run on the meta device; its calls differ all the same
                     loss(hidden, targets)
         calls.append(made.seen)
-    return calls[0] == calls[1] and getattr(model.head, "bias", None) is None
+    head = model.head  # both sides call it, so it has to be known by its class
+    is_product = type(head) in (nn.Linear, nn.Embedding) and getattr(head, "bias", None) is None
+    return calls[0] == calls[1] and (is_product or hasattr(head, "corrected_loss"))
 
 
 def loss_in_chunks(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -39,7 +40,7 @@ def plan_objective(cfg: Config, n_tokens: int) -> Objective:
 
 def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
     """Sharded before it has memory, and filled a tensor at a time, so FSDP never holds the whole model."""
-    objective = plan_objective(cfg, tokenizer.vocab_size)
+    objective = plan_objective(replace(cfg, fast_paths=runtime.route.fast_paths), tokenizer.vocab_size)
     fingerprint(type(objective.model), objective.model.shape)  # refuses a fork's edit that no command would run
     n_bytes = sum(p.numel() * (4 if p.requires_grad else 2) for p in objective.parameters()) / (
         runtime.world_size if cfg.fsdp else 1

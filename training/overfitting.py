@@ -33,7 +33,9 @@ def warn_of_rising_loss(losses: list[float]) -> None:
 
 def name_the_best(cfg: Config, progress: Progress, vocab_size: int) -> None:
     out_dir = Path(cfg.out_dir)
-    if (progress.val_loss or 0) > 1.05 * math.log(vocab_size):
+    if progress.val_loss is None:  # a stopped run whose max_steps was lowered to where it stood
+        return
+    if progress.val_loss > 1.05 * math.log(vocab_size):
         say(f"warning: the last validation loss is worse than guessing, which scores {math.log(vocab_size):.3f}")
     if not progress.is_best and (best := best_checkpoint(out_dir)) not in (
         None,

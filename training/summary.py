@@ -71,7 +71,7 @@ def describe_epochs(data: Dataset) -> str:
 def vocabulary_without_download(cfg: Config) -> int:
     """A tokenizer's size where one lies on this disk; else vocab_size stands in for it."""
     for name in (cfg.tokenizer, str(Path(next(iter(cfg.data_dirs))) / "tokenizer.json")):
-        if name and Path(name).exists():
+        if name and expand(name).exists():
             return load_tokenizer(name, cfg.eos_token).vocab_size
     return cfg.vocab_size
 
@@ -91,6 +91,7 @@ def dry_run(cfg: Config) -> None:
     objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
     route = choose_route(cfg, device, objective.model.shape.dim, newest_state(Path(cfg.out_dir)))
+    objective.cfg = replace(cfg, fast_paths=route.fast_paths)
     micro_batch_size = choose_micro_batch(objective, device, route.precision, world_size)
     memory = memory_bytes(objective, micro_batch_size, device, route.precision, world_size)
 

@@ -127,7 +127,7 @@ def test_an_export_or_a_plot_replaces_only_its_like(tmp_path, finished_run, name
     main, flag = (export.main, "gguf") if name == "a.gguf" else (plot.main, "out")
     for _ in range(2):
         main([str(finished_run), f"--{flag}={tmp_path / name}"])
-    with pytest.raises(UserError, match="did not write"):
+    with pytest.raises(UserError, match=r"did not write|lacks the mark"):
         main([str(finished_run), f"--{flag}={put(tmp_path, {name: 'GGUF of mine'}) / name}"])
     assert holds(tmp_path, {name: "GGUF of mine"})
 

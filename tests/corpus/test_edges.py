@@ -23,6 +23,7 @@ from common import hub
 from common.errors import UserError
 from config import load_config
 from corpus.files import list_files
+from corpus.markers import warn_of_markers
 from corpus.sources import Corpus
 from scoring.tasks import load_tasks
 from tokens import bin_writer
@@ -100,6 +101,28 @@ def test_tables_and_compressions_that_are_read(tmp_path):
     with (tmp_path / "code.tsv").open("w") as file:
         csv.writer(file, delimiter="\t").writerows([["id", "text"], *enumerate(code)])
     assert texts_in(tmp_path / "code.tsv") == code
+
+
+def test_text_that_only_looks_odd_is_read_as_it_is(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(recipe := "x" * 256 + "mustard")
+    (tmp_path / "b.csv").write_text('"Last, First",text\nDoe,  indented\n')
+    (tmp_path / "c.tsv").write_text('text\n"One\ntwo."\n')
+    assert texts_in(tmp_path) == [recipe, "  indented", "One\ntwo."] and "--quoting=none" in capsys.readouterr().err
+
+
+def test_a_folder_that_may_not_be_read_is_named_and_passed_over(linked, monkeypatch, capsys):
+    def scandir(path, real=os.scandir):
+        if os.path.basename(path) == "more":
+            raise PermissionError
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert len(Corpus(str(linked)).files) == 2 and "more may not be read" in capsys.readouterr().err
+
+
+def test_markers_are_noticed_in_a_few_long_documents(capsys):
+    warn_of_markers([("word " * 2000 + "<|endoftext|>") * 300] * 2, [])
+    assert "often spells" in capsys.readouterr().err
 
 
 def tar_gz():

@@ -17,7 +17,9 @@ import score
 from common.errors import UserError
 from config import Config
 from generate import complete, load
+from generate.one_token import one_token_kernels
 from pretrained import forks
+from runtime.attention import plain_attention
 from training.assemble import plan_objective
 
 PLAIN_LOGITS, PLAIN_INIT = model.Llama.logits, model.Llama.__init__
@@ -41,13 +43,18 @@ def capped(self, hidden):
     return 2 * torch.tanh(PLAIN_LOGITS(self, hidden) / 2)
 
 
+class CappedLinear(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 def smoothed(self, hidden, targets):
     return F.cross_entropy(
         self.logits(hidden).float(), targets, ignore_index=-100, reduction="sum", label_smoothing=0.1
     )
 
 
-@pytest.mark.parametrize("edit", ["none", "cap", "learned scale", "smoothing"])
+@pytest.mark.parametrize("edit", ["none", "cap", "learned scale", "smoothing", "head"])
 def test_the_training_loss_has_the_gradients_of_plain_autograd(monkeypatch, edit):
     if edit == "cap":
         monkeypatch.setattr(model.Llama, "logits", capped)
@@ -58,7 +65,10 @@ def test_the_training_loss_has_the_gradients_of_plain_autograd(monkeypatch, edit
     monkeypatch.setattr("runtime.loss.chunk_tokens", lambda *_: 7)
     torch.manual_seed(0)
     cfg = Config(dim=16, n_heads=2, n_layers=1)
-    objective = model.Objective(model.Llama(plan_objective(cfg, 50).model.shape), cfg)
+    fork = model.Llama(plan_objective(cfg, 50).model.shape)
+    if edit == "head":
+        fork.lm_head = CappedLinear(16, 50, bias=False)
+    objective = model.Objective(fork, cfg)
     inputs, targets = torch.randint(50, (2, 3, 9))
     targets[0, :4] = -100
     plain = F.cross_entropy(
@@ -96,6 +106,32 @@ def test_sampling_and_scoring_honour_the_logits_and_other_code_refuses_the_folde
     for stock in (AutoModelForCausalLM, LlamaForCausalLM):
         with pytest.raises(Exception, match="nanospark_fork"):
             stock.from_pretrained(out / "final")
+
+
+@pytest.mark.parametrize("edit", ["none", "a window of 1024", "layer 30"])
+def test_an_edit_is_noticed_also_far_back_or_deep_down(monkeypatch, edit):
+    def windowed(queries, keys, values, mask):
+        seen = torch.ones(keys.size(2), keys.size(2), dtype=torch.bool).tril().triu(-1024)
+        return plain_attention(queries, keys, values, seen)
+
+    def init(self, shape):
+        PLAIN_INIT(self, shape)
+        for block in self.layers[30:31]:
+            block.mlp.register_forward_hook(lambda _, inputs, update: 0 * update)
+
+    if edit != "none":
+        monkeypatch.setattr(
+            *((model.Llama, "__init__", init) if edit == "layer 30" else (model, "attention", windowed))
+        )
+    assert (forks.fingerprint(model.Llama, plan_objective(Config(), 50).model.shape) is None) == (edit == "none")
+
+
+def test_decoding_honours_a_changed_norm(monkeypatch, finished_run):
+    monkeypatch.setattr(model.RMSNorm, "forward", lambda self, x: F.layer_norm(x, x.shape[-1:], self.weight))
+    fork, token = load(finished_run)[0], torch.tensor([[7]])
+    with one_token_kernels(fork):
+        fast = fork(token)
+    torch.testing.assert_close(fast, fork(token))
 
 
 def test_an_edit_that_no_command_would_run_is_refused(monkeypatch, tmp_path, data_dir):

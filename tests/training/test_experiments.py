@@ -76,6 +76,11 @@ def test_the_last_step_is_compared_with_earlier_ones_on_their_own_sample(tmp_pat
     assert find_model(tmp_path / "best", []) == checkpoint_path(tmp_path, 8)
 
 
+def test_a_stopped_run_can_be_finished_where_it_stands(tmp_path, data_dir):
+    train_tiny(data_dir, tmp_path, eval_every=2, stop_at_step=3)
+    assert (train_tiny(data_dir, tmp_path, eval_every=2, max_steps=3) / "final").exists()
+
+
 def test_runs_are_compared_and_a_finished_one_says_what_differs(tmp_path, data_dir, capsys):
     runs = [train_tiny(data_dir, tmp_path / name, lr=lr) for name, lr in (("slow", 0.001), ("fast", 0.01))]
     train_tiny(data_dir, runs[0], lr=0.5)
