@@ -13,28 +13,21 @@ from common.errors import AlreadyReported, UserError, say
 from common.model_folder import (
     checkpoint_path,
     checkpoints_in,
-    find_model,
     read_checkpoint_state,
 )
 from common.ownership import (
     carry_over,
-    files_in,
-    is_our_model,
     is_our_output,
     is_run_record,
-    not_ours,
     publish_keeping_theirs,
-    record_in,
 )
 from common.storage import (
     FORMAT_VERSIONS,
     check_version,
     differences,
     draft_of,
-    expand,
     locked,
     read_json,
-    read_metrics,
     start_draft,
     write_file,
     write_json,
@@ -58,6 +51,7 @@ from training.checkpoint import (
 )
 from training.model_card import write_model_card
 from training.overfitting import name_the_best
+from training.start import branch_point, check_ours
 from training.trackers import check_trackers
 
 # With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
@@ -122,21 +116,6 @@ class RunFolder:
         check_version(record, "run", path)
         return record
 
-    def check_ours(self) -> None:
-        """Refuse a folder in which this run would write over another program's files."""
-        record, metrics = self.path / "run.json", self.path / "metrics.jsonl"
-        is_ours = is_run_record(record_in(record))
-        if record.exists() and not is_ours:
-            raise not_ours(record, "out_dir")
-        self.read_record(record)
-        for path in checkpoints_in(self.path):
-            state = record_in(path / "state.json")
-            is_damaged = is_ours and not state and ((path / "state.json").exists() or not files_in(path))
-            if not (is_run_record(state) or is_our_model(path) or is_damaged):
-                raise not_ours(path, "out_dir")
-        if metrics.exists() and not all(isinstance(row, dict) and "step" in row for row in read_metrics(metrics)):
-            raise not_ours(metrics, "out_dir")
-
     def check_same_run(self, identity: dict[str, Any]) -> None:
         if differing := differences({"lora_rank": 0} | identity, self.identity):  # older runs lack that key
             raise UserError(
@@ -147,7 +126,7 @@ class RunFolder:
         return self.runtime.on_rank0(self.check_finished)
 
     def check_finished(self) -> bool:
-        self.check_ours()
+        check_ours(self.path)
         for folder in (self.adapter, self.final):
             carry_over(folder)
         if not self.final.exists():
@@ -169,23 +148,10 @@ class RunFolder:
     def newest_state(self) -> dict[str, Any] | None:
         """Of the checkpoint that the run will start from, if there is one."""
         return self.runtime.on_rank0(
-            lambda: newest_state(self.path) or (self.branch_point()[1] if self.cfg.branch_from else None)
+            lambda: (
+                newest_state(self.path) or (branch_point(self.cfg, self.identity)[1] if self.cfg.branch_from else None)
+            )
         )
-
-    def branch_point(self) -> tuple[Path, dict[str, Any]]:
-        """branch_from's checkpoint, or of a whole run its newest, with that one's state.json."""
-        named = expand(self.cfg.branch_from)
-        named = find_model(named, []) if named.name == "best" else named
-        for path in [named] if (named / "state.json").exists() else checkpoints_in(named):
-            if record := read_checkpoint_state(path):
-                if differing := differences({"lora_rank": 0} | record["identity"], self.identity):
-                    raise UserError(
-                        f"a branch goes on with the run of {path}, but {'; '.join(differing)}. Undo the change."
-                    )
-                if record["progress"]["step"] >= self.cfg.max_steps:
-                    raise UserError(f"max_steps counts from the start of the first run, so it must lie past {path}.")
-                return path, record | {"progress": record["progress"] | {"best_val_loss": None}}
-        raise UserError(f"branch_from={self.cfg.branch_from} is no whole checkpoint, and holds none.")
 
     def resume(self, state: TrainingState) -> None:
         """Load the newest whole checkpoint, if there is one."""
@@ -222,7 +188,7 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a run that did not branch from there. Choose another --out_dir for this one."
             )
-        branch = self.branch_point() if self.cfg.branch_from and not found else None
+        branch = branch_point(self.cfg, self.identity) if self.cfg.branch_from and not found else None
 
         # Nothing has been refused, so from here on the folder may change.
         if found and (changed := differences(before.get("config", {}), self.cfg.as_dict())):
