@@ -104,8 +104,9 @@ def other_checks(scratch: Path) -> Iterator[Check]:
             partial(final_loss, "fsdp", sharded, min(2, torch.cuda.device_count())),
             0.02,
         )
+    room = 1 / USABLE_MEMORY if ON_GPU else 2  # a toy on a CPU is all process, whose size depends on torch's build
     for name, flags in memory.SHAPES.items() if ON_GPU else [("toy", " ".join(TOY))]:
-        yield f"Memory against its estimate: {name}", partial(estimate, flags.split()), 1 / USABLE_MEMORY
+        yield f"Memory against its estimate: {name}", partial(estimate, flags.split()), room
     yield "Sampling: logits below the best", sampling, 0.1
     yield "Scoring: loss", scoring, 0.02
 

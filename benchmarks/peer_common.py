@@ -1,7 +1,6 @@
 """What the peers share: our token files as a data set, and a log in the form of metrics.jsonl."""
 
 import json
-import resource
 import time
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from config import Config
-from runtime.hardware import choose_device, choose_precision
+from runtime.hardware import choose_device, choose_precision, peak_resident_bytes
 from runtime.route import BF16_MARGIN, remembered_rates
 
 
@@ -67,7 +66,7 @@ class PeerLog:
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
         else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            peak = peak_resident_bytes()
         tokens = step * (n_rows or self.cfg.batch_size) * self.cfg.seq_len
         seconds = time.perf_counter() - self.began
         self.write({"step": step, "tokens": tokens, "seconds": seconds, "peak_memory_mb": peak / 1e6})

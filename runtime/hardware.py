@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import resource
 import sys
 from pathlib import Path
@@ -99,6 +100,14 @@ def total_memory(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage starts from the peak of the process that launched this one.
+    found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
 def memory_use(device: torch.device) -> dict[str, float]:
     """In MB. On a CPU it is the most that the whole process has had resident."""
     if device.type == "cuda":
@@ -115,10 +124,7 @@ def memory_use(device: torch.device) -> dict[str, float]:
             "peak_memory_mb": reserved,
         }
     else:
-        used = {
-            "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            * (1 if sys.platform == "darwin" else 1024)
-        }
+        used = {"peak_memory_mb": peak_resident_bytes()}
     return {name: round(size / 1e6, 1) for name, size in used.items()}
 
 

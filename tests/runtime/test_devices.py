@@ -1,5 +1,8 @@
 """The paths that a GPU takes, as far as a CPU can show them."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -194,3 +197,9 @@ def test_a_gpu_run_chooses_again_on_another_card(monkeypatch):
     monkeypatch.setattr("runtime.hardware.torch.cuda.is_bf16_supported", lambda including_emulation: False)
     on_an_h100 = {"route": vars(Route("cuda", "auto", "bf16", True, fast_paths=True))}
     assert choose_route(Config(), CUDA, 256, on_an_h100) == Route("cuda", "auto", "fp16", False, fast_paths=True)
+
+
+def test_the_peak_memory_is_not_that_of_the_launcher():
+    ballast = np.ones(10**9, np.uint8)
+    code = "from runtime.hardware import peak_resident_bytes; print(peak_resident_bytes())"
+    assert 10**7 < int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < ballast.nbytes
