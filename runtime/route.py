@@ -145,12 +145,12 @@ def remembered_rates(width: int, remember: bool = True) -> dict[str, float]:
         return {}
     switches = sorted(item for item in os.environ.items() if item[0].startswith(("MKL_", "ONEDNN_", "DNNL_")))
     machine = f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}, width {width}, {switches}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nanospark"
+    cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "nanospark"
     file = cache / f"rates_{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
     with suppress(OSError, UserError, KeyError):
         return dict(read_json(file)["rates"])
     rates = measure_rates(width)
-    if remember:
+    if remember and cache.is_absolute():  # which it is not for a user who has no home
         with suppress(OSError):  # a home that is read-only costs only the measurement
             cache.mkdir(parents=True, exist_ok=True)
             write_json(file, {"machine": machine, "rates": rates})
