@@ -50,6 +50,8 @@ def main(argv: list[str]) -> None:
     cfg = parse_with_file(BenchSettings, argv, __doc__)
     if cfg.dry_run or cfg.show:
         raise UserError("bench.py always runs. Use train.py for --dry_run and --show.")
+    if cfg.plans:
+        raise UserError("bench.py times one shape, and plans none. Give it the plan.py of a run.")
     with join_ranks(cfg) as runtime:
         # Several nodes need a folder that all of them see.
         parent = cfg.out_dir if "out_dir" in cfg.flags else None
@@ -84,7 +86,7 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[s
 
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
     quiet |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
-    quiet |= {"epochs": None, "branch_from": "", "keep_every": 0}
+    quiet |= {"epochs": None, "branch_from": "", "keep_every": 0, "keep_corpus": ""}
     cfg = replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), log_every=interval, **quiet)
     cfg.max_steps = warm_up + steps * (1 + cfg.profile)
     if runtime.device.type == "cpu" and not cfg.peak_tflops:

@@ -20,6 +20,8 @@ class Config(Settings):
     # Data
     corpus: str = setting("", "a file, folder, glob, or hub data set as owner/name[:subset[:split]][@revision]")
     val_corpus: str = setting("", "validation text; without it, val_fraction of the corpus is held out")
+    keep_corpus: str = setting("", "text of what the model should not forget, mixed in from data_dir/keep")
+    keep_share: float = setting(0.25, "its share of the rows", 0.001, 0.999)
     val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)
     corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
@@ -58,8 +60,10 @@ class Config(Settings):
     tie_embeddings: bool = setting(True, "the output head shares the embedding's weights")
     rope_theta: float = setting(10_000.0, "base of the rotary frequencies", 1)
     norm_eps: float = setting(1e-6, "epsilon of RMSNorm", 1e-12)
+    qk_norm: bool = setting(False, "normalise each head's queries and keys; the model is then a Qwen3")
     vocab_multiple: int = setting(1, "pad the embedding to a multiple of this; 64 suits a GPU", 1, 2**16)
     init_std: float = setting(0.02, "standard deviation of the initial matrices", 0)
+    embedding_std: float | None = setting(None, "the same for the embedding; None follows init_std", 1e-9)
     zero_init_outputs: bool = setting(False, "start each block's two output projections at zero")
     alternate_signs: bool = setting(False, "start the last norm at -1, 1, -1, ..., which helps a tied head")
 
@@ -115,6 +119,8 @@ class Config(Settings):
     init_from: str = setting("", "start from this model, with its shape and its tokenizer")
     branch_from: str = setting("", "start a new run at this checkpoint, with its optimizer and its place in the data")
     objective: ObjectiveName = setting("causal", "what the model learns to predict")
+    budget_minutes: float | None = setting(None, "plan every key that is not given, to end in this time", 0.01, 10**6)
+    params: int | None = setting(None, "plan every key that is not given, for a model of about this size", 1000, 10**11)
     max_steps: int = setting(1000, "optimizer steps", 1)
     epochs: float | None = setting(None, "set max_steps so that the run reads its data this often", 1e-9)
     batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1, 2**24)
@@ -143,6 +149,7 @@ class Config(Settings):
     save_every: int = setting(1000, "steps between checkpoints; 0 saves by the clock alone", 0)
     save_every_minutes: float = setting(15.0, "minutes between checkpoints; 0 saves by step alone", 0)
     keep_checkpoints: int = setting(3, "recent checkpoints to keep, beside the best one", 1)
+    final: Literal["last", "best"] = setting("last", "the evaluated step whose weights go into final/")
     keep_every: int = setting(0, "steps between checkpoints that are never removed; 0 keeps none", 0)
     stop_at_step: int | None = setting(None, "save and exit at this step; the schedule still aims at max_steps", 1)
     max_minutes: float | None = setting(None, "save and exit once this command has run so long", 0)
@@ -156,17 +163,27 @@ class Config(Settings):
         def at_home(path: str) -> str:
             return str(expand(path)) if path.startswith("~") else path
 
-        self.out_dir, mixed = at_home(self.out_dir), {at_home(path): weight for path, weight in self.data_dirs.items()}
-        self.data_dir = next(iter(mixed)) if isinstance(self.data_dir, str) else mixed
+        self.out_dir = at_home(self.out_dir)
+        if isinstance(self.data_dir, str):
+            self.data_dir = at_home(self.data_dir)
+        elif self.keep_corpus:
+            raise UserError("keep_corpus makes a mixture of its own. Give one --data_dir, or leave it out.")
+        else:
+            self.data_dir = {at_home(path): weight for path, weight in self.data_dir.items()}
         if "max_steps" in self.flags and self.epochs:
             if "epochs" in self.flags:
                 raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
             self.epochs = None  # a flag overrules the config file
-        if self.dim % (2 * self.n_heads):
+        if self.plans and self.branch_from:
+            raise UserError("a branch goes on with its run's recipe, so it can't be planned. Give --max_steps instead.")
+        if self.params and (self.init_from or self.denoises):
+            raise UserError("params plans a causal model from scratch. Leave it out, or give --budget_minutes.")
+        is_settled = not self.plans or {"dim", "n_heads"} <= self.given
+        if is_settled and self.dim % (2 * self.n_heads):
             raise UserError(
                 f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE turns pairs of channels."
             )
-        if self.n_heads % (self.n_kv_heads or 1):
+        if is_settled and self.n_heads % (self.n_kv_heads or 1):
             raise UserError(f"n_heads={self.n_heads} must be a multiple of n_kv_heads={self.n_kv_heads}.")
         if self.n_experts and self.experts_per_token > self.n_experts:
             raise UserError(f"experts_per_token={self.experts_per_token} is more than n_experts={self.n_experts}.")
@@ -182,7 +199,7 @@ class Config(Settings):
             self.check_denoising()
 
     def check_denoising(self) -> None:
-        unsupported = ["init_from", "lora_rank", "n_experts", "fsdp", "cuda_graphs"]
+        unsupported = ["init_from", "lora_rank", "n_experts", "fsdp", "cuda_graphs", "qk_norm"]
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
@@ -201,6 +218,10 @@ class Config(Settings):
             raise UserError("LoRA does not work with fsdp. Leave it out: several ranks then use DDP.")
         if not self.lora_targets or not set(self.lora_targets) <= set(LORA_TARGETS):
             raise UserError(f"lora_targets must be some of {', '.join(LORA_TARGETS)}, not {list(self.lora_targets)}.")
+
+    @property
+    def plans(self) -> bool:
+        return bool(self.budget_minutes or self.params)
 
     @property
     def denoises(self) -> bool:
@@ -229,6 +250,8 @@ class Config(Settings):
 
     @property
     def data_dirs(self) -> dict[str, float]:
+        if self.keep_corpus:
+            return {str(self.data_dir): 1 - self.keep_share, f"{self.data_dir}/keep": self.keep_share}
         return {self.data_dir: 1.0} if isinstance(self.data_dir, str) else self.data_dir
 
     @property
@@ -257,6 +280,7 @@ def warn_of_idle_flags(cfg: Config) -> None:
     for keys, is_idle, reason in (
         (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
         (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "init_from brings its own tokenizer"),
+        (("keep_share",), not cfg.keep_corpus, "there is no keep_corpus"),
         (("noise_rate",), not cfg.denoises, "objective=causal corrupts nothing"),
         (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),
         (("embedding_dim",), cfg.objective != "albert", "it is for albert"),

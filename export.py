@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, require_extra, run_script, say
-from common.model_folder import WEIGHT_FILES, find_model
+from common.model_folder import find_model
 from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, sync
 from pretrained.hf_config import read_shape
-from tokenizer import model_tokenizer
 
 
 @dataclass
@@ -53,22 +52,22 @@ def main(argv: list[str]) -> None:
     require_extra("gguf", "gguf")
     import gguf
 
-    from pretrained.gguf_model import add_shape, add_tensors, check_expressible, check_stock
+    from pretrained.gguf_model import add_shape, add_tensors, architecture_of, check_expressible, check_stock
     from pretrained.gguf_tokenizer import add_tokenizer
-    from pretrained.models import stored_weights
+    from pretrained.models import check_rows, open_model, stored_weights
 
     shape = read_shape(find_model(models[0], []))
     check_expressible(shape)
     check_stock(find_model(models[0], []), shape)
-    tokenizer = model_tokenizer(models[0])
+    folder, _, tokenizer = open_model(models[0])
+    check_rows(tokenizer, shape, models[0])
+    n_tokens = min(tokenizer.vocab_size, shape.vocab_size)  # llama.cpp wants a row for each token, and no more
     # Tensors wait in a temporary file, so only one is in memory at a time.
-    writer = gguf.GGUFWriter(draft := draft_of(out), "llama", use_temp_file=True)
+    writer = gguf.GGUFWriter(draft := draft_of(out), architecture_of(shape), use_temp_file=True)
     writer.add_name(out.stem)
-    add_tokenizer(writer, tokenizer)
-    add_shape(writer, shape, tokenizer.vocab_size)
-    add_tensors(
-        writer, stored_weights(find_model(models[0], WEIGHT_FILES), shape), shape, tokenizer.vocab_size, cfg.dtype
-    )
+    add_tokenizer(writer, tokenizer, n_tokens)
+    add_shape(writer, shape, n_tokens)
+    add_tensors(writer, stored_weights(folder, shape), shape, n_tokens, cfg.dtype)
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
         writer.write_header_to_file()

@@ -21,20 +21,20 @@ from runtime.weights import NamedTensors
 
 
 class LoraLinear(nn.Module):
-    def __init__(self, weight: Tensor, cfg: Config, targeted: bool = True) -> None:
+    def __init__(self, weight: Tensor, cfg: Config, targeted: bool = True, bias: Tensor | None = None) -> None:
         super().__init__()
         self.scale, self.dropout, self.targeted = cfg.lora_scale, cfg.lora_dropout, targeted
         if targeted:
             self.lora_A = nn.Parameter(torch.empty(cfg.lora_rank, weight.size(1)))
             self.lora_B = nn.Parameter(torch.empty(weight.size(0), cfg.lora_rank))
-        self.weight = weight
+        self.weight, self.bias = weight, bias
 
     def narrowed(self, x: Tensor) -> Tensor:
         """(..., r). The scale is applied here, where there are the fewest numbers."""
         return F.linear(F.dropout(x, self.dropout, self.training) if self.dropout else x, self.lora_A) * self.scale
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight) + F.linear(self.narrowed(x), self.lora_B)
+        return F.linear(x, self.weight, self.bias) + F.linear(self.narrowed(x), self.lora_B)
 
 
 class LoraTable(LoraLinear):
@@ -121,7 +121,7 @@ def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
     model.requires_grad_(False)
     for name, module in list(model.named_modules()):
         if name.endswith("_proj") and name.rpartition(".")[2] in cfg.lora_targets:
-            model.set_submodule(name, LoraLinear(module.weight, cfg))
+            model.set_submodule(name, LoraLinear(module.weight, cfg, bias=module.bias))
     embedding = model.get_parameter("embed_tokens.weight")
     head = embedding if shape.tie_embeddings else model.get_parameter("lm_head.weight")
     model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, shape.n_new_tokens)
@@ -178,7 +178,7 @@ def merged(
     for name, weight in weights:
         module = name.removesuffix(".weight")
         weight = with_new_rows(weight, trained.get(f"{module}.new_rows"))
-        yield updated(module, weight)
+        yield (name, weight) if module == name else updated(module, weight)
         if module == "embed_tokens" and base.tie_embeddings and not merged_shape(base, trained).tie_embeddings:
             yield updated("lm_head", weight.clone())
 

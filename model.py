@@ -80,16 +80,19 @@ class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
-        self.q_proj = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=False)
-        self.k_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
-        self.v_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
+        self.q_proj = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
+        head_norm = partial(RMSNorm, shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity
+        self.q_norm, self.k_norm = head_norm(), head_norm()
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         by_head = (*x.shape[:2], -1, self.head_dim)
         queries, keys, values = project(x, self.q_proj, self.k_proj, self.v_proj)  # each of them applied to x
-        queries = rotate(queries.view(by_head), rotation).transpose(1, 2)  # (B, H, T, K)
-        keys = rotate(keys.view(by_head), rotation).transpose(1, 2)  # a group of queries shares each head
+        queries, keys = self.q_norm(queries.view(by_head)), self.k_norm(keys.view(by_head))
+        queries = rotate(queries, rotation).type_as(values).transpose(1, 2)  # (B, H, T, K)
+        keys = rotate(keys, rotation).type_as(values).transpose(1, 2)  # a group of queries shares each head
         values = values.view(by_head).transpose(1, 2)
         if cache is not None:
             keys, values = cache.extend(keys, values)
@@ -159,7 +162,8 @@ class Llama(nn.Module):
         x = as_residual(self.embed_tokens(tokens))
         for index, block in enumerate(self.layers):
             run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block
-            x, router_sums = run(x, rotation, mask, caches[index] if caches else None, routing and routing.is_real)
+            turn = rotation_at(0 * positions, self.frequencies) if index in self.shape.no_rope_layers else rotation
+            x, router_sums = run(x, turn, mask, caches[index] if caches else None, routing and routing.is_real)
             if routing and router_sums:
                 routing.layers.append(router_sums)
         return self.norm(x)
@@ -188,7 +192,8 @@ def initial_weights(model: nn.Module, cfg: Config) -> Iterator[tuple[str, Tensor
         elif cfg.zero_init_outputs and ("o_proj" in name or "down_proj" in name):
             yield name, torch.zeros(parameter.shape)  # the block starts as the identity
         else:
-            yield name, torch.empty(parameter.shape).normal_(std=cfg.init_std, generator=generator)
+            std = (name == "embed_tokens.weight" and cfg.embedding_std) or cfg.init_std
+            yield name, torch.empty(parameter.shape).normal_(std=std, generator=generator)
 
 
 class Objective(nn.Module):

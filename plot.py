@@ -19,6 +19,7 @@ from common.storage import expand, read_metrics
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
 MARK = "nanospark plot.py"  # in the metadata of a picture that may be drawn over
+SOURCE = "validation loss on "
 COLUMNS = 4
 SMOOTH_FROM = 100  # points; a longer curve is drawn faint, under its running mean
 
@@ -39,6 +40,9 @@ class Run:
         record = file.with_name("run.json")
         identity, self.config = (record_in(record).get(part, {}) for part in ("identity", "config"))
         self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
+        for row in self.rows:  # each source of a mixture gets a panel
+            sources = row.get("val_sample_sources", row.get("val_sources", {}))
+            row |= {SOURCE + source: scores["loss"] for source, scores in sources.items()}
         self.training = [row for row in self.rows if "loss" in row]
 
     def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
@@ -93,13 +97,14 @@ def draw_metric(panel: Any, runs: list[Run], key: str, axis: str) -> None:
     for number, run in enumerate(runs):
         (x, y), style = run.curve(key, axis), style_of(number)
         window = len(y) // 50 if len(y) >= SMOOTH_FROM and key != "lr" else 1
-        panel.plot(x, y, **style, alpha=0.25 if window > 1 else 1, marker="." if len(y) == 1 else "")
+        panel.plot(x, y, **style, alpha=0.25 if window > 1 else 1, marker="." if len(y) < 9 else "")
         if window > 1:
             panel.plot(*(np.convolve(v, np.ones(window) / window, "valid") for v in (x, y)), **style)
         panel.plot(*run.curve(f"val_{key}", axis), "o", color=style["color"], ms=5, mec="black", mew=0.7, zorder=3)
         drawn += y.tolist()
     note = " (AdamW's, not Muon's)" if key == "lr" and any(run.uses_muon for run in runs) else ""
-    panel.set_title(TITLES.get(key, key.replace("_", " ")) + note)
+    title = SOURCE + key.removeprefix(SOURCE)[-28:].replace("$", r"\$") if SOURCE in key else key.replace("_", " ")
+    panel.set_title(TITLES.get(key, title) + note)
     if key == "grad_norm" and drawn and 0 < 30 * min(drawn) < max(drawn):  # or one spike would flatten the rest
         panel.set_yscale("log")
     elif key in ("lr", "tokens_per_s"):
@@ -126,7 +131,8 @@ def draw(runs: list[Run], axis: str) -> Any:
     from matplotlib.ticker import EngFormatter
 
     parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "accuracy"))]
-    keys = list(dict.fromkeys([*TITLES, *parts]))
+    sources = [key for run in runs for row in run.rows for key in row if key.startswith(SOURCE)]
+    keys = list(dict.fromkeys([*TITLES, *parts, *sources]))
     loads = [(run, index) for run in runs for index in range(len(run.routed_layers()))]
     n_panels = len(keys) + len(loads)
     columns = 2 if n_panels == len(TITLES) else COLUMNS

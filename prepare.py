@@ -10,6 +10,7 @@ Run the same command again to go on after an interruption. A finished folder is 
 import shutil
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,15 @@ from common.prefetch import prefetch
 from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
-from corpus.sources import Batch, SplitCorpus
+from corpus.sources import Batch, SplitCorpus, corpus_for
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.adopt import adopt
 from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place, with_defaults
 from tokens.data_folder import DTYPES, SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
 from tokens.report import Tally, make_report, report_on_files, say_report, say_warnings
+
+MIN_KEPT_TOKENS = 1_000_000
 
 
 def main(argv: list[str]) -> None:
@@ -43,6 +46,34 @@ def main(argv: list[str]) -> None:
             say(f"using {DataFolder(path).describe()}")
         return
     folder = Path(cfg.data_dir)
+    if cfg.plans:
+        from training.plan import with_data_plan  # imported late, since it needs torch
+
+        cfg = with_data_plan(cfg)
+    if cfg.keep_corpus and not (folder / "keep/meta.json").exists():
+        corpus_for(cfg.keep_corpus, cfg)  # a wrong path fails before the long part
+    ensure_prepared(cfg, folder)
+    if cfg.keep_corpus and (folder / "meta.json").exists():
+        ensure_prepared(for_kept_text(cfg, DataFolder(folder)), folder / "keep")
+
+
+def for_kept_text(cfg: Config, main: DataFolder) -> Config:
+    """As much old text as there is new, which also bounds a stream and the time of its last evaluation."""
+    return replace(
+        cfg,
+        corpus=cfg.keep_corpus,
+        val_corpus="",
+        keep_corpus="",
+        data_dir=str(main.path / "keep"),
+        tokenizer=str(main.path),
+        init_from="",
+        max_docs=None,
+        max_tokens=max(main.meta["train"]["tokens"], MIN_KEPT_TOKENS),
+        flags=cfg.flags - set(DATA_KEYS) | ({"corpus"} if "keep_corpus" in cfg.flags else set()),
+    )
+
+
+def ensure_prepared(cfg: Config, folder: Path) -> None:
     if cfg.dry_run and not (folder / "meta.json").exists():
         return describe_plan(cfg, folder)
     if not (folder / "meta.json").exists():
@@ -87,6 +118,7 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
     if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
         differing += changed_sources(folder.meta, SplitCorpus(cfg))
     if named := named_tokenizer(cfg):
+        named = named.as_read_for(folder.tokenizer)
         differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
     else:
         # A config file's value that the folder's own tokenizer overruled at the time is no conflict now.

@@ -80,7 +80,7 @@ def main(argv: list[str]) -> None:
     context = model.shape.seq_len
     if (cfg.seq_len or 0) > context:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
-    if folder and (folder.tokenizer.vocab, folder.tokenizer.bos_id) != (tokenizer.vocab, tokenizer.bos_id):
+    if folder and not tokenizer.as_read_for(folder.tokenizer).has_ids_of(folder.tokenizer):
         raise UserError(f"{cfg.corpus} was encoded with another tokenizer than {models[0]}'s. Score the text itself.")
     result: dict[str, Any] = {}
     if tasks:

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,27 +19,28 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from common.errors import UserError, first_line, run_script, say
+from common.errors import UserError, first_line, run_script, say, say_once
 from common.hub import local_or_hub_folder
 from common.model_folder import find_model
 from common.ownership import not_ours, record_in
 from common.storage import (
     FORMAT_VERSIONS,
-    check_version,
     differences,
     expand,
     locked,
-    read_json,
     write_file,
     write_json,
 )
+from common.token_settings import OTHER_FILES, TEMPLATES, TokenSettings, read_token_settings
 from config import TOKENIZER_KEYS, Config, load_config
 from corpus.byte_level import from_tiktoken
+from corpus.foreign_pipeline import completed
 from corpus.markers import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
 # The names by which a role's token is known where no tokenizer_config.json says.
 ROLE_NAMES = {
     "eos_token": EOS_NAMES,
@@ -60,22 +62,31 @@ class Tokenizer:
         roles: dict[str, str],
         recipe: dict[str, Any] | None = None,
         chat_template: Any = None,
+        settings: TokenSettings | None = None,
     ) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
-        self.pipeline = pipeline
+        if getattr(pipeline.model, "dropout", None):  # left on from someone's training, it gives other ids each time
+            pipeline.model.dropout = None
+        self.pipeline, self.settings = pipeline, settings or TokenSettings()
+        self.first_reading: Tokenizer | None = None  # of the same files, by the first release
         self.recipe = recipe or {}  # the settings that it was trained with, if it was trained here
-        self.chat_template = chat_template  # never used here, but an adapted model keeps its base's
+        self.chat_template = chat_template  # a text, or a list of names and templates
         self.vocab: dict[str, int] = pipeline.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1  # ids may have gaps
         added = {token.content: token.special for token in pipeline.get_added_tokens_decoder().values()}
         guessed = {role: name for role, names in ROLE_NAMES.items() for name in reversed(names) if name in added}
+        by_id = {self.vocab[token]: token for token, special in added.items() if special}
+        if self.settings.ours is None:
+            guessed = {role: by_id[n] for role, n in self.settings.role_ids.items() if n in by_id} | guessed
         self.roles = guessed | {role: token for role, token in roles.items() if token in self.vocab}
         if "eos_token" not in self.roles or roles.get("eos_token", self.roles["eos_token"]) not in self.vocab:
             raise UserError(
                 "the tokenizer has no such EOS to end a document with. Name one of its tokens with --eos_token."
             )
         self.eos_id = self.vocab[self.roles["eos_token"]]
+        stops = [*self.settings.stop_ids, self.vocab.get(self.settings.named.get("eos_token", ""), -1), self.eos_id]
+        self.stop_ids = [token_id for token_id in dict.fromkeys(stops) if 0 <= token_id < self.vocab_size]
         self.special_tokens = {token for token, special in added.items() if special} | {self.roles["eos_token"]}
 
         # Llama's tokenizers put a BOS before a text. An encoder's, which wrap it, don't count.
@@ -89,6 +100,17 @@ class Tokenizer:
         """Equal for two tokenizers whose ids mean the same, however their files are laid out."""
         meaning = json.dumps([sorted(self.vocab.items()), self.eos_id, self.bos_id])
         return hashlib.sha256(meaning.encode()).hexdigest()[:16]
+
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        """They may still end their documents with different tokens."""
+        return (self.vocab, self.bos_id) == (other.vocab, other.bos_id)
+
+    def as_read_for(self, folder: "Tokenizer") -> "Tokenizer":
+        """This one; or its first reading, if a data folder's tokenizer is that, since runs resume from there."""
+        if (first := self.first_reading) and first.has_ids_of(folder) and not self.has_ids_of(folder):
+            say_once("warning: this data folder follows tokenizer.json alone. A new one would get other ids, or a BOS.")
+            return first
+        return self
 
     @cached_property
     def text_pipeline(self) -> tokenizers.Tokenizer:
@@ -157,11 +179,15 @@ class Tokenizer:
             # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
             **self.roles,
+            **self.settings.passed_on,
+            # transformers 5 knows the list by this name too.
+            **({"additional_special_tokens": self.settings.listed} if self.settings.listed else {}),
             **({"chat_template": self.chat_template} if self.chat_template else {}),
             **({"model_max_length": context} if context else {}),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe},
+            "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe}
+            | ({"stop_ids": self.stop_ids} if len(self.stop_ids) > 1 else {}),
         }
         write_json(folder / "tokenizer_config.json", settings)
         write_file(folder / "tokenizer.json", self.pipeline.to_str().encode())  # last: it marks the tokenizer as whole
@@ -177,22 +203,25 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
         path = local_or_hub_folder(name, "tokenizer", TOKENIZER_FILES) / "tokenizer.json"
     if not path.is_file():
         raise UserError(f"{name} has no tokenizer.json. Save it with a fast tokenizer, or name another.")
-    settings: dict[str, Any] = {}
-    for companion in map(path.with_name, TOKENIZER_FILES[1:3] if path.name == "tokenizer.json" else []):
-        settings = (read_json(companion) if companion.is_file() else {}) | settings
-    check_version(settings.get("nanospark", {}), "tokenizer", path)
+    settings = read_token_settings(path.parent) if path.name == "tokenizer.json" else TokenSettings()
     try:
         pipeline = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:
         raise UserError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
-    named = {
-        role: token["content"] if isinstance(token, dict) else token
-        for role in ROLE_NAMES
-        if (token := settings.get(role))
-    }
-    template = path.with_name("chat_template.jinja")
-    chat_template = template.read_text(encoding="utf-8-sig") if template.is_file() else settings.get("chat_template")
-    return Tokenizer(pipeline, named | roles, settings.get("nanospark", {}).get("recipe"), chat_template)
+
+    def with_pipeline(pipeline: tokenizers.Tokenizer) -> Tokenizer:
+        recipe = (settings.ours or {}).get("recipe")
+        return Tokenizer(pipeline, settings.named | roles, recipe, settings.chat_template, settings)
+
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    # What nanospark saved is whole already, and stays as it was trained.
+    if settings.ours is not None or (whole := completed(pipeline, settings, name)) is pipeline:
+        return with_pipeline(pipeline)
+    tokenizer = with_pipeline(whole)
+    with suppress(UserError):
+        tokenizer.first_reading = with_pipeline(pipeline)
+    return tokenizer
 
 
 def model_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
@@ -219,7 +248,7 @@ def tokenizer_for_folder(
     """
     if (folder / "tokenizer.json").exists():
         existing = load_tokenizer(folder, cfg.eos_token)
-        if named and named.fingerprint != existing.fingerprint:
+        if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
             raise UserError(f"{folder} already has another tokenizer than the one named. Choose another --data_dir.")
         asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
         if differing := differences(existing.recipe, asked):

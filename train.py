@@ -3,7 +3,7 @@
 python train.py configs/quickstart.py                          a laptop, five minutes
 torchrun train.py configs/spark_v4.py                          one GPU
 torchrun --nproc_per_node=gpu train.py configs/spark_v4.py     every GPU of a machine
-python train.py configs/spark_v4.py --corpus=books/ --data_dir=data/books --out_dir=out/books
+python train.py --corpus=books/ --budget_minutes=20            your own text, and a plan for that time
 """
 
 from common.errors import run_script, say
@@ -39,11 +39,12 @@ from training.checkpoint import Progress, TrainingState, check_loss_scale
 from training.feed import add_sums, feed
 from training.interruptions import Interruptions
 from training.metrics import Monitor
+from training.plan import planned
 from training.router_watch import RouterWatch
 from training.run_folder import RunFolder, prepare_data
 from training.show import show_rows
 from training.summary import announce, dry_run
-from training.validate import validate
+from training.validate import evaluation_at
 
 
 def join_ranks(cfg: Config) -> Runtime:
@@ -89,6 +90,11 @@ def wrap_in_ddp(objective: Objective, runtime: Runtime) -> nn.Module:
     return DDP(objective, gradient_as_bucket_view=True, find_unused_parameters=fixed_order, **constant_buffers)
 
 
+def make_ready(objective: Objective, cfg: Config, micro_batch_size: int, runtime: Runtime) -> nn.Module:
+    compile_in_place(objective, cfg, micro_batch_size, runtime)
+    return wrap_in_ddp(objective, runtime)
+
+
 def lr_factor(step: int, cfg: Config) -> float:
     """The share of the peak rate for the update that follows `step` finished ones."""
     if cfg.schedule == "cosine":  # as transformers has it, down to a first update of size zero
@@ -110,15 +116,14 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
     objective = build_objective(cfg, data.tokenizer, runtime)
     optimizer = Optimizer(objective.model, cfg, route)
     progress = Progress()
-    state = TrainingState(objective.model, data.tokenizer, optimizer, scaler, progress)
+    state = TrainingState(objective.model, run.tokenizer, optimizer, scaler, progress)
     run.resume(state)  # from the newest checkpoint, if there is one
     routers = RouterWatch(objective.model, cfg, progress)  # for a mixture of experts
 
     micro_batch_size = choose_micro_batch(objective, runtime.device, route.precision, runtime.world_size)
     announce(objective, data, micro_batch_size, runtime)
     say("rates: " + ", ".join(f"{kind} {rate:g}" for kind, rate in optimizer.rates("peak_lr").items()))
-    compile_in_place(objective, cfg, micro_batch_size, runtime)
-    wrapped = wrap_in_ddp(objective, runtime)
+    wrapped = make_ready(objective, cfg, micro_batch_size, runtime)
     no_sync = wrapped.no_sync if isinstance(wrapped, DDP) else nullcontext
 
     # Step s reads samples s x batch_size and on, however many ranks there are. `feed` deals them out: rank r takes
@@ -127,7 +132,11 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
     batches = feed(data.read, samples, micro_batch_size, objective, runtime)
 
     monitor = Monitor(cfg, progress, flops_per_token(objective), runtime)
+    evaluate_now = partial(evaluation_at, progress, objective, data, micro_batch_size, runtime)
     with Interruptions(cfg, runtime) as interruptions, monitor:
+        if cfg.init_from and progress.step == 0:  # to say at the end what was gained, and what lost
+            with monitor.paused():
+                monitor.evaluated(evaluate_now())
         for micro_batches, counts in batches:
             # The RNG, which only dropout uses, follows from the step, so a checkpoint needs no RNG state.
             torch.manual_seed(hash64(cfg.seed, progress.step, runtime.rank).item())
@@ -170,11 +179,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
                 check_loss_scale(scaler, step)
             if evaluate:  # even before a stop: no later run would make up for it
                 with monitor.paused():
-                    score = partial(validate, objective, data, micro_batch_size, runtime)
-                    row = score(None if last else cfg.eval_tokens)
-                    if last and cfg.eval_tokens and progress.best_val_loss:  # to compare it with the earlier ones
-                        row["val_sample_loss"] = score(cfg.eval_tokens)["val_loss"]
-                    monitor.evaluated(row)
+                    monitor.evaluated(evaluate_now())
             if save or progress.is_best:
                 with monitor.paused():
                     monitor.flush()
@@ -201,6 +206,8 @@ def main(argv: list[str]) -> int:
         return 0
     with join_ranks(cfg) as runtime:
         prepare_data(cfg, argv, runtime)  # on rank 0, while the others wait
+        if cfg.plans:  # from budget_minutes or params: every key that was not given
+            cfg = planned(cfg, runtime, make_ready)
         data = Dataset(cfg)
         if cfg.epochs:
             cfg.max_steps = data.steps_for(cfg.epochs)

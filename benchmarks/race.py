@@ -1,10 +1,10 @@
-"""A race to a loss. The reference recipe runs in the Trainer, and its final validation loss is the line.
+"""A race to a loss. The reference recipe runs in the Trainer, and the mean of its final losses is the line.
 
-    python -m benchmarks.race --data_dir=data/books --out_dir=out/race --batch_size=8 --reference_micro_batch=2
+    python -m benchmarks.race --data_dir=data/books --out_dir=out/race --reference_micro_batch=2
 
-An entrant's time is that of a whole run which ends at or below the line, over the whole validation split.
-Evaluation is left out of every time. Finished runs in out_dir are kept, so the race can be run in parts.
-Other flags go to all entrants.
+An entrant is timed at the first length whose seeds end, on average, at or below the line, over the whole validation
+split. Evaluation is left out of every time. Finished runs in out_dir are kept, so the race can be run in parts.
+Other flags go to the entrant alone.
 """
 
 import argparse
@@ -16,13 +16,10 @@ from typing import NamedTuple
 
 from benchmarks.common import print_table, python, rows_of
 
-# The best AdamW that a search found, with the same schedule and initialisation open to it as to Muon.
-TUNED_ADAMW = ["--optimizer=adamw", "--lr=0.001", "--betas=(0.8,0.99)", "--warmup_fraction=0.1"]
 LOG_EVERY = 5
 
 
 class Result(NamedTuple):
-    steps: int
     val_loss: float
     seconds: float  # compilation included
     compile_seconds: float
@@ -32,23 +29,28 @@ class Result(NamedTuple):
 def run(command: list[str], folder: Path, steps: int, n_points: int) -> Result:
     if not any(row["step"] == steps for row in rows_of(folder, "val_loss")):
         every = max(1, steps // n_points // LOG_EVERY) * LOG_EVERY
-        python(
-            *command, f"--out_dir={folder}", f"--max_steps={steps}", f"--log_every={LOG_EVERY}", f"--eval_every={every}"
-        )
+        cadence = [f"--max_steps={steps}", f"--log_every={LOG_EVERY}", f"--eval_every={every}", "--eval_tokens=16384"]
+        python(*command, f"--out_dir={folder}", *cadence)
     seconds = {row["step"]: row["seconds"] for row in rows_of(folder, "seconds")}
     usual = statistics.median(after - before for before, after in itertools.pairwise([0, *seconds.values()]))
     start_up = max(0, seconds[min(seconds)] - usual)
     curve = [(seconds[row["step"]] - start_up, row["val_loss"]) for row in rows_of(folder, "val_loss")]
-    return Result(steps, curve[-1][1], seconds[steps], start_up, curve)
+    return Result(curve[-1][1], seconds[steps], start_up, curve)
 
 
-def draw(results: dict[str, Result], line: float, path: Path) -> None:
+def mean_loss(results: list[Result]) -> float:
+    return statistics.mean(result.val_loss for result in results)
+
+
+def draw(sides: dict[str, list[Result]], line: float, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="tight")
     axes = figure.subplots()
-    for name, result in results.items():
-        axes.plot(*zip(*result.curve, strict=True), marker=".", label=f"{name}, {result.steps:,} steps")
+    for side, (name, results) in enumerate(sides.items()):
+        for result in results:
+            label = name if result is results[0] else None
+            axes.plot(*zip(*result.curve, strict=True), marker=".", color=f"C{side}", label=label)
     axes.axhline(line, color="grey", linestyle=":", label=f"the line, {line:.3f}")
     axes.set(xlabel="seconds of training, without compilation", ylabel="validation loss", xlim=0)
     axes.legend()
@@ -61,44 +63,58 @@ def main() -> None:
     )
     parser.add_argument("--data_dir", type=Path, required=True)
     parser.add_argument("--out_dir", type=Path, required=True)
+    parser.add_argument("--config", default="configs/speedrun.py", help="the entrant")
+    parser.add_argument("--seeds", type=int, default=3, help="runs a side")
     parser.add_argument("--reference_steps", type=int, default=1000)
-    parser.add_argument(
-        "--adamw_steps", type=int, nargs="+", default=[330, 400, 500], help="tried until one reaches the line"
-    )
-    parser.add_argument("--fast_steps", type=int, nargs="+", default=[200, 210, 250], help="likewise")
+    parser.add_argument("--batch_size", type=int, default=8, help="the reference's")
     parser.add_argument("--reference_micro_batch", type=int, help="the size at which the Trainer is fastest")
+    parser.add_argument("--fast_steps", type=int, nargs="+", default=[330, 370, 420], help="tried in turn")
+    parser.add_argument("--fast_batch_size", type=int, default=4, help="the entrant's")
+    parser.add_argument("--adamw_steps", type=int, nargs="+", default=[], help="also race a tuned AdamW")
     args, flags = parser.parse_known_args()
-    flags = [f"--data_dir={args.data_dir.resolve()}", "--eval_tokens=32768", *flags]
-    out_dir = args.out_dir.resolve()
 
-    recipe = ["configs/spark_v4.py", *flags, f"--warmup_steps={round(args.reference_steps / 15)}", "--compile=False"]
+    def runs(name: str, command: list[str], steps: int, n_points: int) -> list[Result]:
+        command = [*command, f"--data_dir={args.data_dir.resolve()}"]
+        folders = [args.out_dir.resolve() / f"{name}_{steps}_seed_{seed}" for seed in range(args.seeds)]
+        return [run([*command, f"--seed={seed}"], folder, steps, n_points) for seed, folder in enumerate(folders)]
+
+    recipe = ["-m", "benchmarks.peer_trainer", "configs/spark_v4.py", f"--batch_size={args.batch_size}"]
+    recipe += [f"--warmup_steps={round(args.reference_steps / 15)}", "--compile=False"]
     recipe += [f"--micro_batch_size={args.reference_micro_batch}"]
-    reference = run(["-m", "benchmarks.peer_trainer", *recipe], out_dir / "reference", args.reference_steps, 10)
-    results = {"Reference (Trainer, eager)": reference}
-    for name, folder, own_flags, lengths in (
-        ("Tuned AdamW", "adamw", TUNED_ADAMW, args.adamw_steps),
-        ("spark_v4_fast (Muon)", "fast", [], args.fast_steps),
+    reference = runs("reference", recipe, args.reference_steps, 10)
+    sides, line = {f"Reference (Trainer, eager), {args.reference_steps:,} steps": reference}, mean_loss(reference)
+
+    # The best AdamW that a search found, with the same schedule and initialisation open to it as to Muon.
+    adamw = ["configs/spark_v4_fast.py", "--optimizer=adamw", "--lr=0.001", "--betas=(0.8,0.99)"]
+    adamw += ["--warmup_fraction=0.1", f"--batch_size={args.batch_size}"]
+    entrant = [args.config, f"--batch_size={args.fast_batch_size}", *flags]
+    for name, command, lengths in (
+        ("adamw", adamw, args.adamw_steps),
+        (Path(args.config).stem, entrant, args.fast_steps),
     ):
         for steps in lengths:
-            results[name] = run(
-                ["train.py", "configs/spark_v4_fast.py", *own_flags, *flags], out_dir / f"{folder}_{steps}", steps, 5
-            )
-            if results[name].val_loss <= reference.val_loss:
+            sides[f"{name}, {steps:,} steps"] = results = runs(name, ["train.py", *command], steps, 4)
+            if mean_loss(results) <= line:
                 break
 
-    def cells(result: Result) -> list[str]:
-        times = (result.curve[-1][0], reference.curve[-1][0]), (result.seconds, reference.seconds)
-        reached = result.val_loss <= reference.val_loss
+    def seconds(results: list[Result]) -> list[float]:
         return [
-            f"{own:,.0f} ({base / own:.1f}x)" if reached else f"{own:,.0f}, line not reached" for own, base in times
+            statistics.mean(r.seconds - r.compile_seconds * left_out for r in results) for left_out in (True, False)
+        ]
+
+    def cells(results: list[Result]) -> list[str]:
+        losses = f"{mean_loss(results):.3f} ({', '.join(f'{result.val_loss:.3f}' for result in results)})"
+        return [losses] + [
+            f"{own:,.0f} ({base / own:.1f}x)" if mean_loss(results) <= line else f"{own:,.0f}, line not reached"
+            for own, base in zip(seconds(results), seconds(reference), strict=True)
         ]
 
     print_table(
-        ["Entrant", "Steps", "Validation loss", "Seconds without compilation", "Seconds with it"],
-        ([name, f"{result.steps:,}", f"{result.val_loss:.3f}", *cells(result)] for name, result in results.items()),
+        ["Entrant", "Validation loss", "Seconds without compilation", "Seconds with it"],
+        ([name, *cells(results)] for name, results in sides.items()),
     )
     if importlib.util.find_spec("matplotlib"):
-        draw(results, reference.val_loss, out_dir / "race.png")
+        draw(sides, line, args.out_dir / "race.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Find the folder that a MODEL argument means, and tell a whole checkpoint from a damaged one."""
 
 import hashlib
+import os
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from common.storage import check_version, expand, quick_digest, read_json
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 TRAINED = "trained.safetensors"  # in a checkpoint whose model files are not simply the tensors that train
 LORA_RECORD = "lora.json"
+OWN_FILES = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja", "additional_chat_templates/*")
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:
@@ -20,17 +22,49 @@ def find_model(name: str | Path, files: list[str]) -> Path:
     if (path := expand(name)).name == "best" and not path.exists() and checkpoints_in(path.parent):
         if not (best := best_checkpoint(path.parent)) or not read_checkpoint_state(best):
             raise UserError(f"{path.parent} has no whole checkpoint that was evaluated, and so no best one.")
-        return best
+        return self_contained(best)
     folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
     if (folder / "config.json").is_file():
-        return folder
+        return self_contained(folder)
     if (folder / "final/config.json").is_file():
         warn_if_overtaken(folder)
-        return folder / "final"
+        return self_contained(folder / "final")
     for checkpoint in checkpoints_in(folder):
         if read_checkpoint_state(checkpoint):
-            return checkpoint
+            return self_contained(checkpoint)
     raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+
+
+def self_contained(folder: Path) -> Path:
+    for pattern in OWN_FILES:
+        for file in folder.glob(pattern):
+            check_inside(folder, file)
+    return folder
+
+
+def check_inside(folder: Path, file: Path) -> None:
+    """A stranger's model must not make us read, and then copy into a new model, any other file of this machine."""
+    roots = [folder.resolve()]
+    if snapshots := [up for up in roots[0].parents if up.name == "snapshots" and up.parent.name.startswith("models--")]:
+        roots += [snapshots[0].parent / "blobs", snapshots[0].parent.parent / "blobs"]  # the hub cache's own links
+    if not any(map((real := Path(os.path.realpath(file))).is_relative_to, roots)):
+        raise UserError(f"{file} leads outside the model's folder, to {real}. If you trust that file, copy it in.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if not (index := folder / WEIGHT_FILES[1]).is_file():
+        raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) and "\0" not in name for name in names.values()):
+        raise UserError(f"{index} has no weight_map from tensors to files.")
+    files = [folder / name for name in sorted(set(names.values()))]
+    for file in files:
+        check_inside(folder, file)
+        if not file.is_file():
+            raise UserError(f"{index} names {file.name}, which is not there. Copy or download the model again.")
+    return files
 
 
 def warn_if_overtaken(out_dir: Path) -> None:

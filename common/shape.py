@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -28,6 +29,12 @@ class Shape:
     dense_layers: tuple[int, ...] = ()
     renormalize: bool = True
     first_new_token: int | None = None  # where the tokens that extend.py added begin
+    # Where a relative of the LLaMA differs from it
+    qk_norm: bool = False  # Qwen3
+    qkv_bias: bool = False  # Qwen2
+    no_rope_layers: tuple[int, ...] = ()  # SmolLM3
+    window: dict[str, Any] | None = None  # config.json's keys on a sliding window, which seq_len never exceeds
+    family: str = ""  # a base's model_type, where a plainer one could express it too
 
     def is_routed(self, layer: int) -> bool:
         return self.n_experts > 0 and layer not in self.dense_layers
@@ -38,10 +45,15 @@ class Shape:
 
     @property
     def model_type(self) -> str:
-        """The plainest of transformers' classes that can express this shape."""
+        """The base's, or the plainest of transformers' classes that can express this shape."""
+        if self.family:
+            return self.family
         if not self.n_experts:
-            return "llama"
-        return "qwen2_moe" if self.shared_dim or self.dense_layers or not self.renormalize else "mixtral"
+            return (
+                "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "smollm3" if self.no_rope_layers else "llama"
+            )
+        is_mixtral = self.renormalize and not (self.shared_dim or self.dense_layers or self.qkv_bias)
+        return "mixtral" if is_mixtral else "qwen2_moe"
 
     def rope_frequencies(self) -> list[float]:
         """Radians a position for each pair of channels. Llama 3.1 slows the long waves to stretch its context."""

@@ -15,9 +15,9 @@ from config import Config
 from denoise.encoder import Encoder
 from denoise.seq2seq import Seq2Seq
 from pretrained.forks import check_same_code, marked_if_forked
-from pretrained.hf_config import HF_NAMES, read_config
-from pretrained.models import load_into, stored_name, stored_weights, write_weights
-from runtime.weights import NamedTensors
+from pretrained.hf_config import HF_NAMES, checked_value, read_config
+from pretrained.models import check_headers, load_into, named_as_ours, stored_name, stored_weights, write_weights
+from runtime.weights import NamedTensors, read_headers
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from tokens.vocabulary import Vocabulary
 
@@ -112,12 +112,19 @@ def load_denoiser(
     config = read_config(folder)[0]
     if config["architectures"][0] not in ("EuroBertForMaskedLM", "T5GemmaForConditionalGeneration"):
         raise UserError(f"{folder} is a {config['architectures'][0]}, which has no head to predict tokens with.")
-    stack = config.get("decoder", config)
-    stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-    shape = Shape(**{ours: stack[theirs] for ours, theirs in HF_NAMES.items()})
+    try:
+        stack = config.get("decoder", config)
+        stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+        shape = Shape(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder}/config.json describes no model: {error}.") from None
     with torch.device("meta"):
         model = Seq2Seq(shape, one_embedding=False) if "decoder" in config else Encoder(shape)
     check_same_code(folder, type(model), shape)
-    weights = stored_weights(folder, shape)
-    load_into(model, from_t5gemma(weights, shape) if "decoder" in config else weights, device, dtype)
+
+    def renamed(weights: NamedTensors) -> NamedTensors:
+        return from_t5gemma(weights, shape) if "decoder" in config else weights
+
+    check_headers(model, renamed(named_as_ours(read_headers, folder, shape)), folder)
+    load_into(model, renamed(stored_weights(folder, shape)), device, dtype)
     return model, load_tokenizer(folder)

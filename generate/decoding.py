@@ -11,11 +11,13 @@ from common.errors import say
 from generate.one_token import one_token_kernels
 from model import KVCache, Llama
 from runtime.route import scoring_route, varying_lengths
+from runtime.weights import check_outputs
 from tokenizer import Tokenizer
 
 
 def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> Tensor:
     """(B, V) logits to (B,) ids."""
+    check_outputs(logits.amax(dim=-1))
     if temperature < 1e-30:  # also what fp32 would round to zero
         return logits.argmax(dim=-1)
     logits = logits.float().cpu()  # the same seed then gives the same draws on any device
@@ -37,7 +39,7 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
 ) -> Iterator[list[int | None]]:
-    """Each step's new id for every prompt, or None for one that has reached its EOS."""
+    """Each step's new id for every prompt, or None for one that has reached a stop token."""
     device, context = model.frequencies.device, model.shape.seq_len
     generator = torch.Generator().manual_seed(seed)
     texts, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
@@ -59,7 +61,7 @@ def generate(
                 hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
             logits = model.logits(hidden[:, -1])[:, : tokenizer.vocab_size]  # never the vocabulary's padding
             ids = pick(logits, temperature, top_k, top_p, generator).tolist()
-            running = [going and token != tokenizer.eos_id for going, token in zip(running, ids, strict=True)]
+            running = [going and token not in tokenizer.stop_ids for going, token in zip(running, ids, strict=True)]
             if not any(running):
                 return
             for text, token in zip(texts, ids, strict=True):
@@ -80,6 +82,8 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self.tokenizer = tokenizer
         self.ids = prompt[-8:]  # a token's spacing depends on the ones before it
+        while "\ufffd" in tokenizer.decode(self.ids):  # under byte fallback, half a character spoils those after it
+            self.ids = self.ids[1:]
         self.n_shown = len(self.ids)
 
     def add(self, token: int) -> str:
@@ -92,7 +96,8 @@ class TextStream:
         return text
 
     def pending(self) -> str:
-        return self.tokenizer.decode(self.ids)[len(self.tokenizer.decode(self.ids[: self.n_shown])) :]
+        text, shown = self.tokenizer.decode(self.ids), self.tokenizer.decode(self.ids[: self.n_shown])
+        return text[len(shown) :] if text.startswith(shown) else self.tokenizer.decode(self.ids[self.n_shown :])
 
 
 def stream_text(
@@ -105,7 +110,7 @@ def stream_text(
     streams = [TextStream(tokenizer, ids) for ids in encoded]
     for ids in generate(model, tokenizer, encoded, max_new_tokens, **sampling):
         yield ["" if token is None else stream.add(token) for stream, token in zip(streams, ids, strict=True)]
-    yield [stream.pending().removesuffix("\ufffd") for stream in streams]
+    yield [stream.pending().rstrip("\ufffd") for stream in streams]
 
 
 def print_samples(model: Llama, tokenizer: Tokenizer, prompts: list[str], max_new_tokens: int, **sampling: Any) -> None:

@@ -14,6 +14,7 @@ from denoise.seq2seq import Caches, Seq2Seq
 from generate.decoding import pick
 from model import KVCache
 from runtime.route import varying_lengths
+from runtime.weights import check_outputs
 from tokenizer import Tokenizer
 from tokens.vocabulary import MODES, SENTINEL
 
@@ -66,6 +67,7 @@ def fill_masks(model: Encoder, tokenizer: Tokenizer, ids: list[int], choose: Cal
         logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size]).float()
         logits[:, specials] = -torch.inf
         tokens[0, place] = int(choose(logits))
+        check_outputs(logits)
         best = zip(*(part.tolist() for part in logits[0].softmax(dim=0).topk(5)), strict=True)
         say("likeliest: " + ", ".join(f"{tokenizer.decode([token]).strip()!r} {share:.0%}" for share, token in best))
     return tokens[0].tolist()

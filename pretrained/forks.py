@@ -32,6 +32,7 @@ STOCK: dict[str, list[float]] = {
     "seq2seq": [20128, 8.0998, 5.1611, 191776, -6.3992, -31.5158, 5824, 35.611, 10.5101],
     "seq2seq tied": [19616, 12.5855, 20.556, 191264, -34.5773, 35.4923, 5312, -20.3137, 15.0696],
 }
+STOCK_RELATIVE = [8496, 9.4902, 61.5134]  # one more probe, for a model with any option of Qwen's or SmolLM3's
 FINGERPRINTS: dict[str, list[float]] = {}
 
 
@@ -45,6 +46,7 @@ def tiny_shape(shape: Shape) -> Shape:
     """Any field that a fork has added keeps its value."""
     sizes: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
     sizes |= dict(seq_len=2, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
+    sizes |= dict(qk_norm=False, qkv_bias=False, no_rope_layers=(), window=None, family="")
     experts: dict[str, Any] = dict(
         n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, dense_layers=(), renormalize=True
     )
@@ -84,16 +86,19 @@ def run_probes(kind: type, tiny: Shape) -> list[float]:
 
 def fingerprint(kind: type, shape: Shape) -> list[float] | None:
     """What this code computes for a model of that class and shape, or None if that is what the stock code does."""
-    tiny = tiny_shape(shape)
-    if (key := f"{kind.__name__} {tiny}") not in FINGERPRINTS:
+    tiny, is_relative = tiny_shape(shape), bool(shape.qk_norm or shape.qkv_bias or shape.no_rope_layers)
+    relative = replace(
+        tiny, seq_len=40, n_experts=0, tie_embeddings=True, qk_norm=True, qkv_bias=True, no_rope_layers=(1,)
+    )
+    if (key := f"{kind.__name__} {tiny} {is_relative}") not in FINGERPRINTS:
         try:
-            FINGERPRINTS[key] = run_probes(kind, tiny)
+            FINGERPRINTS[key] = run_probes(kind, tiny) + (run_tiny(kind, relative) if is_relative else [])
         except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
             say_once(f"warning: this fork's model does not run at a tiny size ({first_line(error)[:80]})")
             FINGERPRINTS[key] = [0]
     family = "seq2seq" if hasattr(kind, "decode") else "encoder" if hasattr(kind, "encode") else "causal"
     stock = STOCK.get(family + " experts" * bool(shape.n_experts) + " tied" * shape.tie_embeddings)
-    return None if alike(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
+    return None if alike(FINGERPRINTS[key], stock and stock + STOCK_RELATIVE * is_relative) else FINGERPRINTS[key]
 
 
 def alike(one: list[float] | None, other: list[float] | None) -> bool:

@@ -1,5 +1,6 @@
-"""A shape and its weights in GGUF's `llama` architecture, which also covers Mixtral."""
+"""A shape and its weights in GGUF, whose `llama` architecture also covers Mistral and Mixtral."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,8 @@ GGUF_NAMES = {
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
     "self_attn.o_proj": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     "mlp.router": "ffn_gate_inp",
@@ -30,6 +33,11 @@ GGUF_NAMES = {
 }
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 Q8_BLOCK = 32
+F16_MAX = 65504  # q8_0 keeps the scale of each block in f16 too
+
+
+def architecture_of(shape: Shape) -> str:
+    return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "smollm3" if shape.no_rope_layers else "llama"
 
 
 def check_expressible(shape: Shape) -> None:
@@ -37,9 +45,17 @@ def check_expressible(shape: Shape) -> None:
         "shared experts": shape.shared_dim,
         "dense layers among routed ones": shape.dense_layers,
         "expert weights that are not renormalised": not shape.renormalize,
+        "experts beside biases": shape.qkv_bias,
     }
     if shape.n_experts and (found := [name for name, present in features.items() if present]):
         raise UserError(f"GGUF's llama architecture can't express {' or '.join(found)}. Only Mixtral's shape exports.")
+    for is_lost, what in (
+        (shape.no_rope_layers not in ((), tuple(range(3, shape.n_layers, 4))), "no_rope_layers but every fourth"),
+        (shape.qkv_bias and shape.n_heads * shape.head_dim != shape.dim, "a head_dim of its own"),
+        (shape.rope_scaling and architecture_of(shape) != "llama", "Llama 3's RoPE"),
+    ):
+        if is_lost:
+            raise UserError(f"llama.cpp's {architecture_of(shape)} architecture can't express {what}.")
 
 
 def check_stock(folder: Path, shape: Shape) -> None:
@@ -75,11 +91,11 @@ def gguf_name(name: str) -> str:
     >>> gguf_name("layers.3.self_attn.q_proj.weight"), gguf_name("norm.weight")
     ('blk.3.attn_q.weight', 'output_norm.weight')
     """
-    module = name.removesuffix(".weight")
+    module, part = name.rsplit(".", 1) if name.endswith((".weight", ".bias")) else (name, "weight")
     _, layer, rest = module.split(".", 2) if module.startswith("layers.") else ("", "", module)
     if rest not in GGUF_NAMES:
-        raise UserError(f"GGUF's llama architecture has no place for this fork's parameter {name}.")
-    return f"{f'blk.{layer}.' if layer else ''}{GGUF_NAMES[rest]}.weight"
+        raise UserError(f"GGUF has no place for this fork's parameter {name}.")
+    return f"{f'blk.{layer}.' if layer else ''}{GGUF_NAMES[rest]}.{part}"
 
 
 def interleaved(weight: Tensor, head_dim: int) -> Tensor:
@@ -99,11 +115,13 @@ def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: Shape, n_
     for name, weight in checked(expected, weights):
         if name in ("embed_tokens.weight", "lm_head.weight"):
             weight = weight[:n_tokens]  # without the padding, which must never be sampled
-        elif name.endswith(("q_proj.weight", "k_proj.weight")):
+        elif name.endswith(("q_proj.weight", "k_proj.weight")) and not architecture_of(shape).startswith("qwen"):
             weight = interleaved(weight, shape.head_dim)
         kind = "f32" if weight.ndim == 1 or ".router." in name else dtype
         if kind == "q8_0" and weight.size(-1) % Q8_BLOCK:
             kind, n_unquantised = "f16", n_unquantised + 1
+        if weight.abs().max() > F16_MAX * {"f32": math.inf, "f16": 1, "q8_0": 127}[kind]:
+            raise UserError(f"{name} holds a value that {kind} can't. Export with --dtype=f32.")
         ggml_type = gguf.GGMLQuantizationType[kind.upper()]
         writer.add_tensor(gguf_name(name), gguf.quantize(weight.float().numpy(), ggml_type), raw_dtype=ggml_type)
     if n_unquantised:

@@ -1,4 +1,4 @@
-"""A byte-level BPE in GGUF, which stores no regex: only the name of a split that llama.cpp has built in."""
+"""A BPE in GGUF. A byte-level one names a split that llama.cpp has built in; Llama 2's kind becomes SentencePiece."""
 
 import json
 from typing import Any
@@ -6,25 +6,34 @@ from typing import Any
 import gguf
 from tokenizers import models
 
-from common.errors import UserError
+from common.errors import UserError, say
 from corpus.byte_level import FAST_GPT2_PATTERN
 from tokenizer import Tokenizer
 from tokens.engines import LLAMA3_PATTERN, QWEN2_PATTERN, split_pattern
 
 SPLITS = {FAST_GPT2_PATTERN: "gpt-2", LLAMA3_PATTERN: "llama-bpe", QWEN2_PATTERN: "qwen2"}
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+
+def normalizer_steps(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(normalizer.get("normalizers", [normalizer])) if (normalizer := spec["normalizer"]) else []
 
 
 def split_name(spec: dict[str, Any]) -> str:
     model, pre = spec["model"], spec["pre_tokenizer"] or {}
     steps = pre.get("pretokenizers", [pre])
     if model["type"] != "BPE" or not any(step.get("type") == "ByteLevel" for step in steps):
-        kind = "a SentencePiece-style BPE" if model["type"] == "BPE" else model["type"]
-        raise UserError(f"this model's tokenizer is {kind}, and only byte-level BPE exports to GGUF.")
-    if normalizer := spec["normalizer"]:
-        names = " and ".join(step["type"] for step in normalizer.get("normalizers", [normalizer]))
+        kind = "a BPE of characters without byte fallback" if model["type"] == "BPE" else model["type"]
+        raise UserError(f"this model's tokenizer is {kind}, and only a BPE that covers every byte exports to GGUF.")
+    if (names := " and ".join(step["type"] for step in normalizer_steps(spec))) == "NFC":
+        say("warning: llama.cpp does not normalise, so it gives the same ids only for text that is in NFC already")
+    elif names:
         raise UserError(f"GGUF can't express this tokenizer's normaliser, {names}: llama.cpp would give other ids.")
     splits_digits = steps[0] == {"type": "Digits", "individual_digits": True}
-    pattern = split_pattern(spec | {"added_tokens": [], "pre_tokenizer": {"pretokenizers": steps[splits_digits:]}})
+    pattern = split_pattern(
+        spec | {"added_tokens": [], "normalizer": None, "pre_tokenizer": {"pretokenizers": steps[splits_digits:]}}
+    )
     if splits_digits and pattern == FAST_GPT2_PATTERN:
         return "smollm"
     if splits_digits or pattern not in SPLITS:
@@ -42,25 +51,92 @@ def check_whole_words(model: dict[str, Any], ordinary: list[str], split: str) ->
             raise UserError(f"GGUF can't express this tokenizer's ignore_merges, which changes the ids of {token!r}.")
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
-    spec = json.loads(tokenizer.pipeline.to_str())
-    split, added = split_name(spec), {token["content"] for token in spec["added_tokens"]}
-    check_whole_words(spec["model"], [token for token in tokenizer.vocab if token not in added], split)
-    tokens = [f"[unused {number}]" for number in range(tokenizer.vocab_size)]
-    types = [gguf.TokenType.UNUSED] * tokenizer.vocab_size
+def adds_a_space(spec: dict[str, Any]) -> bool:
+    """Whether a BPE of Llama 2's kind puts a space before each text."""
+    steps, pre = normalizer_steps(spec), spec["pre_tokenizer"]
+    if not pre and steps in ([PREPEND, REPLACE], [REPLACE]):
+        return len(steps) == 2
+    if not steps and pre and (pre["type"], pre.get("replacement"), pre.get("split")) == ("Metaspace", "▁", False):
+        if adds := pre["prepend_scheme"] != "never":
+            say(
+                "warning: llama.cpp puts a space even before a text that starts with one, where tokenizer.json does not"
+            )
+        return bool(adds)
+    raise UserError(
+        "GGUF can't express this tokenizer's normaliser or pre-tokenizer: only those of Llama 2 and Mistral."
+    )
+
+
+def sentencepiece_scores(model: dict[str, Any], ordinary: list[str]) -> dict[str, float]:
+    """SentencePiece joins any neighbours that spell a token, the best-scored first. BPE joins only the listed pairs."""
+    merges = [(left, right) for left, right in model["merges"]]
+    by_merges, listed, known = models.BPE(model["vocab"], merges), set(merges), set(ordinary)
+    for token in ordinary:
+        pairs = {(token[:cut], token[cut:]) for cut in range(1, len(token)) if {token[:cut], token[cut:]} <= known}
+        if (model.get("ignore_merges") or not pairs <= listed) and len(by_merges.tokenize(token)) != 1:
+            raise UserError(f"GGUF can't express this tokenizer's merges: llama.cpp would give {token!r} other ids.")
+    return {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+
+
+def check_added_tokens(spec: dict[str, Any], controls: set[str], adds_space: bool) -> None:
+    """llama.cpp finds an added token in the raw text, wherever it stands, and takes nothing beside it."""
+    for token in spec["added_tokens"]:
+        content, flags = token["content"], [flag for flag in ("lstrip", "rstrip", "single_word") if token[flag]]
+        if content in controls:
+            if flags:  # which matters only in a chat template, since no text gives a control token
+                say(f"warning: llama.cpp ignores the {flags[0]} of the control token {content}")
+        elif flags or (adds_space and (token["normalized"] or spec["pre_tokenizer"])):
+            what = f"the {flags[0]} of" if flags else "the spaces around"
+            raise UserError(f"GGUF can't express {what} the added token {content!r}: llama.cpp would give other ids.")
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int | None = None) -> None:
+    """Tokens from `n_tokens` on, which have no row, are left out."""
+    spec, n_tokens = json.loads(tokenizer.pipeline.to_str()), n_tokens or tokenizer.vocab_size
+    model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
+    has_bytes = model["type"] == "BPE" and model["byte_fallback"] and tokenizer.vocab.keys() >= BYTE_TOKENS
+    kinds = dict.fromkeys(added, "USER_DEFINED") | dict.fromkeys(tokenizer.special_tokens, "CONTROL")
+    if has_bytes:
+        kinds |= dict.fromkeys(BYTE_TOKENS, "BYTE") | {model["unk_token"]: "UNKNOWN"}
+    tokens, types = [f"[unused {number}]" for number in range(n_tokens)], [gguf.TokenType.UNUSED] * n_tokens
     for token, token_id in tokenizer.vocab.items():
-        kind = "CONTROL" if token in tokenizer.special_tokens else "USER_DEFINED" if token in added else "NORMAL"
-        tokens[token_id], types[token_id] = token, gguf.TokenType[kind]
-    if not spec["model"]["merges"]:
-        raise UserError("llama.cpp can't load a BPE that has no merges. Train one with a larger vocab_size.")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(split)
+        if token_id < n_tokens:
+            tokens[token_id], types[token_id] = token, gguf.TokenType[kinds.get(token, "NORMAL")]
+        else:
+            say(f"warning: the control token {token} has no row in the model, and is left out")
+    ordinary, adds_space = [token for token in tokenizer.vocab if token not in kinds], has_bytes and adds_a_space(spec)
+    writer.add_tokenizer_model("llama" if has_bytes else "gpt2")
+    if has_bytes:
+        scores = sentencepiece_scores(model, ordinary)
+        writer.add_token_scores([float(scores.get(token, 0)) for token in tokens])
+        writer.add_add_space_prefix(adds_space)
+    else:
+        writer.add_tokenizer_pre(split := split_name(spec))
+        check_whole_words(model, ordinary, split)
+        if not model["merges"]:
+            raise UserError("llama.cpp can't load a BPE that has no merges. Train one with a larger vocab_size.")
+        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    check_added_tokens(spec, tokenizer.special_tokens, adds_space)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]])
-    writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_bos_token_id(tokenizer.encode_prompt("")[0])  # llama.cpp starts an empty prompt with it
+    add_roles(writer, tokenizer, n_tokens)
+
+
+def add_roles(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
+    ids = {role: tokenizer.vocab[token] for role, token in tokenizer.roles.items() if tokenizer.vocab[token] < n_tokens}
+    # llama.cpp starts an empty prompt with the BOS, and gives it to a chat template.
+    writer.add_bos_token_id(ids.get("bos_token", tokenizer.eos_id) if tokenizer.bos_id is None else tokenizer.bos_id)
+    for role in ("eos", "unk", "sep", "pad", "mask"):
+        if f"{role}_token" in ids:
+            getattr(writer, f"add_{role}_token_id")(ids[f"{role}_token"])
+    stops = [token_id for token_id in tokenizer.stop_ids if token_id != tokenizer.eos_id and token_id < n_tokens]
+    if len(stops) > 2:
+        raise UserError(
+            f"GGUF has room for three stop tokens, and this model's eos_token_id lists {tokenizer.stop_ids}."
+        )
+    for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), reversed(stops), strict=False):
+        add(token_id)
     writer.add_add_bos_token(tokenizer.bos_id is not None)
     writer.add_add_eos_token(False)
-    if isinstance(tokenizer.chat_template, str):
+    if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)

@@ -1,6 +1,7 @@
 """Hugging Face model folders, read and written. There is no other model format, and so no convert step."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model
+from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model, weight_files
 from common.shape import Shape
 from common.storage import read_json, write_json
 from lora import merged
@@ -17,7 +18,7 @@ from pretrained.forks import check_same_code, marked_if_forked
 from pretrained.hf_config import read_shape, to_hf_config
 from pretrained.moe_weights import NamedTensors, from_stored, to_stored
 from runtime.ranks import Runtime
-from runtime.weights import fill, materialize, read_tensors, whole, write_tensors
+from runtime.weights import checked, fill, finite, materialize, read_headers, read_tensors, whole, write_tensors
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 
 MAX_SHARD_BYTES = 2 * 10**9
@@ -28,13 +29,41 @@ def load_model(
     name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[Llama, Tokenizer]:
     """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
-    shape = read_shape(find_model(name, []))  # refuses another architecture before its weights are downloaded
-    folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
-    check_same_code(folder, Llama, shape)
+    folder, shape, tokenizer = open_model(name)
+    check_rows(tokenizer, shape, name)
     with torch.device("meta"):
         model = Llama(shape)
     load_into(model, stored_weights(folder, shape), device, dtype)
-    return model, load_tokenizer(folder)
+    return model, tokenizer
+
+
+def open_model(name: str | Path, eos_token: str = "") -> tuple[Path, Shape, Tokenizer]:
+    """The door: a folder is checked before any memory is given to it. Values are checked later, as they are read."""
+    shape = read_shape(find_model(name, []))  # refuses another architecture before its weights are downloaded
+    folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
+    check_same_code(folder, Llama, shape)
+    if not (folder / LORA_RECORD).is_file():
+        with torch.device("meta"):
+            check_headers(Llama(shape), named_as_ours(read_headers, folder, shape), folder)
+    return folder, shape, load_tokenizer(folder, eos_token)
+
+
+def check_headers(model: nn.Module, headers: NamedTensors, folder: Path) -> None:
+    try:
+        deque(checked(dict(model.named_parameters()), headers), maxlen=0)
+    except RuntimeError:  # from stacking them
+        raise UserError(f"the experts that {folder} stores differ in their shapes.") from None
+
+
+def check_rows(tokenizer: Tokenizer, shape: Shape, name: str | Path) -> None:
+    """A control token that no text gives, such as one for padding, needs no row."""
+    for token, token_id in tokenizer.vocab.items():
+        is_used = token not in tokenizer.special_tokens or token_id in (tokenizer.eos_id, tokenizer.bos_id)
+        if token_id >= shape.vocab_size and is_used:
+            raise UserError(
+                f"{name} has {shape.vocab_size:,} rows in its embedding, and none for its token {token!r}, "
+                f"id {token_id}. extend.py gives it one, and so does transformers' resize_token_embeddings."
+            )
 
 
 def load_into(model: nn.Module, weights: NamedTensors, device: str | torch.device, dtype: torch.dtype) -> None:
@@ -56,15 +85,13 @@ def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
     if (folder / LORA_RECORD).is_file():
         base_shape = read_shape(base := find_lora_base(folder))
         trained, scale = dict(read_tensors(folder / TRAINED)), read_json(folder / LORA_RECORD)["scale"]
-        yield from merged(stored_weights(base, base_shape), base_shape, trained, scale)
+        yield from finite(merged(stored_weights(base, base_shape), base_shape, trained, scale), folder)
         return
-    if (folder / "model.safetensors").is_file():
-        files = ["model.safetensors"]
-    elif (folder / INDEX).is_file():
-        files = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
-    else:
-        raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
-    stored = ((name.removeprefix("model."), tensor) for file in files for name, tensor in read_tensors(folder / file))
+    yield from finite(named_as_ours(read_tensors, folder, shape), folder)
+
+
+def named_as_ours(read: Callable[[Path], NamedTensors], folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+    stored = ((name.removeprefix("model."), tensor) for file in weight_files(folder) for name, tensor in read(file))
     weights = (item for item in from_stored(stored, shape) if not item[0].endswith("rotary_emb.inv_freq"))
     yield from tied_once(weights, folder) if shape.tie_embeddings else weights
 
@@ -76,9 +103,9 @@ def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor
         if name not in ("embed_tokens.weight", "lm_head.weight"):
             yield name, tensor
         elif row_sums is None:
-            row_sums = tensor.sum(dim=1)
+            row_sums = tensor.sum(dim=-1)
             yield "embed_tokens.weight", tensor
-        elif not tensor.sum(dim=1).equal(row_sums):
+        elif not tensor.is_meta and not tensor.sum(dim=-1).equal(row_sums):
             raise UserError(
                 f"{folder} stores a head that differs from its embedding, though its config.json says that they are "
                 "tied.\nSet tie_word_embeddings to false there."
@@ -118,7 +145,7 @@ def write_weights(weights: NamedTensors, folder: Path, runtime: Runtime | None =
         shards.append(list(pending))
         pending.clear()
 
-    for name, tensor in weights:
+    for name, tensor in finite(weights, "the model to save"):
         if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
             flush()
             pending_bytes = 0
@@ -138,7 +165,8 @@ def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None
 
 
 def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    stops = tokenizer.stop_ids
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops if len(stops) > 1 else stops[0]}
     dtype = str(model.norm.weight.dtype).removeprefix("torch.")
     config = to_hf_config(model.shape) | ids | {"dtype": dtype, "torch_dtype": dtype}
     write_json(folder / "config.json", marked_if_forked(config, type(model), model.shape))

@@ -6,21 +6,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from common.model_folder import WEIGHT_FILES, find_model
 from model import Llama
-from pretrained.forks import check_same_code
-from pretrained.hf_config import read_shape
-from pretrained.models import save_model, stored_weights
-from runtime.weights import checked
+from pretrained.models import open_model, save_model, stored_weights
 from tokenizer import Tokenizer
 from tokens.bpe_extension import old_pieces
 
 
 def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
     """A shard at a time, in the precision that the model is stored in. With a seed, the new rows are random."""
-    source = find_model(name, WEIGHT_FILES)
-    old = read_shape(source)
-    check_same_code(source, Llama, old)
+    source, old, _ = open_model(name)
     shape = replace(
         old,
         vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
@@ -40,10 +34,9 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
 
     with torch.device("meta"):
         model = Llama(shape)
-        expected: dict[str, Tensor] = dict(Llama(old).named_parameters())
     model.norm.to(next(stored_weights(source, old))[1].dtype)  # which config.json reports
     weights = (
         (key, grown(tensor) if key in ("embed_tokens.weight", "lm_head.weight") else tensor)
-        for key, tensor in checked(expected, stored_weights(source, old))
+        for key, tensor in stored_weights(source, old)
     )
     save_model(model, extended, folder, weights=weights)

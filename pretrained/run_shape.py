@@ -11,7 +11,7 @@ from config import Config
 from pretrained.hf_config import read_shape
 
 # The fields that a config sets under the same name.
-SHAPE_KEYS = ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings", "rope_theta", "norm_eps")
+SHAPE_KEYS = ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings", "rope_theta", "norm_eps", "qk_norm")
 MOE_KEYS = ("n_experts", "experts_per_token", "expert_dim", "dense_layers", "renormalize")
 
 
@@ -34,12 +34,19 @@ def shape_for(cfg: Config, n_tokens: int) -> Shape:
     asked = {key: getattr(cfg, key) for key in (*SHAPE_KEYS, *MOE_KEYS, "n_kv_heads") if key in cfg.flags}
     if differing := differences(vars(shape) | {"dense_layers": list(shape.dense_layers)}, asked):
         raise UserError(f"init_from decides the shape, and {'; '.join(differing)}. Leave out that flag.")
+    if shape.window and cfg.seq_len > shape.window["sliding_window"]:
+        raise UserError(
+            f"{cfg.init_from} has a sliding_window of {shape.window['sliding_window']:,} tokens, and nanospark "
+            f"implements only a context that fits in it. Lower seq_len={cfg.seq_len}."
+        )
     return replace(shape, seq_len=max(shape.seq_len, cfg.seq_len))
 
 
 def with_experts(dense: Shape, cfg: Config, width: int) -> Shape:
     if not cfg.n_experts:
         return dense
+    if dense.qk_norm or dense.no_rope_layers:
+        raise UserError("experts do not go with qk_norm, or with layers without RoPE. Leave out n_experts.")
     if not set(cfg.dense_layers) < set(range(dense.n_layers)):
         raise UserError(
             f"dense_layers={list(cfg.dense_layers)} must name some, but not all, of layers 0 to {dense.n_layers - 1}."
@@ -50,6 +57,8 @@ def with_experts(dense: Shape, cfg: Config, width: int) -> Shape:
         )
     return replace(
         dense,
+        family="",
+        window=dense.window and {key: dense.window[key] for key in ("sliding_window", "max_position_embeddings")},
         n_experts=cfg.n_experts,
         experts_per_token=cfg.experts_per_token,
         expert_dim=width,

@@ -11,12 +11,20 @@ QUERY_BLOCK = 64
 BLOCKWISE_LENGTHS = (256, 384, 512)  # shorter rows gain little, and longer ones would keep too many weights
 
 
+def blocks_pay(length: int, compiled: bool, trains_bf16: bool) -> bool:
+    """In bf16 the fused kernel's backward pass is so slow that blocks win on short rows too, and uncompiled."""
+    if trains_bf16:
+        return length % QUERY_BLOCK == 0 and length <= max(BLOCKWISE_LENGTHS, default=0)
+    return compiled and length in BLOCKWISE_LENGTHS
+
+
 def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """F.scaled_dot_product_attention, to which it leaves every call that it does not know to be plain and causal."""
     n_keys, group = keys.size(2), queries.size(1) // keys.size(1)
     plain = mask is None and options.get("is_causal") and all(key in ("is_causal", "enable_gqa") for key in options)
+    trains_bf16 = queries.dtype == torch.bfloat16 and queries.requires_grad
     compiled = torch.compiler.is_compiling() and queries.dtype != torch.float16
-    if plain and compiled and has_static_value(n_keys) and queries.size(2) == n_keys in BLOCKWISE_LENGTHS:
+    if plain and has_static_value(n_keys) and queries.size(2) == n_keys and blocks_pay(n_keys, compiled, trains_bf16):
         return BlockwiseAttention.apply(queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
     return F.scaled_dot_product_attention(queries, keys, values, mask, **options)
 

@@ -85,6 +85,35 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise UserError(f"{path} is damaged: {first_line(error)}") from None
 
 
+def read_headers(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The same tensors on the meta device, for their names and shapes. No value is read."""
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                if (header := file.get_slice(name)).get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                    raise UserError(
+                        f"{path} stores {name} as {header.get_dtype()}. Quantised weights are not supported: "
+                        "use the model's original, in 16 or 32 bits."
+                    )
+                yield name, torch.empty(header.get_shape(), device="meta")
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+
+
+def finite(tensors: NamedTensors, source: object) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        # The extremes show any NaN too, and need no copy of the tensor.
+        if tensor.numel() and not tensor.is_meta and not torch.stack(tensor.aminmax()).float().isfinite().all():
+            raise UserError(f"{name} of {source} holds a value that is not finite, so that model is broken.")
+        yield name, tensor
+
+
+def check_outputs(outputs: Tensor) -> None:
+    """Finite weights can still overflow."""
+    if not outputs.isfinite().all():
+        raise UserError("this model's outputs are not finite: its weights are broken, or overflow in this precision.")
+
+
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone

@@ -11,6 +11,7 @@ from corpus.records import Document
 from model import Llama
 from runtime.loss import IGNORE, chunk_tokens, softmax_losses
 from runtime.route import scoring_route
+from runtime.weights import check_outputs
 from scoring.likelihood import grow_trees, log_likelihoods, rows_in_a_pass
 from scoring.tasks import Task
 from tokenizer import Tokenizer
@@ -73,6 +74,7 @@ def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len
             total += float(sum(softmax_losses(model.logits(x), targets, False)[0].sum() for x, targets in chunks))
             n_targets += len(ids) - 1
             bar.update(len(ids) - 1)
+    check_outputs(torch.tensor(total))
     loss = total / max(n_targets, 1)
     return {
         "loss": loss,

@@ -19,6 +19,7 @@ from common.errors import UserError
 from model import Llama
 from runtime.loss import chunk_tokens
 from runtime.route import scoring_route
+from runtime.weights import check_outputs
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
 
@@ -60,12 +61,19 @@ class Tree:
 def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
     """The ids of context and continuation, cut from the left; how many of them are scored; and for which choice."""
     # As in lm-eval, the text is encoded whole, and the continuation is what follows the context's share of ids.
-    context = tokenizer.encode_prompt(question.context.rstrip())
-    for number, choice in enumerate(question.choices):
-        whole = f"{question.context} {choice}"
-        targets = (
-            tokenizer.encode_prompt(whole)[len(context) :] if question.context.strip() else tokenizer.encode(whole)
-        )
+    context, texts = (
+        tokenizer.encode_prompt(question.context.rstrip()),
+        [f"{question.context} {c}" for c in question.choices],
+    )
+    if question.context.strip():
+        wholes = list(map(tokenizer.encode_prompt, texts))
+        # Where a token spans the join, the context ends before it, for every choice alike.
+        while any(whole[: len(context)] != context for whole in wholes):
+            context = context[:-1]
+        context, continuations = context or tokenizer.encode_prompt(""), [whole[len(context) :] for whole in wholes]
+    else:
+        continuations = list(map(tokenizer.encode, texts))
+    for number, (choice, targets) in enumerate(zip(question.choices, continuations, strict=True)):
         if not targets:
             raise UserError(f"{question.where}: the continuation {choice!r:.40} adds no token to its context.")
         # One that the model can't hold, where lm-eval stops, is scored in parts that each keep half a context.
@@ -105,6 +113,7 @@ def log_likelihoods(model: Llama, task: Task, trees: list[Tree]) -> tuple[list[n
             np.add.at(misses, numbers, ~is_greedy)
             start += len(batch)
             bar.update(sum(len(tree.tokens) for tree in batch))
+    check_outputs(torch.from_numpy(totals))
     bounds = np.cumsum(sizes)[:-1]
     return np.split(totals, bounds), np.split(misses == 0, bounds)
 

@@ -1,5 +1,6 @@
 """Small pretrained models, made by transformers and tokenizers alone."""
 
+import json
 import random
 
 import tokenizers
@@ -7,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokens.engines import LLAMA3_PATTERN
+from tokens.engines import LLAMA3_PATTERN, QWEN2_PATTERN
 
 ENGLISH = ["the river", "carries", "an old map", "of the moon", "and follows", "its shadow", "12 apples", "it's"]
 SYLLABLES = ["öğ", "ren", "ci", "ça", "lış", "ıyor", "ler", "dan", "ki", "tap", "şe", "hir", "gü", "neş"]
@@ -84,3 +85,64 @@ def save_base(folder, tokenizer=llama3_tokenizer, tied=False, dtype=torch.float3
 
 def open_in_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def qwen_tokenizer():
+    """NFC, no BOS, and an added token that is ordinary text."""
+    pipeline = tokenizers.Tokenizer(models.BPE())
+    split = pre_tokenizers.Split(Regex(QWEN2_PATTERN), "isolated")
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    pipeline.normalizer, pipeline.decoder = normalizers.NFC(), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    pipeline.train_from_iterator(english(50), trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet))
+    pipeline.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    pipeline.add_tokens(["<think>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, eos_token="<|endoftext|>")
+
+
+def mistral_tokenizer():
+    """Llama 2's kind, spelt with Metaspace, and with merges that compete."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(english(50), trainers.BpeTrainer(vocab_size=70))
+    learned = json.loads(learner.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocab, merges = {token: number for number, token in enumerate(tokens)}, list(map(tuple, learned["merges"]))
+    pipeline = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    pipeline.decoder = llama2_tokenizer().backend_tokenizer.decoder
+    pipeline.add_special_tokens(tokens[:3])
+    pipeline.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, bos_token="<s>", eos_token="</s>")
+
+
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=24)
+FAMILIES = {
+    "qwen2": (qwen_tokenizer, dict(tie_word_embeddings=True)),
+    "qwen3": (qwen_tokenizer, dict(head_dim=16)),
+    "mistral": (mistral_tokenizer, dict(sliding_window=64)),
+    "smollm3": (llama3_tokenizer, dict(num_hidden_layers=4, tie_word_embeddings=False)),
+    "qwen2_moe": (qwen_tokenizer, EXPERTS),
+}
+
+
+def save_family(folder, family, tokenizer=None, **more):
+    """Norms and biases are random too, since a wrong use of a 1 or a 0 would not show."""
+    tokenizer = tokenizer or FAMILIES[family][0]()
+    sizes = dict(
+        hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+    )
+    sizes |= dict(vocab_size=len(tokenizer), max_position_embeddings=256, initializer_range=0.2)
+    sizes |= dict(bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id, pad_token_id=None)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES.get(family, (0, {}))[1] | more)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))

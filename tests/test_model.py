@@ -128,8 +128,9 @@ def test_attention_equals_its_definition(length, kv_heads):
     assert_same_with_gradients(blockwise(queries, keys, values), expected, inputs)
 
 
-def test_blockwise_attention_in_bf16_stays_close_to_fp32():
-    *inputs, direction = torch.randn(4, 1, 2, 256, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+@pytest.mark.parametrize("length", [64, 256])
+def test_blockwise_attention_in_bf16_stays_close_to_fp32(length):
+    *inputs, direction = torch.randn(4, 1, 2, length, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
 
     def result(function, dtype):
         leaves = [x.to(dtype).requires_grad_() for x in inputs]

@@ -33,7 +33,8 @@ def extend_tokenizer(base: Tokenizer, texts: list[str], n_tokens: int, min_frequ
     free_ids = iter(range(base.vocab_size, base.vocab_size + n_tokens))
 
     def so_far() -> Tokenizer:
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), base.roles, chat_template=base.chat_template)
+        pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return Tokenizer(pipeline, base.roles, None, base.chat_template, base.settings)
 
     characters = missing_characters(base, texts, n_tokens // 2, min_frequency)  # the other half is left for merges
     vocab.update(zip(characters, free_ids, strict=False))

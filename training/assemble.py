@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.model_folder import WEIGHT_FILES, find_model
+from common.model_folder import find_model
 from config import Config
 from lora import add_adapters, initial_adapters, store_frozen_as
 from model import Block, Llama, Objective, initial_weights
-from pretrained.forks import check_same_code, fingerprint
+from pretrained.blank_rows import guard_blank_rows
+from pretrained.forks import fingerprint
 from pretrained.hf_config import read_shape
-from pretrained.models import stored_weights
+from pretrained.models import check_rows, open_model, stored_weights
 from pretrained.moe_weights import upcycled
 from pretrained.run_shape import shape_for
 from runtime.hardware import DTYPES, total_memory
@@ -64,21 +65,31 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
     materialize(objective, runtime.device)
     weights = cast(Any, objective).start(tokenizer) if cfg.denoises else first_weights(objective.model, cfg, tokenizer)
     fill(dict(objective.model.named_parameters()), weights)
+    if cfg.init_from:
+        guard_blank_rows(objective.model, tokenizer.vocab_size)
     return objective
+
+
+def tokenizer_of_run(cfg: Config, of_data: Tokenizer) -> Tokenizer:
+    """The one that is saved. With a base it is the base's, since the data's may lack its templates and stop tokens."""
+    if not cfg.init_from:
+        return of_data
+    own = model_tokenizer(cfg.init_from, cfg.eos_token).as_read_for(of_data)
+    if not own.has_ids_of(of_data):
+        raise UserError(
+            f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
+        )
+    roles = own.roles | {"eos_token": of_data.roles["eos_token"]}
+    own = Tokenizer(own.pipeline, roles, own.recipe, own.chat_template or of_data.chat_template, own.settings)
+    check_rows(own, read_shape(find_model(cfg.init_from, [])), cfg.init_from)
+    return own
 
 
 def first_weights(model: Llama, cfg: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
     fresh = initial_weights(model, cfg)
     if not cfg.init_from:
         return fresh
-    own = model_tokenizer(cfg.init_from, cfg.eos_token)
-    if (own.vocab, own.bos_id) != (tokenizer.vocab, tokenizer.bos_id):  # the data may end its documents otherwise
-        raise UserError(
-            f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."
-        )
-    folder = find_model(cfg.init_from, WEIGHT_FILES)
-    base = read_shape(folder)
-    check_same_code(folder, Llama, base)
+    folder, base, _ = open_model(cfg.init_from, tokenizer.roles["eos_token"])
     stored = stored_weights(folder, base)
     if cfg.lora_rank:
         return itertools.chain(stored, initial_adapters(model, cfg.seed))

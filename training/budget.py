@@ -11,7 +11,7 @@ from config import Config
 from lora import trainable
 from model import Objective
 from optim import MUON_STACK_ELEMENTS, group_of
-from runtime.attention import BLOCKWISE_LENGTHS, QUERY_BLOCK
+from runtime.attention import QUERY_BLOCK, blocks_pay
 from runtime.compiler import compiles
 from runtime.hardware import total_memory
 from runtime.loss import chunk_tokens
@@ -84,10 +84,15 @@ def memory_bytes(
     choices = shape.experts_per_token * (cfg.capacity_factor or 1)
     hidden = choices * shape.expert_dim + shape.shared_dim if shape.n_experts else shape.ffn_dim
     kept: float = (residual if compiled else 4) * 2 * shape.dim
-    kept += width * (2 * (1 + choices) * shape.dim + attention + 3 * hidden)
+    kept += width * (2 * (1 + choices) * shape.dim + attention * (1 + shape.qk_norm / 2) + 3 * hidden)
     if not compiled:
         kept += 4 * 2 * shape.dim + width * hidden
-    elif device.type == "cpu" and precision != "fp16" and cfg.pack and cfg.seq_len in BLOCKWISE_LENGTHS:
+    if (
+        device.type == "cpu"
+        and precision != "fp16"
+        and cfg.pack
+        and blocks_pay(cfg.seq_len, compiled, precision == "bf16")
+    ):
         kept += width * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
     blocks: float = 0
     if device.type == "mps":  # no fused attention has a backward pass there, and the plain one works in fp32

@@ -8,7 +8,6 @@ is not simply the tensors that train, as under LoRA and denoising, those are sto
 import math
 import shutil
 import warnings
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from common.storage import (
     FORMAT_VERSIONS,
     draft_of,
     publish_draft,
-    read_json,
     start_draft,
     write_json,
 )
@@ -157,10 +155,7 @@ def remove_old_checkpoints(out_dir: Path, keep: int) -> None:
 
 def newest_state(out_dir: Path) -> dict[str, Any] | None:
     """The last state.json that can be read, unchecked: enough to learn a run's route before its model is built."""
-    for path in checkpoints_in(out_dir):
-        with suppress(UserError, OSError):
-            return read_json(path / "state.json")
-    return None
+    return next(filter(None, (record_in(path / "state.json") for path in checkpoints_in(out_dir))), None)
 
 
 def diverged(what: str, step: int) -> UserError:

@@ -33,9 +33,8 @@ class Monitor:
         self.peak_tokens_per_s = peak and peak * runtime.world_size / flops_per_token
         self.val_losses: list[float] = []
         if runtime.rank == 0:  # steps after the checkpoint are about to be done again
-            rows = (
-                [row for row in read_metrics(self.path) if row["step"] <= progress.step] if self.path.exists() else []
-            )
+            rows = read_metrics(self.path) if progress.step and self.path.exists() else []
+            rows = [row for row in rows if row["step"] <= progress.step]
             write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows).encode())
             self.val_losses = [row.get("val_sample_loss", row["val_loss"]) for row in rows if "val_loss" in row]
         self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
@@ -105,7 +104,8 @@ class Monitor:
         if not math.isfinite(row["val_loss"]):
             raise diverged("the validation loss", step)
         self.val_losses.append(row.get("val_sample_loss", row["val_loss"]))
-        self.progress.record_val_loss(self.val_losses[-1])
+        if step:  # the base is no checkpoint of this run
+            self.progress.record_val_loss(self.val_losses[-1])
         self.write({"step": step, **row})
         say(f"step {step}: validation {describe(row, 'val_')}")
         for source, scores in row.get("val_sources", {}).items():

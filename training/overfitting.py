@@ -14,11 +14,16 @@ MANY_EPOCHS = 4  # up to about here, a repeated token is worth nearly a fresh on
 
 def warn_of_many_epochs(data: Dataset) -> None:
     for folder, epochs in zip(data.folders, data.epochs(), strict=True):
-        if round(epochs, 1) > MANY_EPOCHS:
-            say(
-                f"warning: this run reads {folder.path} {epochs:,.1f} times, and may learn it by heart. "
-                f"Give more text or --epochs={MANY_EPOCHS}, or watch the validation loss."
-            )
+        warn_of_epochs(data.cfg, folder.path, epochs)
+
+
+def warn_of_epochs(cfg: Config, source: object, epochs: float) -> None:
+    is_planned = cfg.plans and not cfg.flags & {"epochs", "max_steps"}  # and then regularised to match
+    if round(epochs, 1) > MANY_EPOCHS and not is_planned:
+        say(
+            f"warning: this run reads {source} {epochs:,.1f} times, and may learn it by heart. "
+            f"Give more text or --epochs={MANY_EPOCHS}, or watch the validation loss."
+        )
 
 
 def warn_of_rising_loss(losses: list[float]) -> None:

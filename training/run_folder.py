@@ -5,12 +5,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from common.errors import AlreadyReported, UserError, say
 from common.model_folder import (
+    best_checkpoint,
     checkpoint_path,
     checkpoints_in,
     read_checkpoint_state,
@@ -39,8 +41,10 @@ from model import Llama
 from pretrained.forks import fingerprint
 from pretrained.inheritance import Inheritance
 from pretrained.lora_folders import Base, save_peft_adapter
+from pretrained.models import open_model
 from pretrained.run_shape import shape_for
 from runtime.ranks import Runtime
+from training.assemble import tokenizer_of_run
 from training.checkpoint import (
     TrainingState,
     load_checkpoint,
@@ -49,9 +53,11 @@ from training.checkpoint import (
     save_checkpoint,
     save_weights,
 )
+from training.gains import say_gains
 from training.model_card import write_model_card
 from training.overfitting import name_the_best
-from training.start import branch_point, check_ours
+from training.plan_file import save_plan
+from training.start import branch_point, check_ours, run_differences
 from training.trackers import check_trackers
 
 # With any of these changed, a checkpoint belongs to another run. Other keys may change on a resume.
@@ -64,7 +70,10 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
     def run() -> None:
         check_trackers(cfg)
         warn_of_idle_flags(cfg)
-        shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
+        if cfg.init_from or not cfg.plans:
+            shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
+        if cfg.init_from and not cfg.show:
+            open_model(cfg.init_from, cfg.eos_token)  # and so is a broken base
         status = subprocess.run([sys.executable, ROOT / "prepare.py", *argv], check=False).returncode
         if status:
             raise (
@@ -82,6 +91,7 @@ class RunFolder:
         self.path = Path(cfg.out_dir)
         self.final, self.adapter = self.path / "final", self.path / "adapter"
         self.shape = shape_for(cfg, data.tokenizer.vocab_size)
+        self.tokenizer = tokenizer_of_run(cfg, data.tokenizer)
         self.identity = {
             "tokenizer": data.tokenizer.fingerprint,
             "data": data.identity(),
@@ -90,7 +100,9 @@ class RunFolder:
         }
         if cfg.denoises:
             self.identity |= {"embedding_dim": cfg.embedding_dim, "generator_fraction": cfg.generator_fraction}
-        self.inheritance = runtime.on_rank0(lambda: Inheritance(cfg.init_from)) if cfg.init_from else None
+        self.inheritance = (
+            runtime.on_rank0(lambda: Inheritance(cfg.init_from, cfg.eos_token)) if cfg.init_from else None
+        )
         self.base = runtime.on_rank0(lambda: Base(cfg.init_from)) if cfg.lora_rank else None
         if self.base:  # its checkpoints are worthless on any other base
             self.identity |= {
@@ -117,7 +129,7 @@ class RunFolder:
         return record
 
     def check_same_run(self, identity: dict[str, Any]) -> None:
-        if differing := differences({"lora_rank": 0} | identity, self.identity):  # older runs lack that key
+        if differing := run_differences(identity, self.identity):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differing)}.\nChoose another --out_dir, or undo the change."
             )
@@ -147,11 +159,11 @@ class RunFolder:
 
     def newest_state(self) -> dict[str, Any] | None:
         """Of the checkpoint that the run will start from, if there is one."""
-        return self.runtime.on_rank0(
-            lambda: (
-                newest_state(self.path) or (branch_point(self.cfg, self.identity)[1] if self.cfg.branch_from else None)
-            )
-        )
+        return self.runtime.on_rank0(lambda: newest_state(self.path) or (self.branch and self.branch[1]))
+
+    @cached_property
+    def branch(self) -> tuple[Path, dict[str, Any]] | None:
+        return branch_point(self.cfg, self.identity) if self.cfg.branch_from else None
 
     def resume(self, state: TrainingState) -> None:
         """Load the newest whole checkpoint, if there is one."""
@@ -188,7 +200,7 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds a run that did not branch from there. Choose another --out_dir for this one."
             )
-        branch = branch_point(self.cfg, self.identity) if self.cfg.branch_from and not found else None
+        branch = None if found else self.branch
 
         # Nothing has been refused, so from here on the folder may change.
         if found and (changed := differences(before.get("config", {}), self.cfg.as_dict())):
@@ -201,6 +213,8 @@ class RunFolder:
         ]:
             shutil.rmtree(leftover)
         write_json(self.path / "run.json", self.record())
+        if self.cfg.plans:
+            save_plan(self.cfg)
         if branch and (history := branch[0].parent.parent / "metrics.jsonl").exists():
             write_file(self.path / "metrics.jsonl", history.read_bytes())  # the rows past its step are dropped later
         return found or branch
@@ -212,7 +226,9 @@ class RunFolder:
         say(f"saved {path} in {time.perf_counter() - started:.2f} s")
 
     def write_final(self, state: TrainingState) -> None:
-        draft = draft_of(self.final)
+        draft, reached = draft_of(self.final), replace(state.progress)
+        if self.cfg.final == "best" and not reached.is_best and (best := self.runtime.on_rank0(self.whole_best)):
+            load_checkpoint(state, *best)
         self.runtime.on_rank0(lambda: start_draft(self.final))
         if base := self.base:  # the adapter goes first, since final/ marks the run as finished
             self.runtime.on_rank0(lambda: self.write_adapter(state, base))
@@ -220,12 +236,22 @@ class RunFolder:
         if inheritance := self.inheritance:
             self.runtime.on_rank0(lambda: inheritance.pass_on(draft))
         self.runtime.on_rank0(
-            lambda: write_json(draft / "run.json", self.record() | {"progress": asdict(state.progress)})
+            lambda: write_json(
+                draft / "run.json", self.record() | {"progress": asdict(reached), "final_step": state.progress.step}
+            )
         )
         self.runtime.on_rank0(lambda: write_model_card(draft, self.cfg, self.data, state.model.shape, state.progress))
         self.runtime.on_rank0(lambda: publish_keeping_theirs(self.final))
         say(f"the model is in {self.final}")
+        if state.progress.step < reached.step:
+            say(f"it is that of step {state.progress.step}, whose validation loss was the lowest")
         self.runtime.on_rank0(lambda: name_the_best(self.cfg, state.progress, self.shape.vocab_size))
+        if self.cfg.init_from:
+            self.runtime.on_rank0(lambda: say_gains(self.data, state.progress.step))
+
+    def whole_best(self) -> tuple[Path, dict[str, Any]] | None:
+        record = (best := best_checkpoint(self.path)) and read_checkpoint_state(best)
+        return (best, record) if best and record else None
 
     def write_adapter(self, state: TrainingState, base: Base) -> None:
         if fingerprint(Llama, state.model.shape):  # peft would put a fork's adapter on the stock model

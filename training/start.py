@@ -26,13 +26,17 @@ def check_ours(out_dir: Path) -> None:
         raise not_ours(metrics, "out_dir")
 
 
+def run_differences(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    return differences({"lora_rank": 0, "qk_norm": False} | recorded, identity)  # older runs lack these keys
+
+
 def branch_point(cfg: Config, identity: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
     """branch_from's checkpoint, or of a whole run its newest, with that one's state.json."""
     named = expand(cfg.branch_from)
     named = find_model(named, []) if named.name == "best" else named
     for path in [named] if (named / "state.json").exists() else checkpoints_in(named):
         if record := read_checkpoint_state(path):
-            if differing := differences({"lora_rank": 0} | record["identity"], identity):
+            if differing := run_differences(record["identity"], identity):
                 raise UserError(
                     f"a branch goes on with the run of {path}, but {'; '.join(differing)}. Undo the change."
                 )

@@ -4,10 +4,14 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from common.errors import UserError, say
+from common.ownership import record_in
 from common.storage import expand
 from config import Config
+from corpus.size import estimate_tokens
+from corpus.sources import SplitCorpus
 from data import Dataset
 from model import Objective
 from runtime.hardware import choose_device, device_name, total_memory
@@ -26,7 +30,10 @@ from training.budget import (
     optimizer_bytes,
 )
 from training.checkpoint import newest_state
-from training.overfitting import warn_of_many_epochs
+from training.overfitting import warn_of_epochs, warn_of_many_epochs
+from training.pace import estimated_pace, product_rate
+from training.plan import Planner, with_data_plan
+from training.plan_file import earlier_plan
 
 
 def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime: Runtime) -> None:
@@ -76,26 +83,43 @@ def vocabulary_without_download(cfg: Config) -> int:
     return cfg.vocab_size
 
 
+def is_made_from(meta: dict[str, Any], cfg: Config) -> bool:
+    if meta["corpus"] == cfg.corpus or meta["sources"].get("corpus") == SplitCorpus(cfg).train.identity():
+        return True
+    say(f"warning: {cfg.data_dir} was prepared from {meta['corpus']}. This corpus needs another --data_dir.")
+    return False
+
+
 def dry_run(cfg: Config) -> None:
     """Prepares nothing, writes nothing and allocates nothing. Of a hub model it fetches config.json alone."""
     if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} is not there yet, so the config's own shape stands in for it")
         cfg = replace(cfg, init_from="")
-    data = Dataset(cfg) if all((Path(path) / "meta.json").exists() for path in cfg.data_dirs) else None
-    if cfg.epochs and data:
-        cfg.max_steps = data.steps_for(cfg.epochs)
-    elif cfg.epochs:
-        if not (size := cfg.max_tokens or cfg.corpus_tokens):
-            raise UserError("epochs needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
-        cfg.max_steps = max(1, round(cfg.epochs * size / (cfg.batch_size * cfg.window)))
-    objective = plan_objective(cfg, data.tokenizer.vocab_size if data else vocabulary_without_download(cfg))
     device, world_size = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
+    cfg = with_data_plan(cfg) if cfg.plans else cfg
+    metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
+    is_prepared = all(metas) and ("corpus" not in cfg.flags or is_made_from(metas[0], cfg))
+    vocab_size = metas[0]["vocab_size"] if is_prepared else vocabulary_without_download(cfg)
+    corpus_tokens = sum(meta["train"]["tokens"] for meta in metas) if is_prepared else estimate_tokens(cfg, vocab_size)
+    held_out = [max(2, round((corpus_tokens or 0) * cfg.val_fraction))]
+    val_tokens = [meta["val"]["tokens"] for meta in metas] if is_prepared else held_out
+    if (cfg.epochs or cfg.plans) and not corpus_tokens:
+        raise UserError("this needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
+    if cfg.plans and corpus_tokens:
+        planner = Planner(cfg, vocab_size, corpus_tokens, val_tokens, device, world_size)
+        cfg = earlier_plan(cfg) or planner.untimed()
+    data = Dataset(cfg) if is_prepared else None
+    if cfg.epochs and corpus_tokens:
+        rows = cfg.epochs * corpus_tokens / cfg.window
+        cfg.max_steps = data.steps_for(cfg.epochs) if data else max(1, round(rows / cfg.batch_size))
+    objective = plan_objective(cfg, vocab_size)
     route = choose_route(cfg, device, objective.model.shape.dim, newest_state(Path(cfg.out_dir)))
     objective.cfg = replace(cfg, fast_paths=route.fast_paths)
     micro_batch_size = choose_micro_batch(objective, device, route.precision, world_size)
     memory = memory_bytes(objective, micro_batch_size, device, route.precision, world_size)
 
-    tokens, corpus_tokens = cfg.max_steps * cfg.batch_size * cfg.window, cfg.max_tokens or cfg.corpus_tokens
+    tokens = cfg.max_steps * cfg.batch_size * cfg.window
+    seconds = estimated_pace(objective, device, world_size * product_rate(cfg, device)).of_run(cfg, val_tokens)
     checkpoint = 4 * count_trainable(objective) + optimizer_bytes(objective)
     checkpoint += 4 * count_parameters(objective) * cfg.denoises  # as trained, and as a model folder
     # LoRA's merged head may be untied, and its adapter carries the whole embedding and head.
@@ -107,7 +131,8 @@ def dry_run(cfg: Config) -> None:
         epochs = describe_epochs(data)
         warn_of_data(data)
     elif corpus_tokens:
-        epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,} tokens"
+        epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,.0f} tokens"
+        warn_of_epochs(cfg, cfg.corpus, tokens / corpus_tokens)
         data_disk = (
             f", and {megabytes(corpus_tokens * (2 if objective.model.shape.vocab_size <= 2**16 else 4))} of data"
         )
@@ -117,6 +142,7 @@ def dry_run(cfg: Config) -> None:
         "tokens": f"{tokens:,}",
         "epochs": epochs,
         "FLOPs": f"{tokens * flops_per_token(objective):.3g}, at {flops_per_token(objective):.3g} a token",
+        "time": f"roughly {seconds / 60:,.1f} minutes" if seconds < 7200 else f"roughly {seconds / 3600:,.1f} hours",
         "device": f"{world_size} x {device_name(device)}, {route}, {megabytes(total_memory(device))}",
         "memory": f"{megabytes(sum(memory.values()))} a rank: "
         + ", ".join(f"{part} {size / 1e6:,.0f}" for part, size in memory.items() if size),

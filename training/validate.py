@@ -4,6 +4,7 @@ import math
 import operator
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from data import Dataset
 from model import Objective, Sums
 from runtime.ranks import Runtime
 from tokens.windows import Windows
+from training.checkpoint import Progress
 from training.feed import add_sums, feed
 
 
@@ -30,6 +32,20 @@ def validate(
     row.setdefault("val_bits_per_byte", None)
     row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
     return row | ({"val_sources": sources} if len(sources) > 1 else {})
+
+
+def evaluation_at(
+    progress: Progress, objective: Objective, data: Dataset, batch_size: int, runtime: Runtime
+) -> dict[str, Any]:
+    """The last step is scored on everything, and also on the sample of the earlier ones, to be compared with them."""
+    cfg, scored = objective.cfg, partial(validate, objective, data, batch_size, runtime)
+    if progress.step < cfg.max_steps or not cfg.eval_tokens:
+        return scored(cfg.eval_tokens)
+    row = scored(None)
+    if progress.best_val_loss or cfg.init_from:
+        sample = row if all(windows.n_tokens <= cfg.eval_tokens for windows in data.val) else scored(cfg.eval_tokens)
+        row |= {f"val_sample_{key}": sample[f"val_{key}"] for key in ("loss", "sources") if f"val_{key}" in sample}
+    return row
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from bases import llama2_tokenizer, open_in_transformers, save_base, turkish
+from bases import llama2_tokenizer, open_in_transformers, save_base, save_family, turkish
 from helpers import flags, prepared, train_tiny, write_jsonl
 
 import export
@@ -16,6 +16,7 @@ from generate.decoding import generate
 from pretrained.models import load_model
 
 TEXT = "The cat's  12345 apples.\n\n\tÖğrenci çalışıyor, 학생은 공부한다 😀 I'LL   <|endoftext|> öğrenciler "
+TEXT += "<think>of the moon"
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="llama.cpp is not on the PATH")
 
 
@@ -30,6 +31,13 @@ def llama_cpp(program, *arguments):
     return done.stdout
 
 
+def bytes_of(tokenizer, token_id):
+    token = tokenizer.pipeline.id_to_token(token_id)
+    if not tokenizer.pipeline.model.byte_fallback:
+        return to_bytes(token)
+    return bytes.fromhex(token[3:5]) if token.startswith("<0x") else token.replace("▁", " ").encode()
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, data_dir):
     folder = tmp_path_factory.mktemp("models")
@@ -39,21 +47,28 @@ def models(tmp_path_factory, data_dir):
     untrained = dict(max_steps=1, init_std=0.3, vocab_multiple=128, n_kv_heads=2, seq_len=64)
     dense = train_tiny(data_dir, folder / "dense", **untrained)
     mixtral = train_tiny(data_dir, folder / "mixtral", n_experts=4, ffn_dim=64, **untrained)
-    return {"dense": dense / "final", "extended": folder / "extended", "mixtral": mixtral / "final"}
+    made = {"dense": dense / "final", "extended": folder / "extended", "mixtral": mixtral / "final"}
+    made |= {family: save_family(folder / family, family) for family in ("qwen2", "qwen3", "mistral", "smollm3")}
+    llama2 = save_family(folder / "llama2", "llama", llama2_tokenizer())
+    extend.main([str(llama2), *flags(corpus=text, out_dir=folder / "llama2_extended", new_tokens=40)])
+    return made | {"llama2": folder / "llama2_extended"}
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("kind", ["dense", "extended", "mixtral"])
+@pytest.mark.parametrize("kind", ["dense", "extended", "mixtral", "qwen2", "qwen3", "mistral", "smollm3", "llama2"])
 def test_llama_cpp_gives_the_same_ids_and_the_same_greedy_text(models, tmp_path, kind):
     file, (model, tokenizer) = exported(models[kind], tmp_path / "model.gguf"), load_model(models[kind])
     ids = llama_cpp("llama-tokenize", "-m", file, "-p", TEXT, "--ids", "--no-parse-special", "--no-escape")
     assert json.loads(ids) == tokenizer.encode_prompt(TEXT)
     prompt = "No 3. The river carries an old map"
     steps = generate(model, tokenizer, [tokenizer.encode_prompt(prompt)], 16, temperature=0)
-    ours = [to_bytes(tokenizer.pipeline.id_to_token(ids[0])) for ids in steps]
+    ours = [bytes_of(tokenizer, ids[0]) for ids in steps]
     assert len(set(ours)) > 6
-    assert prompt.encode() + b"".join(ours) in llama_cpp("llama-simple", "-m", file, "-n", 16, prompt)
-    for dtype in ("f16", "q8_0"):  # rounding changes what a random model writes, so these only have to run
+    expected = b"".join(ours).replace(b"\0", b"").partition(b"<|im_end|>")[0]  # it stops there, by the name alone
+    assert prompt.encode() + expected in llama_cpp("llama-simple", "-m", file, "-n", 16, prompt)
+    for dtype in (
+        ("f16", "q8_0") if kind in ("dense", "mixtral", "qwen2") else ()
+    ):  # rounding changes what a random model writes, so these only have to run
         written = llama_cpp("llama-simple", "-m", exported(models[kind], file, dtype), "-n", 16, prompt)
         assert len(set(written.partition(prompt.encode())[2])) > 6
 
@@ -88,9 +103,7 @@ def test_what_gguf_cannot_express_is_refused_by_name(corpus, tmp_path, data, mod
     assert not list(tmp_path.glob("*gguf*"))
 
 
-def test_sentencepiece_is_refused_and_no_other_file_is_overwritten(tmp_path):
+def test_no_other_file_is_overwritten(tmp_path):
     base = save_base(tmp_path / "base", llama2_tokenizer)
-    with pytest.raises(UserError, match="SentencePiece"):
-        exported(base, tmp_path / "model.gguf")
     with pytest.raises(UserError, match=r"only a \.gguf file"):
         exported(base, base / "config.json")

@@ -1,0 +1,41 @@
+"""How much text a corpus holds, before it is prepared."""
+
+import math
+
+from config import Config
+from corpus.records import read_documents
+from corpus.sources import SplitCorpus
+
+SAMPLE_BYTES = 64 * 2**20  # a larger corpus is judged by so much of it
+PACKED = (".parquet", ".gz", ".zst", ".xz", ".bz2")  # a byte of these holds about three of text
+
+
+def bytes_per_token(vocab_size: int) -> float:
+    """Of a BPE on the kind of text that it was trained on: 3.75 at 4,096 tokens on the textbooks, and 4.4 for GPT-2."""
+    return min(4.5, max(1.0, 0.31 * math.log2(vocab_size) - 0.3 * max(0, 11 - math.log2(vocab_size))))
+
+
+def text_bytes(cfg: Config) -> float | None:
+    """None for a hub data set."""
+    files = SplitCorpus(cfg).train.files
+    sizes = [file.stat().st_size for file in files]
+    n_bytes = n_docs = 0
+    for number, file in enumerate(files):
+        before = n_bytes
+        for document in read_documents(file, cfg.corpus_format, cfg.text_field, False, cfg.separator, cfg.quoting):
+            n_bytes, n_docs = n_bytes + document.n_bytes, n_docs + bool(document.text)
+            if n_docs == cfg.max_docs:
+                return n_bytes
+            if n_bytes > SAMPLE_BYTES:
+                density = before / sum(sizes[:number]) if before > n_bytes / 2 else 3 if file.suffix in PACKED else 1
+                return min(max(n_bytes, density * sum(sizes)), (cfg.max_docs or math.inf) * n_bytes / n_docs)
+    return n_bytes if files else None
+
+
+def estimate_tokens(cfg: Config, vocab_size: int) -> float | None:
+    """Training tokens. A config's corpus_tokens is the size of its own corpus, and of no other."""
+    size: float | None = cfg.corpus_tokens
+    if "corpus_tokens" not in cfg.flags and cfg.corpus and (not size or cfg.flags & {"corpus", "max_docs"}):
+        n_bytes = text_bytes(cfg)
+        size = n_bytes and n_bytes / bytes_per_token(vocab_size) * (1 if cfg.val_corpus else 1 - cfg.val_fraction)
+    return min(filter(None, (size, cfg.max_tokens)), default=None)
