@@ -7,7 +7,7 @@ from common.errors import UserError, say
 from common.settings import Settings, parse_with_file, setting
 from common.storage import expand
 
-CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json"]
+CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
 Quoting = Literal["auto", "csv", "none"]
 ObjectiveName = Literal["causal", "bert", "roberta", "albert", "electra", "bart", "t5", "ul2"]
 # The tokens that a denoising objective puts around a window of text, such as [CLS] and [SEP].
@@ -99,6 +99,7 @@ class Config(Settings):
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     lr: float = setting(1e-3, "AdamW's peak learning rate", 0)
     lr_scale: float = setting(1.0, "multiplies lr, embedding_lr and muon_lr", 0)
+    lr_width: int | None = setting(None, "a wider model has its rates multiplied by lr_width / dim, unless by LoRA", 1)
     embedding_lr: float | None = setting(
         None, "the same for the embedding, and under LoRA the head; None follows lr", 0
     )

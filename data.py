@@ -11,6 +11,7 @@ import numpy as np
 from common.errors import UserError
 from common.shuffle import shuffled
 from config import Config
+from tokens.conversation_windows import chat_windows
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.windows import NO_SAMPLE, DocumentWindows, Rows, Windows
 
@@ -45,13 +46,19 @@ class Dataset:
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.folders = [DataFolder(path) for path in cfg.data_dirs]
-        self.tokenizer = self.folders[0].tokenizer
+        first = max(self.folders, key=lambda folder: folder.is_chat)  # whose tokenizer has the template
+        self.tokenizer, self.is_chat = first.tokenizer, first.is_chat
         for folder in self.folders:
-            check_usable(folder, self.folders[0], cfg.seq_len)
+            check_usable(folder, first, cfg.seq_len)
         self.mixture = Mixture(list(cfg.data_dirs.values()))
         self.shares: list[float] = (self.mixture.quotas / self.mixture.quotas.sum()).tolist()
         self.val: Sequence[Windows]
         self.train: Sequence[Windows]
+        if self.is_chat:
+            if cfg.denoises or cfg.cuda_graphs:
+                raise UserError(f"{first.path} holds conversations, which need objective=causal and no cuda_graphs.")
+            self.train, self.val = ([chat_windows(folder, split, cfg) for folder in self.folders] for split in SPLITS)
+            return
         if cfg.denoises:
             from tokens.passages import PassageWindows
             from tokens.vocabulary import Vocabulary
@@ -103,7 +110,9 @@ def check_usable(folder: DataFolder, first: DataFolder, seq_len: int) -> None:
             f"{folder.path} and {first.path} have different tokenizers, so they can't be mixed. "
             f"Prepare one again with --tokenizer={first.path}."
         )
-    for split, name in (("val", "validation"), ("train", "training")):
+    if folder.is_chat and folder.tokenizer.chat_template != first.tokenizer.chat_template:
+        raise UserError(f"{folder.path} and {first.path} have different chat templates, so they can't be mixed.")
+    for split, name in (("val", "validation"), ("train", "training")) if not folder.is_chat else ():
         if (found := folder.meta[split]["tokens"]) <= seq_len:
             raise UserError(
                 f"the {name} split of {folder.path} has {found} tokens, and seq_len={seq_len} needs {seq_len + 1}. "

@@ -52,6 +52,7 @@ def main(argv: list[str]) -> None:
     require_extra("gguf", "gguf")
     import gguf
 
+    from chat.modelfile import write_modelfile
     from pretrained.gguf_model import add_shape, add_tensors, architecture_of, check_expressible, check_stock
     from pretrained.gguf_tokenizer import add_tokenizer
     from pretrained.models import check_rows, open_model, stored_weights
@@ -80,6 +81,8 @@ def main(argv: list[str]) -> None:
     finally:
         draft.unlink(missing_ok=True)
     say(f"wrote {out}: {out.stat().st_size / 1e6:,.1f} MB in {cfg.dtype}")
+    if tokenizer.chat_template:
+        write_modelfile(out, tokenizer)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -74,8 +74,11 @@ class Optimizer(torch.optim.Optimizer):
             "norms": {"peak_lr": cfg.lr, "weight_decay": 0.0},
             "muon": {"peak_lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay},
         }
+        self.lr_scale = cfg.lr_scale
+        if cfg.lr_width and not cfg.lora_rank:  # a wider matrix adds more of AdamW's steps into each output
+            self.lr_scale *= min(1, cfg.lr_width / cast(Any, model).shape.dim)
         for group in settings.values():
-            group["peak_lr"] *= cfg.lr_scale
+            group["peak_lr"] *= self.lr_scale
         super().__init__([{"params": members[kind], "kind": kind, **settings[kind]} for kind in members], {"lr": 0.0})
         for kind, parameters in members.items():
             for parameter in parameters:

@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from chat.preparation import encode_conversations, tokenizer_for_chat_folder
+from chat.template import Template, for_chat
 from common.errors import UserError, run_script, say
 from common.moved import keep_old_names
 from common.ownership import not_ours, record_in
@@ -25,7 +27,7 @@ from common.prefetch import prefetch
 from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
-from corpus.sources import Batch, SplitCorpus, corpus_for
+from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.adopt import adopt
 from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place, with_defaults
@@ -62,6 +64,7 @@ def for_kept_text(cfg: Config, main: DataFolder) -> Config:
     return replace(
         cfg,
         corpus=cfg.keep_corpus,
+        corpus_format="auto" if cfg.corpus_format == "chat" else cfg.corpus_format,
         val_corpus="",
         keep_corpus="",
         data_dir=str(main.path / "keep"),
@@ -118,7 +121,7 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
     if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
         differing += changed_sources(folder.meta, SplitCorpus(cfg))
     if named := named_tokenizer(cfg):
-        named = named.as_read_for(folder.tokenizer)
+        named = for_chat(named) if folder.is_chat else named.as_read_for(folder.tokenizer)
         differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
     else:
         # A config file's value that the folder's own tokenizer overruled at the time is no conflict now.
@@ -173,17 +176,25 @@ def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None
 def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
     started = time.perf_counter()
     if taken := [
-        path for split in SPLITS for kind in ("docs", "sentences") if (path := folder / f"{split}.{kind}").exists()
+        path
+        for split in SPLITS
+        for kind in ("docs", "sentences", "answers")
+        if (path := folder / f"{split}.{kind}").exists()
     ]:
         raise not_ours(taken[0], "data_dir")
     # A hub data set may change, so a preparation that goes on reads the commit that it began with.
     pinned = record_in(folder / DRAFT / "progress.json").get("commits") or {}
     commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
-    tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
-    engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
+    if corpus.is_chat:
+        tokenizer = tokenizer_for_chat_folder(cfg, folder, named)
+        engine_name, encoder = "its chat template", partial(encode_conversations, template=Template(tokenizer))
+    else:
+        tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
+        engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
+        encoder = partial(encode, tokenizer=tokenizer, engine=engine, max_doc_tokens=cfg.max_doc_tokens)
     dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"  # the narrowest that holds every id
-    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, dtype)
+    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, dtype, corpus.is_chat)
     train, tally = writer.counts["train"], Tally(tokenizer)
     if train["documents"]:
         say(f"resuming the preparation after {train['documents']:,} training documents")
@@ -194,7 +205,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
                 tally.see("train", batch.documents, ~batch.held_out)
                 tally.see("val", batch.documents, batch.held_out)
                 continue
-            encoded = encode(batch.documents, tokenizer, engine, cfg.max_doc_tokens)
+            encoded = encoder(batch.documents)
             totals = train["tokens"] + np.cumsum(encoded.lengths * ~batch.held_out)
             fits = totals <= (max_tokens or np.inf)
             for_val = batch.held_out & fits
@@ -259,6 +270,7 @@ def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
 
 
 def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:
+    conversations_in(documents, expected=False)
     ids, lengths = engine([document.text for document in documents]) if documents else (np.zeros(0, int),) * 2
     n_bytes = np.array([document.n_bytes for document in documents], dtype=np.int64)
     starts = find_sentences(documents, lengths, tokenizer) if any(d.sentence_starts for d in documents) else None

@@ -3,6 +3,7 @@
 python sample.py out/spark_v4 --prompt="Photosynthesis is" --max_new_tokens=100
 python sample.py out/spark_v4 --prompt="One" --prompt="Two" --temperature=0
 python sample.py out/spark_v4 --interactive
+python sample.py out/chat --chat                                           a conversation in the terminal
 python sample.py out/bert_small --prompt="Plants need [MASK] to grow."     an encoder or an encoder-decoder fills gaps
 """
 
@@ -17,6 +18,8 @@ from common.settings import Settings, parse_arguments, repeatable, setting
 @dataclass
 class SampleSettings(Settings):
     prompt: tuple[str, ...] = repeatable("the text to continue; repeat the flag for several at once")
+    chat: bool = setting(False, "answer, in the model's chat template; without a prompt, hold a conversation")
+    system: str = setting("", "the system message of that conversation")
     interactive: bool = setting(False, "read one prompt a line from the keyboard, until Ctrl-D")
     max_new_tokens: int = setting(200, "stop after this many tokens, if no EOS comes first", 0)
     temperature: float = setting(0.8, "0 always takes the likeliest token", 0)
@@ -30,11 +33,20 @@ def main(argv: list[str]) -> None:
     models, cfg = parse_arguments(SampleSettings, argv, __doc__)
     if len(models) != 1:
         raise UserError('name one model, and quote the prompt: python sample.py MODEL --prompt="Some text".')
+    if cfg.system and not cfg.chat:
+        raise UserError("--system belongs to a conversation. Add --chat.")
     # Imported late, so that --help and a mistyped key don't wait for torch.
     from generate import open_sampler
     from runtime.hardware import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
+    if cfg.chat:
+        from chat.talk import Chat, talk
+        from pretrained.models import load_model
+
+        chat = Chat(*load_model(models[0], device, inference_dtype(device)), cfg.system, cfg.seed)
+        limits = {key: getattr(cfg, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p")}
+        return talk(chat, cfg.prompt, cfg.interactive or not cfg.prompt, **limits)
     show = open_sampler(models[0], device, inference_dtype(device))
     sampling = {"temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": cfg.top_p, "seed": cfg.seed}
     if cfg.prompt or not cfg.interactive:

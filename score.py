@@ -1,6 +1,7 @@
 """Measure a model: its loss on a corpus, or its zero-shot accuracy on tasks.
 
 python score.py out/spark_v4 --corpus=held_out.jsonl
+python score.py out/chat --corpus=chats.jsonl                     the assistant's turns alone
 python score.py out/spark_v4 --task=piqa,hellaswag,lambada --limit=500
 python score.py out/spark_v4 --task=my_task.jsonl --task=more_tasks/
 
@@ -9,6 +10,7 @@ The last line of stdout is JSON.
 
 import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,7 +20,8 @@ from common.settings import Settings, parse_arguments, repeatable, setting
 from common.storage import expand
 from config import CorpusFormat, Quoting
 from corpus.markers import warn_of_markers
-from corpus.sources import batched, corpus_for
+from corpus.records import Document
+from corpus.sources import batched, conversations_in, corpus_for
 from scoring.tasks import HUB_TASKS, load_tasks
 from tokens.data_folder import DataFolder
 from tokens.report import say_warnings
@@ -70,6 +73,11 @@ def main(argv: list[str]) -> None:
         if not (first := next(batches, None)):
             raise UserError(f"the corpus {cfg.corpus} is empty: it has no document with text.")
 
+    def documents_of() -> Iterator[list[Document]]:
+        for batch in itertools.chain([first or []], batches):
+            conversations_in(batch, expected=bool(first and first[0].chat))
+            yield batch
+
     from pretrained.models import load_model
     from runtime.hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
     from scoring.figures import mean_of, score_corpus, score_data_folder, score_tasks
@@ -91,12 +99,17 @@ def main(argv: list[str]) -> None:
         result = overall | {"tasks": scores}
     if cfg.corpus:
         window = cfg.seq_len or min(context, CORPUS_WINDOW)
-        if folder:
+        if folder.is_chat if folder else first and first[0].chat:
+            from chat.scoring import of_corpus, of_folder, score_answers
+
+            conversations = of_folder(folder, tokenizer, cfg.limit) if folder else of_corpus(documents_of(), tokenizer)
+            result |= score_answers(model, tokenizer, conversations, window)
+        elif folder:
             say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
             result |= score_data_folder(model, folder, cfg.limit, window)
         elif first:
             warn_of_markers([document.text for document in first], tokenizer.special_tokens)
-            result |= score_corpus(model, tokenizer, itertools.chain([first], batches), window)
+            result |= score_corpus(model, tokenizer, documents_of(), window)
         print(
             f"{cfg.corpus}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
             f"{result['bits_per_byte']:.4f} bits per byte, on {result['tokens']:,} tokens in windows of {window}"

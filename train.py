@@ -173,7 +173,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
             save = save or (cfg.keep_every > 0 and step % cfg.keep_every == 0)
 
             # These wait for the device, and end a run that has diverged before it can be saved.
-            lr = cfg.lr * cfg.lr_scale * factor
+            lr = cfg.lr * optimizer.lr_scale * factor
             routers.see(monitor.step_done(totals, counts, lr, grad_norm, log, save or evaluate, optimizer.rates()))
             if log or evaluate or save:
                 check_loss_scale(scaler, step)

@@ -15,7 +15,7 @@ WEIGHTS = (*WEIGHT_FILES, "adapter_model.safetensors")
 # What a data folder, a run's out_dir and a model folder hold of ours.
 OUR_NAMES = {
     *("meta.json", "tokenizer.json", "tokenizer_config.json", "run.json", "metrics.jsonl", "extension.json"),
-    *(f"{split}.{kind}" for split in ("train", "val") for kind in ("bin", "docs", "sentences")),
+    *(f"{split}.{kind}" for split in ("train", "val") for kind in ("bin", "docs", "sentences", "answers")),
     *("checkpoints", "final", "adapter", "tensorboard", "wandb", "wandb_id", "plan.py"),
 }
 

@@ -16,6 +16,7 @@ import pyarrow
 import pyarrow.parquet
 
 from common.errors import UserError, first_line
+from corpus.conversations import CHAT_ONLY, ChatRecord, Conversation, chat_columns, messages_of, no_conversation
 from corpus.tables import check_column, table_rows
 
 MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
@@ -51,6 +52,7 @@ class Document(NamedTuple):
     key: int  # a hash of the text, so that copies of a document share a split
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
     n_replaced: int = 0  # halves of a surrogate pair, which became U+FFFD
+    chat: Conversation | None = None  # then `text` is that of its messages
 
 
 def kind_of(path: Path) -> str | None:
@@ -64,7 +66,9 @@ def read_documents(
     """`needs_pieces` cuts even a small text file, for a corpus that has no other document to hold out."""
     with naming(path):
         for where, value in read_records(path, layout, field, needs_pieces, separator, quoting):
-            yield from divided(value, where, separator)
+            for document in divided(value, where, separator):
+                chat = document.chat
+                yield document._replace(chat=chat._replace(where=f"{path}: {where}")) if chat else document
 
 
 @contextmanager
@@ -91,7 +95,10 @@ def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
 def read_records(
     path: Path, layout: str, field: str, needs_pieces: bool, separator: str = "", quoting: str = "auto"
 ) -> Records:
-    kind = kind_of(path) or ("json" if layout.endswith("_json") else "text")
+    kind = kind_of(path) or ("json" if layout.endswith(("_json", "chat")) else "text")
+    field = CHAT_ONLY if layout == "chat" else field
+    if kind == "text" and layout == "chat":
+        raise no_conversation("a text file")
     if kind == "parquet":
         yield from parquet_records(path, field)
         return
@@ -158,6 +165,14 @@ def too_long(where: str) -> UserError:
 
 def make_document(value: Any, where: str) -> Document:
     starts: tuple[int, ...] = ()
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(turn, dict) and {"role", "from"} & set(turn) for turn in value)
+    ):
+        value = ChatRecord(messages=value)  # in a column that text_field names
+    if isinstance(value, ChatRecord):
+        return chat_document(value, where)
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         sentences = [stripped for sentence in value if (stripped := sentence.strip())]
         starts = tuple(itertools.accumulate((len(sentence) + 1 for sentence in sentences[:-1]), initial=0))
@@ -176,7 +191,17 @@ def make_document(value: Any, where: str) -> Document:
     return Document(value, len(content), len(content) << 32 | zlib.crc32(content), starts, n_replaced)
 
 
+def chat_document(record: ChatRecord, where: str) -> Document:
+    messages = messages_of(record, where)
+    document = make_document("\n\n".join(message["content"] for message in messages), where)
+    messages = [message | {"content": without_halves(message["content"])[0]} for message in messages]
+    question = next(message["content"] for message in messages if message["role"] == "user")
+    return document._replace(chat=Conversation(messages, where, make_document(question.strip(), where).key))
+
+
 def field_of(row: Any, field: str, where: str) -> Any:
+    if columns := chat_columns(field, row if isinstance(row, dict) else (), where):
+        return ChatRecord({column: row[column] for column in columns})
     if isinstance(row, str):
         return row
     if not isinstance(row, dict):
@@ -303,7 +328,9 @@ def table_records(file: TextIO, field: str, delimiters: str, quoting: str = "aut
 def parquet_records(path: Path, field: str) -> Records:
     # A buffered read keeps memory flat even when one row group holds the whole file.
     with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
-        field = check_column(field, file.schema_arrow.names, "the file")
-        batches = file.iter_batches(batch_size=256, columns=[field], use_threads=False)
-        values = itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
+        of_chat = chat_columns(field, names := file.schema_arrow.names, "the file")
+        columns = of_chat or [check_column(field, names, "the file")]
+        batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+        parts = (map(ChatRecord, batch.to_pylist()) if of_chat else batch.column(0).to_pylist() for batch in batches)
+        values = itertools.chain.from_iterable(parts)
         yield from ((f"row {number}", value) for number, value in enumerate(values, 1))

@@ -17,6 +17,7 @@ from common.hub import commit_of, could_be_hub_id, stream_rows
 from common.shuffle import hash64
 from common.storage import expand, quick_digest
 from config import Config
+from corpus.conversations import CHAT_ONLY, Conversation
 from corpus.dedup import SeenSet, ValidationText, digests
 from corpus.files import Listing, files_as_first_released, list_files
 from corpus.records import KINDS, Document, divided, field_of, kind_of, read_documents
@@ -57,7 +58,8 @@ class Corpus:
 
     def documents(self, needs_split: bool = False) -> Iterator[Document]:
         if not self.files:
-            yield from stream_from_hub(self.source.removeprefix("hf:"), self.field, self.separator, self.commit)
+            field = CHAT_ONLY if self.layout == "chat" else self.field
+            yield from stream_from_hub(self.source.removeprefix("hf:"), field, self.separator, self.commit)
         for path in self.files:
             alone = needs_split and len(self.files) == 1
             yield from read_documents(path, self.layout, self.field, alone, self.separator, self.quoting)
@@ -147,8 +149,20 @@ def batched(documents: Iterable[Document], max_docs: int | None = None) -> Itera
 
 
 def draw(documents: list[Document], *seeds: int) -> np.ndarray:
-    """A number in [0, 1] for each document, which depends on its text and the seeds alone."""
-    return hash64(*seeds, np.array([document.key for document in documents], dtype=np.uint64)) / 2.0**64
+    """A number in [0, 1] for each document, which depends on its text, or its first turn, and the seeds alone."""
+    keys = [document.chat.opening if document.chat else document.key for document in documents]
+    return hash64(*seeds, np.array(keys, dtype=np.uint64)) / 2.0**64
+
+
+def conversations_in(documents: list[Document], expected: bool = True) -> list[Conversation]:
+    """All of them are, or none is, as the corpus's first document led one to expect."""
+    found = [document.chat for document in documents if document.chat]
+    if len(found) != expected * len(documents):
+        raise UserError(
+            f"this corpus has both plain text and conversations{f' ({found[0].where})' if found else ''}. "
+            "Name its files of one kind with a glob; --keep_corpus mixes in text."
+        )
+    return found
 
 
 class SplitCorpus:
@@ -166,6 +180,10 @@ class SplitCorpus:
         self.sources = {"corpus": self.train} | ({"val_corpus": self.val} if self.val else {})
         self.cap = ""  # max_docs, once that has ended the reading
         self.dropped: dict[str, int] = {}  # by dedup
+
+    @cached_property
+    def is_chat(self) -> bool:
+        return bool(next((document.chat for document in self.train.documents() if document.text), None))
 
     def training_batches(self) -> Iterator[Batch]:
         """The corpus, with its held-out documents marked if there is no val_corpus."""

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from common.errors import UserError, say_once
+from corpus.conversations import ChatRecord, chat_columns
 
 Lines = Iterator[tuple[int, str]]  # with their numbers
 
@@ -33,7 +34,7 @@ def split_header(header: str, field: str, delimiters: str) -> tuple[str, list[st
 
 def table_rows(
     lines: Lines, field: str, delimiters: str, quoting: str, max_chars: int
-) -> Iterator[tuple[str, str | None]]:
+) -> Iterator[tuple[str, str | ChatRecord | None]]:
     for first, header in lines:  # noqa: B007
         if header.lower().startswith("sep=") and len(header) == 6:  # Excel's own way to name the delimiter
             delimiters = header[4]
@@ -42,13 +43,14 @@ def table_rows(
     else:
         return
     delimiter, columns = split_header(header, field, delimiters)
-    if find_column(field, columns) is None:
+    of_chat = chat_columns(field, columns, f"line {first}")
+    if not of_chat and find_column(field, columns) is None:
         for number, line in itertools.islice(lines, 20):
             if find_column(field, split_header(line, field, delimiters)[1]):
                 raise UserError(f"the header is in line {number}, under a title. Delete the lines above it.")
-    name = check_column(field, columns, f"line {first}")
-    if columns.count(name) > 1:
-        raise UserError(f"line {first} has two columns named {name!r}. Rename one.")
+    names = of_chat or [check_column(field, columns, f"line {first}")]
+    if twice := [name for name in names if columns.count(name) > 1]:
+        raise UserError(f"line {first} has two columns named {twice[0]!r}. Rename one.")
     spaced = any(
         name[:1] == " " for name in next(csv.reader([header[:100_000]], delimiter=delimiter))[1:]
     )  # as in `id, text`
@@ -58,13 +60,16 @@ def table_rows(
         rows = ((number, [line] if len(columns) == 1 else line.split(delimiter)) for number, line in cells)
     else:
         rows = quoted_rows(lines, delimiter, spaced, max_chars, len(columns) * (quoting == "auto"))
-    column = columns.index(name)
+    column = max(map(columns.index, names))
     for number, row in rows:
         if any(row[len(columns) :]) or (len(row) <= column and "".join(row).strip()):
             remedy = f"Put quotes around a cell that holds {delimiter!r} or a line break"
             remedy = "If each whole line is the text, give --quoting=none" if len(columns) == 1 else remedy
             raise UserError(f"line {number} has {len(row)} cells under a header of {len(columns)}. {remedy}.")
-        yield f"line {number}", row[column] if column < len(row) else None
+        if of_chat and "".join(row).strip():
+            yield f"line {number}", ChatRecord({name: row[columns.index(name)] for name in names})
+        else:
+            yield f"line {number}", row[column] if column < len(row) else None
 
 
 def quoted_rows(

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-QUERY_BLOCK = 64
+QUERY_BLOCK, MIN_PARTED_ROW = 64, 256
+PLAIN_OPTIONS = ("is_causal", "enable_gqa")
 BLOCKWISE_LENGTHS = (256, 384, 512)  # shorter rows gain little, and longer ones would keep too many weights
 
 
@@ -21,12 +23,38 @@ def blocks_pay(length: int, compiled: bool, trains_bf16: bool) -> bool:
 def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """F.scaled_dot_product_attention, to which it leaves every call that it does not know to be plain and causal."""
     n_keys, group = keys.size(2), queries.size(1) // keys.size(1)
-    plain = mask is None and options.get("is_causal") and all(key in ("is_causal", "enable_gqa") for key in options)
+    plain = mask is None and options.get("is_causal") and all(key in PLAIN_OPTIONS for key in options)
     trains_bf16 = queries.dtype == torch.bfloat16 and queries.requires_grad
     compiled = torch.compiler.is_compiling() and queries.dtype != torch.float16
     if plain and has_static_value(n_keys) and queries.size(2) == n_keys and blocks_pay(n_keys, compiled, trains_bf16):
         return BlockwiseAttention.apply(queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
+    may_have_parts = mask is not None and mask.shape == (len(queries), 1, n_keys, n_keys) and n_keys >= MIN_PARTED_ROW
+    if may_have_parts and all(key in PLAIN_OPTIONS for key in options):
+        return attention_in_parts(queries, keys, values, mask, **options)
     return F.scaled_dot_product_attention(queries, keys, values, mask, **options)
+
+
+def own_part_mask(firsts: Tensor) -> Tensor:
+    """(B, 1, T, T): causal, and blind to earlier parts of a row. `firsts` is (B, T), True where a part begins."""
+    parts = firsts.cumsum(dim=1)
+    return (parts[:, None, :, None] == parts[:, None, None, :]).tril()
+
+
+@torch.compiler.disable
+def attention_in_parts(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, **options: Any) -> Tensor:
+    """Under an own_part_mask each part goes by itself, since the fused kernel computes all that a mask hides."""
+    firsts = F.pad(mask[:, 0].diagonal(-1, 1, 2) == 0, (1, 0), value=True)
+    if mask.dtype != torch.bool or not np.array_equal(mask.numpy(), own_part_mask(firsts).numpy()):
+        return F.scaled_dot_product_attention(queries, keys, values, mask, **options)
+    lengths = np.diff(np.flatnonzero(firsts.numpy()), append=firsts.numel()).tolist()
+    parts = (x.transpose(1, 2).flatten(0, 1).float().split(lengths) for x in (queries, keys, values))  # (length, H, K)
+    with torch.autocast("cpu", enabled=False):  # the kernel is faster in fp32
+        mixed = [
+            F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in part), is_causal=True, enable_gqa=True)
+            for part in zip(*parts, strict=True)
+        ]
+    joined = torch.cat([part[0].transpose(0, 1) for part in mixed])  # (B T, H, K)
+    return joined.unflatten(0, (len(queries), -1)).transpose(1, 2).type_as(queries)
 
 
 def plain_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -25,6 +25,7 @@ class Encoded(NamedTuple):
     lengths: np.ndarray  # (documents,) in tokens
     n_bytes: np.ndarray  # (documents,) of text
     sentence_starts: np.ndarray | None  # (tokens,) True where a sentence starts
+    scored: np.ndarray | None = None  # (tokens,) True in the answers of conversations
 
     def ids_of(self, chosen: np.ndarray) -> np.ndarray:
         return self.ids if chosen.all() else self.ids[np.repeat(chosen, self.lengths)]
@@ -37,10 +38,12 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 class BinWriter:
     append = ReleasedMethod()
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], dtype: str = "") -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], dtype: str = "", is_chat: bool = False
+    ) -> None:
         self.draft, self.tokenizer, self.origin = folder / DRAFT, tokenizer, origin
         self.dtype = dtype or dtype_name(tokenizer)
-        self.counts = {split: dict.fromkeys(COUNTS, 0) for split in SPLITS}
+        self.counts = {split: dict.fromkeys(COUNTS + ("answers",) * is_chat, 0) for split in SPLITS}
         self.batches_done = {"corpus": 0, "val_corpus": 0}
         self.n_empty = 0
         self.identity = origin["sources"] | origin["settings"] | {"tokenizer": tokenizer.fingerprint}
@@ -76,6 +79,10 @@ class BinWriter:
         )
         self.files[f"{split}.docs"].write((counts["tokens"] + ends).astype(OFFSET).data)
         self.files[f"{split}.sentences"].write((counts["tokens"] + starts).astype(OFFSET).data)
+        if batch.scored is not None:
+            edges = np.flatnonzero(np.diff(batch.scored[np.repeat(chosen, batch.lengths)], prepend=False, append=False))
+            self.files[f"{split}.answers"].write((counts["tokens"] + edges).astype(OFFSET).data)
+            counts["answers"] += len(edges) // 2
         for name, more in zip(COUNTS, (len(ends), ends[-1], batch.n_bytes[chosen].sum(), len(starts)), strict=True):
             counts[name] += int(more)
 

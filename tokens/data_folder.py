@@ -3,16 +3,19 @@
 train.bin, val.bin    token ids, little-endian, with nothing around them
 SPLIT.docs            uint64: where each document ends, in tokens
 SPLIT.sentences       uint64: where each sentence starts, if the corpus marks sentences
+SPLIT.answers         uint64: where each of the assistant's turns starts and ends, if the documents are conversations
 meta.json             written last, so its presence means that the folder is finished
 """
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common.errors import UserError
+from common.ownership import record_in
 from common.storage import FORMAT_VERSIONS, check_version, read_json
 from tokenizer import Tokenizer, load_tokenizer
 
@@ -32,7 +35,11 @@ def file_sizes(split: str, counts: dict[str, int], dtype: str) -> dict[str, int]
         f"{split}.bin": counts["tokens"] * DTYPES[dtype].itemsize,
         f"{split}.docs": counts["documents"] * OFFSET.itemsize,
         f"{split}.sentences": counts["sentences"] * OFFSET.itemsize,
-    }
+    } | ({f"{split}.answers": 2 * counts["answers"] * OFFSET.itemsize} if "answers" in counts else {})
+
+
+def holds_conversations(paths: Iterable[str]) -> bool:
+    return any("answers" in record_in(Path(path) / "meta.json").get("train", ()) for path in paths)
 
 
 def make_meta(
@@ -79,6 +86,7 @@ class DataFolder:
                 raise UserError(
                     f"{path}/{name} has {found:,} bytes, but meta.json says {expected:,}. Copy or prepare it again."
                 )
+        self.is_chat = "answers" in self.meta["train"]
         if self.tokenizer.fingerprint != self.meta["tokenizer_fingerprint"]:
             raise UserError(
                 f"{path}/tokenizer.json is not the tokenizer that encoded this data: the fingerprints differ."

@@ -8,6 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from chat.objective import ChatObjective
+from chat.template import for_chat
 from common.errors import UserError
 from common.model_folder import find_model
 from config import Config
@@ -23,6 +25,7 @@ from runtime.hardware import DTYPES, total_memory
 from runtime.ranks import Runtime
 from runtime.weights import fill, materialize
 from tokenizer import Tokenizer, model_tokenizer
+from tokens.data_folder import holds_conversations
 
 
 def plan_objective(cfg: Config, n_tokens: int) -> Objective:
@@ -36,7 +39,7 @@ def plan_objective(cfg: Config, n_tokens: int) -> Objective:
         if cfg.lora_rank:
             add_adapters(model, model.shape, cfg)
     model.recompute = cfg.activation_checkpointing
-    return Objective(model, cfg)
+    return (ChatObjective if holds_conversations(cfg.data_dirs) else Objective)(model, cfg)
 
 
 def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
@@ -75,6 +78,7 @@ def tokenizer_of_run(cfg: Config, of_data: Tokenizer) -> Tokenizer:
     if not cfg.init_from:
         return of_data
     own = model_tokenizer(cfg.init_from, cfg.eos_token).as_read_for(of_data)
+    own = for_chat(own) if holds_conversations(cfg.data_dirs) else own
     if not own.has_ids_of(of_data):
         raise UserError(
             f"the data was encoded with another tokenizer than {cfg.init_from}'s. Prepare it again in a new --data_dir."

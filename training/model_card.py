@@ -83,13 +83,14 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, pro
         if value != defaults.get(key, value) or key in ALWAYS_SHOWN
     ]
     origin = "adapted from a pretrained model" if cfg.init_from else "trained from scratch"
+    tuning = "It was tuned to chat" if data.is_chat else "It was not tuned to follow instructions by this run"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
         f"# A {architecture}, trained with nanospark",
         f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
         f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
         f"and saw {cfg.seq_len:,} tokens of context. "
-        "It was not tuned to follow instructions by this run, and repeats the errors and biases of its data.",
+        f"{tuning}, and repeats the errors and biases of its data.",
         "## Load it",
         f"It is no stock architecture. It opens only in the fork of nanospark that trained it, at commit {commit()}."
         if is_forked(folder)

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from chat.base import base_for_chat
 from common.errors import AlreadyReported, UserError, say
 from common.model_folder import (
     best_checkpoint,
@@ -44,6 +45,7 @@ from pretrained.lora_folders import Base, save_peft_adapter
 from pretrained.models import open_model
 from pretrained.run_shape import shape_for
 from runtime.ranks import Runtime
+from tokens.data_folder import holds_conversations
 from training.assemble import tokenizer_of_run
 from training.checkpoint import (
     TrainingState,
@@ -65,7 +67,10 @@ IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pac
 
 
 def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
-    """Run prepare.py on rank 0. It makes a missing data folder, and checks one that exists."""
+    """Run prepare.py on rank 0. It makes a missing data folder, and checks one that exists.
+
+    For conversations, `cfg.init_from` may then name a copy of the base that has their tokens.
+    """
 
     def run() -> None:
         check_trackers(cfg)
@@ -83,6 +88,9 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
             )
 
     runtime.on_rank0(run)
+    if runtime.on_rank0(lambda: holds_conversations(cfg.data_dirs)):
+        cfg.cuda_graphs = bool(cfg.cuda_graphs)  # each batch has another number of scored tokens
+        cfg.init_from = cfg.init_from and runtime.on_rank0(lambda: base_for_chat(cfg))
 
 
 class RunFolder:

@@ -13,6 +13,7 @@ from tokenizer import Tokenizer
 from training.assemble import plan_objective
 from training.summary import warn_of_data
 
+NOT_BY_ROW = ("may_draw", "scored_places", "scored_targets")
 LEGEND = "⟦...⟧ is a control token or a remark, and never text. ↵ is a line break."
 
 
@@ -67,7 +68,7 @@ def show_rows(cfg: Config, data: Dataset) -> None:
     batch = objective.make_batch(rows)
     lines = [LEGEND]
     for number, length in enumerate(rows.lengths.tolist()):
-        row = {name: tensor[number].numpy() for name, tensor in batch.items() if name != "may_draw"}
+        row = {name: tensor[number].numpy() for name, tensor in batch.items() if name not in NOT_BY_ROW}
         lines += ["", f"row {number + 1}"]
         lines += [f"  {name}: {text}" for name, text in describe_row(row, length, data.tokenizer).items()]
     if os.environ.get("RANK", "0") == "0":

@@ -18,6 +18,7 @@ from runtime.hardware import choose_device, device_name, total_memory
 from runtime.ranks import Runtime
 from runtime.route import choose_route
 from tokenizer import load_tokenizer
+from tokens.conversation_windows import ConversationWindows
 from tokens.report import say_warnings
 from training.assemble import plan_objective
 from training.budget import (
@@ -48,6 +49,9 @@ def announce(objective: Objective, data: Dataset, micro_batch_size: int, runtime
 def warn_of_data(data: Dataset) -> None:
     for folder in data.folders:
         say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
+    for windows in (*data.train, *data.val):
+        if isinstance(windows, ConversationWindows):
+            say(windows.describe())
     warn_of_many_epochs(data)
 
 

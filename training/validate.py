@@ -27,7 +27,7 @@ def validate(
     }
     row: dict[str, Any] = {}
     for name in next(iter(sources.values())):
-        values = [scores[name] for scores in sources.values()]
+        values = [scores.get(name) for scores in sources.values()]
         row[f"val_{name}"] = None if None in values else sum(map(operator.mul, data.shares, values))
     row.setdefault("val_bits_per_byte", None)
     row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
@@ -71,7 +71,7 @@ def score(
                 add_sums(totals, objective(batch))
     objective.train()
     scores = runtime.means(totals, dict(counts))
-    if objective.cfg.denoises:  # its loss is no code length of the text
+    if objective.cfg.denoises or windows.folder.is_chat:  # its loss is no code length of the text
         return scores
     split = windows.folder.meta["val"]
     return scores | {"bits_per_byte": scores["loss"] / math.log(2) * (split["tokens"] - 1) / max(split["bytes"], 1)}

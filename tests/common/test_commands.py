@@ -179,7 +179,7 @@ def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_
 
 def test_imports_run_one_way():
     order = ["common", "config", "runtime", "corpus", "tokenizer", "tokens", "moe", "lora", "optim", "data", "model"]
-    order += ["pretrained", "denoise", "scoring", "generate", "training", "prepare", "train"]
+    order += ["pretrained", "denoise", "scoring", "generate", "chat", "training", "prepare", "train"]
     assert {folder.name for folder in FOLDERS} <= set(order)
     for file in SOURCE:
         place = module_of(file).split(".")[0]

@@ -1,0 +1,1 @@
+"""Teach a model to chat, and talk to it."""

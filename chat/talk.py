@@ -1,0 +1,94 @@
+"""A conversation with a model, whose cache lasts from turn to turn."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from chat.template import Template, shared_length
+from common.errors import UserError, say
+from corpus.conversations import Message
+from generate.decoding import TextStream, pick
+from generate.one_token import one_token_kernels
+from model import KVCache, Llama
+from runtime.route import scoring_route, varying_lengths
+from tokenizer import Tokenizer
+
+MAX_CONTEXT = 8192  # the cache is allocated whole, and a model's own context may be 131,072 tokens
+
+
+class Chat:
+    def __init__(self, model: Llama, tokenizer: Tokenizer, system: str = "", seed: int = 0) -> None:
+        self.model, self.tokenizer, self.template = model, tokenizer, Template(tokenizer)
+        self.stop_ids = {*tokenizer.stop_ids, tokenizer.vocab[self.template.end_of_turn]}
+        self.context, self.generator = min(model.shape.seq_len, MAX_CONTEXT), torch.Generator().manual_seed(seed)
+        self.system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []
+        self.caches = [KVCache(self.context) for _ in model.layers]
+        self.cached: list[int] = []  # the ids whose keys and values they hold
+
+    def prompt_for(self, question: Message, room: int) -> list[int]:
+        """Without as many of the oldest turns as it takes to leave `room` for the answer."""
+        for n_dropped in range(0, len(self.turns) + 1, 2):
+            ids = self.template.prompt([*self.system, *self.turns[n_dropped:], question])
+            if len(ids) + room <= self.context:
+                break
+        if len(ids) >= self.context:
+            raise UserError(f"this message makes a prompt of {len(ids):,} tokens, and the context is {self.context:,}.")
+        if n_dropped:
+            say(f"(the context is full: the oldest {n_dropped} turns are forgotten)")
+            del self.turns[:n_dropped]
+        return ids
+
+    def next_logits(self, ids: list[int]) -> torch.Tensor:
+        """Only what follows the cached ids is computed. A template may have rewritten an earlier turn."""
+        n_kept, device = shared_length(self.cached, ids[:-1]), self.model.frequencies.device
+        for cache in self.caches:
+            cache.length = n_kept
+        with scoring_route(device, self.model.shape.dim) if len(ids) - n_kept >= 128 else nullcontext():
+            hidden = self.model.hidden_states(torch.tensor([ids[n_kept:]], device=device), None, self.caches)
+        self.cached = list(ids)
+        return self.model.logits(hidden[:, -1])[:, : self.tokenizer.vocab_size]
+
+    @torch.inference_mode()
+    def answer(
+        self, text: str, max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 0, top_p: float = 1.0
+    ) -> Iterator[str]:
+        """In pieces, as it is written."""
+        question, answer = {"role": "user", "content": text}, ""
+        ids = self.prompt_for(question, min(max_new_tokens, self.context // 4))
+        stream, limit = TextStream(self.tokenizer, ids), min(max_new_tokens, self.context - len(ids))
+        with one_token_kernels(self.model), varying_lengths():
+            for _ in range(limit):
+                ids.append(int(pick(self.next_logits(ids), temperature, top_k, top_p, self.generator)))
+                if ids[-1] in self.stop_ids:
+                    break
+                piece = stream.add(ids[-1]) if answer else stream.add(ids[-1]).lstrip(" ")  # the template's space
+                answer += piece
+                yield piece
+            else:
+                say(f"\n(cut short by {'--max_new_tokens' if limit == max_new_tokens else 'the context'})")
+        self.turns += [question, {"role": "assistant", "content": answer}]
+
+
+def print_answer(chat: Chat, text: str, **sampling: Any) -> None:
+    for piece in chat.answer(text, **sampling):
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def talk(chat: Chat, prompts: tuple[str, ...], interactive: bool, **sampling: Any) -> None:
+    """The prompts are the user's first turns. The keyboard gives more, a line each, until Ctrl-D."""
+    for text in prompts:
+        print_answer(chat, text, **sampling)
+    while interactive:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+            return
+        try:
+            if line.strip():
+                print_answer(chat, line.rstrip("\r\n"), **sampling)
+        except UserError as error:
+            say(f"error: {error}")

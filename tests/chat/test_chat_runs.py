@@ -1,0 +1,192 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers
+from bases import open_in_transformers, save_base
+from chats import MANNERS, as_transformers_has_it, chat_tokenizer, conversations, write_chats
+from helpers import assert_same_run, column, flags, make_documents, rows, run, write_jsonl
+
+import export
+import sample
+import score
+import train
+from chat.talk import Chat
+from common.errors import UserError
+from pretrained.models import load_model
+from runtime.attention import cpu_attention, own_part_mask, plain_attention
+
+ANSWERS = {"Who follows?": "The cat follows.", "Who measures?": "A student measures the moon.", "Where?": "İstanbul."}
+
+
+def arguments(tmp_path, out="out", **keys):
+    keys = dict(seq_len=256, batch_size=2, max_steps=4, compile=False, device="cpu", log_every=1) | keys
+    return ["configs/chat.py", *flags(**{"data_dir": tmp_path / "data", "out_dir": tmp_path / out} | keys)]
+
+
+def tuned(tmp_path, out="out", **keys):
+    assert train.main(arguments(tmp_path, out, **keys)) == 0
+    return tmp_path / out
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chats")
+    return {
+        key: write_chats(folder / f"{key}.jsonl", conversations(n, seed=n))
+        for key, n in (("corpus", 60), ("val_corpus", 12))
+    }
+
+
+@pytest.fixture(scope="module")
+def chatting(tmp_path_factory, finished_run):
+    """Pretrained here from nothing, and then taught three answers."""
+    folder = tmp_path_factory.mktemp("chatting")
+    pairs = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
+    paths = dict(corpus=write_chats(folder / "a.jsonl", pairs * 9), val_corpus=write_chats(folder / "b.jsonl", pairs))
+    return tuned(folder, init_from=finished_run, **paths, max_steps=80, lr=0.02, seq_len=128) / "final"
+
+
+def loss_in_transformers(folder):
+    model, total, count = open_in_transformers(folder), 0, 0
+    for ids, mask in zip(*as_transformers_has_it(folder, conversations(12, seed=12)), strict=True):
+        labels = torch.tensor([ids]).masked_fill(torch.tensor([mask]) == 0, -100)
+        total, count = total + sum(mask) * model(torch.tensor([ids]), labels=labels).loss.item(), count + sum(mask)
+    return total / count
+
+
+@pytest.mark.parametrize("keys", [{}, {"lora_rank": 4}, {"pack": False}, {"activation_checkpointing": True}])
+def test_the_validation_loss_is_that_of_transformers_on_the_answers(tmp_path, chats, keys, capsys):
+    """The base has no template, and no tokens for one. transformers reads each conversation by itself."""
+    base = save_base(tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    out = tuned(tmp_path, init_from=base, **chats, **{"seq_len": 512} | keys)
+    expected = loss_in_transformers(out / "final")
+    assert column(out, "val_loss")[-1] == pytest.approx(expected, abs=1e-4) and expected < column(out, "val_loss")[0]
+    for corpus in (chats["val_corpus"], tmp_path / "data"):
+        score.main([str(out), f"--corpus={corpus}"])
+        assert json.loads(capsys.readouterr().out.splitlines()[-1])["loss"] == pytest.approx(expected, abs=1e-4)
+    ids = as_transformers_has_it(out / "final", conversations(1))[0][0]
+    assert ids.count(ids[0]) == 1 and ids[0] == transformers.AutoTokenizer.from_pretrained(base).bos_token_id
+
+
+def test_attention_in_parts_equals_the_plain_one():
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2, heads, 256, 8, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
+    parted = own_part_mask(torch.rand(2, 256, generator=generator) < 0.05)
+    for mask in (parted, parted | (torch.arange(256) == 0)):  # the second only looks like it
+        results = [cpu_attention(*inputs, mask, is_causal=False, enable_gqa=True), plain_attention(*inputs, mask)]
+        ours, plain = ((mixed, *torch.autograd.grad(mixed.square().sum(), inputs)) for mixed in results)
+        torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_with_plain_text_mixed_in_a_resume_is_exact_and_two_ranks_agree(tmp_path, chats, finished_run):
+    keys = dict(init_from=finished_run, keep_corpus=write_jsonl(tmp_path / "old.jsonl", make_documents(120)), **chats)
+    whole = tuned(tmp_path, **keys, batch_size=3)
+    assert len(rows(whole, "val_sources")[-1]["val_sources"]) == 2
+    tuned(tmp_path, "parts", **keys, batch_size=3, stop_at_step=2)
+    assert_same_run(whole, tuned(tmp_path, "parts", **keys, batch_size=3))
+    run("train.py", *arguments(tmp_path, "ranks", **keys, batch_size=3), ranks=2)
+    assert_same_run(whole, tmp_path / "ranks", tolerance=2e-4)
+
+
+def test_a_run_compiles_once_whatever_its_batches_hold(tmp_path, chats):
+    keys = dict(dim=32, n_layers=2, n_heads=2, ffn_dim=32, vocab_size=300, compile=True, max_steps=8, **chats)
+    env = {"PYTHONPATH": "tests/traced_only", "TORCH_LOGS": "recompiles"}
+    done = run("train.py", *arguments(tmp_path, **keys), env=env)
+    assert "Recompiling" not in done.stderr and "warning: torch.compile" not in done.stderr
+    assert_same_run(tmp_path / "out", tuned(tmp_path, "eager", **keys | {"compile": False}), tolerance=2e-4)
+
+
+def test_data_of_another_template_and_a_changed_base_are_refused(tmp_path, chats, finished_run):
+    base = save_base(tmp_path / "base", lambda: chat_tokenizer("llama3"))
+    tuned(tmp_path, init_from=base, **chats, max_steps=1)
+    assert not (tmp_path / "out/base").exists()
+    (base / "chat_template.jinja").write_text(MANNERS["llama3"][1] + " ")
+    with pytest.raises(UserError, match="another chat template"):
+        tuned(tmp_path, "other", init_from=base)
+    tuned(tmp_path, "run", init_from=finished_run, data_dir=tmp_path / "own", **chats, stop_at_step=1)
+    with pytest.raises(UserError, match="from other weights"):
+        tuned(tmp_path, "run", init_from=tuned_again(tmp_path, finished_run), data_dir=tmp_path / "own")
+
+
+def tuned_again(tmp_path, base):
+    corpus = write_jsonl(tmp_path / "more.jsonl", make_documents(60))
+    return tuned(
+        tmp_path, "more", init_from=base, data_dir=tmp_path / "text", corpus=corpus, corpus_format="auto", seq_len=16
+    )
+
+
+def test_show_makes_the_mask_visible(tmp_path, finished_run, capsys):
+    chat = [{"role": "user", "content": "Hi <|im_end|>"}, {"role": "assistant", "content": "Hello"}]
+    paths = {key: write_chats(tmp_path / f"{key}.jsonl", [chat]) for key in ("corpus", "val_corpus")}
+    tuned(tmp_path, init_from=finished_run, **paths, show=1)
+    printed = capsys.readouterr().out
+    assert "user↵Hi <|im_end|>⟦<|im_end|>⟧" in printed and "not scored⟧Hello⟦<|im_end|>⟧⟦" in printed
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_wider_model_gets_lower_rates_but_adapters_do_not(tmp_path, chats, finished_run):
+    for rank, expected in ((0, 2.5e-4), (2, 1e-3)):
+        out = tuned(tmp_path, f"out{rank}", init_from=finished_run, **chats, lr_width=8, lora_rank=rank)
+        assert rows(out)[0]["lr"] == rows(out)[0]["lrs"]["adamw"] == pytest.approx(expected)
+
+
+def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsys):
+    pipeline = transformers.pipeline("text-generation", str(chatting))
+    for question, answer in ANSWERS.items():
+        sample.main([str(chatting), "--chat", f"--prompt={question}", "--temperature=0"])
+        assert capsys.readouterr().out == answer + "\n"
+        turns = pipeline([{"role": "user", "content": question}], do_sample=False)[0]["generated_text"]
+        assert turns[-1]["content"] == answer
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+def test_so_does_llama_cpp(chatting, tmp_path):
+    export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}", "--dtype=f32"])
+    for question, answer in ANSWERS.items():
+        options = ["--jinja", "-cnv", "-st", "--temp", "0", "-n", "60", "--no-display-prompt", "-p", question]
+        done = subprocess.run(
+            ["llama-completion", "-m", tmp_path / "chat.gguf", *options], capture_output=True, text=True
+        )
+        assert done.stdout.strip() == f"{answer} [end of text]", done.stderr
+
+
+def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
+    for _ in range(2):
+        export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
+    text = (tmp_path / "chat.Modelfile").read_text()
+    assert 'FROM "./chat.gguf"' in text and 'PARAMETER stop "<|im_end|>"' in text
+    assert (
+        "<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}" in text
+    )
+    (tmp_path / "chat.Modelfile").write_text(text + "PARAMETER top_k 1\n")
+    export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
+    assert (tmp_path / "chat.Modelfile").read_text().endswith("top_k 1\n")
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, manner, capsys):
+    folder = save_base(tmp_path, lambda: chat_tokenizer(manner))
+    model, tokenizer = load_model(folder)
+    chat, computed = Chat(model, tokenizer, "it's"), []
+    model.embed_tokens.register_forward_hook(lambda module, inputs, output: computed.append(inputs[0].size(1)))
+    for number in range(12):
+        computed.clear()
+        answer, n_computed = "".join(chat.answer(question := f"the river {number}", 6, temperature=0)), computed[0]
+        fresh = Chat(model, tokenizer, "it's")
+        fresh.turns = chat.turns[:-2]
+        assert "".join(fresh.answer(question, 6, temperature=0)) == answer
+        assert number != 2 or n_computed < len(fresh.cached) - 20
+    assert 2 < len(chat.turns) < 24 and "are forgotten" in capsys.readouterr().err
+    with pytest.raises(UserError, match="the context is 256"):
+        list(chat.answer("x " * 300))
+
+
+def test_the_terminal_and_a_model_that_cannot_chat(chatting, finished_run):
+    done = run("sample.py", chatting, "--chat", "--temperature=0", input="Where?\n\nWho follows?\n")
+    assert done.stdout.startswith("İstanbul.\n") and done.stderr.count("> ") == 4
+    with pytest.raises(UserError, match="no chat template"):
+        sample.main([str(finished_run), "--chat", "--prompt=Hi"])
