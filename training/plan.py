@@ -23,7 +23,7 @@ from tokens.bin_writer import DRAFT
 from tokens.data_folder import DataFolder
 from training import plan_rules as rules
 from training.assemble import plan_objective
-from training.budget import USABLE_MEMORY, count_parameters, flops_per_token, memory_bytes
+from training.budget import USABLE_MEMORY, count_parameters, memory_bytes
 from training.overfitting import MANY_EPOCHS
 from training.pace import Pace, Readier, estimated_pace, product_rate, timed_pace
 from training.plan_file import PLANNED_DATA_KEYS, earlier_plan, given_keys
@@ -111,7 +111,9 @@ class Planner:
         cfg, precision = objective.cfg, choose_precision(self.cfg.precision, self.device)
         memory = sum(memory_bytes(objective, 1, self.device, precision, self.n_ranks).values())
         fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(self.device)
-        return fits and rules.can_feed(flops_per_token(objective), cfg.max_steps * cfg.batch_size * cfg.window)
+        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, objective.model.layers.parameters()
+        has_time_left = not self.length_is_given and tokens > 0.99 * self.most_tokens()
+        return fits and rules.can_feed(sum(weight.numel() for weight in blocks), tokens, has_time_left)
 
     def keys_for(self, shape: Keys) -> Keys:
         def keys_with(settled: Keys) -> Keys:

@@ -17,7 +17,7 @@ TIMED_SHARE = 0.02  # of a run goes into timing real steps
 IMPORT_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 25, 300e6  # measured on two cores
 WORTH_COMPILING = 75  # seconds of eager training, below which compiling costs more than it saves
 MOST_EPOCHS = 8  # ladder, and repeats
-WIDTHS = (32, 64, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
+WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
 
 
 def through(x: float, points: dict[float, float]) -> float:
@@ -51,16 +51,16 @@ def flops_for(params: float) -> float:
     return 6 * params * tokens_for(params)
 
 
-def can_feed(flops_per_token: float, tokens: float) -> bool:
-    """Whether a run of so many tokens is long enough for a model of that cost."""
-    return tokens >= flops_per_token / 6 * through(tokens, {1e6: 2.5, 1e7: 4, 1e9: 10})  # ladder, ladder, nanochat
+def can_feed(block_params: int, tokens: float, has_time_left: bool) -> bool:
+    """Whether a run is long enough for blocks of that size. With time left, a larger model costs it no tokens."""
+    return tokens >= block_params * (1 if has_time_left else through(tokens, {1e6: 4, 1e9: 12}))  # ladder, nanochat
 
 
 def data_keys(flops: float, corpus_tokens: float | None) -> Keys:
     """`corpus_tokens` is None for a stream, of which no more is prepared than the run may read."""
     tokens = tokens_for(math.sqrt(flops / flops_for(1)))
-    by_compute = through(flops, {3e12: 2048, 1e14: 4096, 1e18: 32768})  # ladder, ladder, nanochat
-    by_text = through(corpus_tokens or math.inf, {3e4: 1024, 4e5: 2048, 1e9: 32768})  # ladder, ladder, nanochat
+    by_compute = through(flops, {3e12: 4096, 3e13: 8192, 1e18: 32768})  # ladder, ladder, nanochat
+    by_text = through(corpus_tokens or math.inf, {3e4: 512, 4e6: 8192, 1e9: 32768})  # ladder, ladder, nanochat
     held_out = through(tokens, {1e6: 5e4, 1e10: 5e6})  # enough to tell checkpoints apart, and quick to score
     return {
         "vocab_size": power_of_two(min(by_compute, by_text)),
@@ -78,7 +78,7 @@ def shapes(given: Keys) -> list[Keys]:
         head_dim = 64 if dim < 768 else 128  # search, nanochat
         misfits = {n: abs(math.log(dim / n / head_dim)) for n in range(group, dim, group) if dim % (2 * n) == 0}
         ffn_dim = 64 * max(1, round(dim * through(dim, {256: 2, 768: 8 / 3}) / 64))  # search, nanochat's weights
-        n_layers = max(2, round(width / through(width, {192: 96, 768: 64})))  # ladder, nanochat
+        n_layers = max(2, width // 64)  # ladder, and nanochat
         n_heads = min(misfits, key=misfits.__getitem__, default=group)
         found.append({"dim": dim, "n_layers": n_layers, "n_heads": n_heads, "ffn_dim": ffn_dim})
     return found
@@ -89,7 +89,7 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
     seq_len = power_of_two(through(tokens, {1e6: 64, 3e6: 128, 1e9: 2048}))  # ladder, ladder, nanochat
     seq_len = keys.get("seq_len", max(2, min(seq_len, val_tokens - 1, int(corpus_tokens) - 1)))
     # The ladder twice; then nanochat, whose batch grows as tokens^0.38.
-    batch = through(tokens, {3e5: 512, 3e6: 2048, 1.3e9: 2**19, 1.3e12: 2**19 * 1000**0.38})
+    batch = through(tokens, {4e5: 512, 2e6: 4096, 1.3e9: 2**19, 1.3e12: 2**19 * 1000**0.38})
     batch_size = keys.get("batch_size", n_ranks * power_of_two(batch / seq_len / n_ranks))
     steps = keys.get("max_steps", max(1, tokens / batch_size / seq_len))
 
@@ -98,12 +98,12 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
 
     is_tied, is_muon = keys.get("tie_embeddings", False), keys.get("optimizer", "muon") == "muon"
     rates = {
-        "lr": rounded((0.003 if is_muon else 0.0006) * math.sqrt(768 / keys["dim"])),  # search; the root is nanochat's
+        "lr": rounded((0.004 if is_muon else 0.0006) * math.sqrt(768 / keys["dim"])),  # search; the root is nanochat's
         "embedding_lr": by_length(0.025, 0.005) if is_tied else by_length(0.1, 0.03),
         "muon_lr": by_length(0.03, 0.02),
     }
     # How often a weight would decay by 1/e in the run, at the peak rate. Ladder; repeats.
-    forgetting = through(tokens / corpus_tokens, {1: 1.5, 8: 8})
+    forgetting = through(tokens / corpus_tokens, {1: 0.5, 8: 8})
     decay = rounded(min(1, forgetting / steps / (keys.get("muon_lr") or rates["muon_lr"])))
     return {
         "seq_len": seq_len,
@@ -121,7 +121,7 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "muon_bf16": True,
         "betas": (by_length(0.6, 0.8) if is_muon else 0.9, 0.95),
         "muon_weight_decay": decay,
-        "weight_decay": decay if tokens > 2 * corpus_tokens else 0.0,
+        "weight_decay": min(decay, 0.3) if tokens > 2 * corpus_tokens else 0.0,
         "schedule": "wsd",
         "warmup_fraction": 0.02 if is_muon else 0.1,
         "cooldown_fraction": 0.6,  # search; nanochat has 0.65

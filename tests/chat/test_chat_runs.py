@@ -178,8 +178,10 @@ def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, man
         answer, n_computed = "".join(chat.answer(question := f"the river {number}", 6, temperature=0)), computed[0]
         fresh = Chat(model, tokenizer, "it's")
         fresh.turns = chat.turns[:-2]
+        computed.clear()
         assert "".join(fresh.answer(question, 6, temperature=0)) == answer
-        assert number != 2 or n_computed < len(fresh.cached) - 20
+        computed_afresh = computed[0]
+        assert number != 2 or n_computed < computed_afresh / 2
     assert 2 < len(chat.turns) < 24 and "are forgotten" in capsys.readouterr().err
     with pytest.raises(UserError, match="the context is 256"):
         list(chat.answer("x " * 300))
