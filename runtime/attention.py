@@ -49,10 +49,8 @@ def attention_in_parts(queries: Tensor, keys: Tensor, values: Tensor, mask: Any,
     lengths = np.diff(np.flatnonzero(firsts.numpy()), append=firsts.numel()).tolist()
     parts = (x.transpose(1, 2).flatten(0, 1).float().split(lengths) for x in (queries, keys, values))  # (length, H, K)
     with torch.autocast("cpu", enabled=False):  # the kernel is faster in fp32
-        mixed = [
-            F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in part), is_causal=True, enable_gqa=True)
-            for part in zip(*parts, strict=True)
-        ]
+        rows = ([x.transpose(0, 1)[None] for x in part] for part in zip(*parts, strict=True))
+        mixed = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in rows]
     joined = torch.cat([part[0].transpose(0, 1) for part in mixed])  # (B T, H, K)
     return joined.unflatten(0, (len(queries), -1)).transpose(1, 2).type_as(queries)
 
