@@ -16,10 +16,13 @@ from typing import NamedTuple
 
 from benchmarks.common import print_table, python, rows_of
 
+# The best AdamW that a search found, with the same schedule and initialisation open to it as to Muon.
+TUNED_ADAMW = ["--optimizer=adamw", "--lr=0.001", "--betas=(0.8,0.99)", "--warmup_fraction=0.1"]
 LOG_EVERY = 5
 
 
 class Result(NamedTuple):
+    steps: int
     val_loss: float
     seconds: float  # compilation included
     compile_seconds: float
@@ -35,22 +38,20 @@ def run(command: list[str], folder: Path, steps: int, n_points: int) -> Result:
     usual = statistics.median(after - before for before, after in itertools.pairwise([0, *seconds.values()]))
     start_up = max(0, seconds[min(seconds)] - usual)
     curve = [(seconds[row["step"]] - start_up, row["val_loss"]) for row in rows_of(folder, "val_loss")]
-    return Result(curve[-1][1], seconds[steps], start_up, curve)
+    return Result(steps, curve[-1][1], seconds[steps], start_up, curve)
 
 
 def mean_loss(results: list[Result]) -> float:
     return statistics.mean(result.val_loss for result in results)
 
 
-def draw(sides: dict[str, list[Result]], line: float, path: Path) -> None:
+def draw(results: dict[str, Result], line: float, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="tight")
     axes = figure.subplots()
-    for side, (name, results) in enumerate(sides.items()):
-        for result in results:
-            label = name if result is results[0] else None
-            axes.plot(*zip(*result.curve, strict=True), marker=".", color=f"C{side}", label=label)
+    for name, result in results.items():
+        axes.plot(*zip(*result.curve, strict=True), marker=".", label=name)
     axes.axhline(line, color="grey", linestyle=":", label=f"the line, {line:.3f}")
     axes.set(xlabel="seconds of training, without compilation", ylabel="validation loss", xlim=0)
     axes.legend()
@@ -84,9 +85,7 @@ def main() -> None:
     reference = runs("reference", recipe, args.reference_steps, 10)
     sides, line = {f"Reference (Trainer, eager), {args.reference_steps:,} steps": reference}, mean_loss(reference)
 
-    # The best AdamW that a search found, with the same schedule and initialisation open to it as to Muon.
-    adamw = ["configs/spark_v4_fast.py", "--optimizer=adamw", "--lr=0.001", "--betas=(0.8,0.99)"]
-    adamw += ["--warmup_fraction=0.1", f"--batch_size={args.batch_size}"]
+    adamw = ["configs/spark_v4_fast.py", *TUNED_ADAMW, f"--batch_size={args.batch_size}"]
     entrant = [args.config, f"--batch_size={args.fast_batch_size}", *flags]
     for name, command, lengths in (
         ("adamw", adamw, args.adamw_steps),
@@ -114,7 +113,8 @@ def main() -> None:
         ([name, *cells(results)] for name, results in sides.items()),
     )
     if importlib.util.find_spec("matplotlib"):
-        draw(sides, line, args.out_dir / "race.png")
+        curves = {f"{name}, seed {seed}": each for name, side in sides.items() for seed, each in enumerate(side)}
+        draw(curves, line, args.out_dir / "race.png")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def checks(tmp_path_factory):
     ids=["not causal", "wrong key head", "zero expert gradients", "random expert gradients", "loss"],
 )
 def test_a_broken_kernel_fails_its_check(checks, monkeypatch, check, owner, name, broken):
+    monkeypatch.setattr("runtime.attention.BLOCKWISE_LENGTHS", ())  # so that a CPU calls the kernel that a GPU does
     monkeypatch.setattr(owner, name, broken)
     _, error, limit, result, _ = gpu.outcome(*checks[check])
     assert result == "FAILED" and float(error) > float(limit)

@@ -91,10 +91,16 @@ def test_text_and_conversations_in_one_corpus_are_refused(tmp_path):
             prepared(tmp_path / "corpus", tmp_path / f"data_{name}", tokenizer=saved(tmp_path))
 
 
+def smollm2_instruct():
+    try:
+        return local_or_hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer", TOKENIZER_FILES)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.parametrize("manner", [*MANNERS, "SmolLM2"])
 def test_ids_and_scored_tokens_are_those_of_transformers(tmp_path, manner):
-    real = lambda: local_or_hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer", TOKENIZER_FILES)  # noqa: E731
-    folder, chats = saved(tmp_path, manner) if manner in MANNERS else real(), conversations(60, odd=True)
+    folder, chats = saved(tmp_path, manner) if manner in MANNERS else smollm2_instruct(), conversations(60, odd=True)
     path = write_chats(tmp_path / "val.jsonl", chats)
     data = prepared(
         write_chats(tmp_path / "train.jsonl", chats[:2]), tmp_path / "data", tokenizer=folder, val_corpus=path
