@@ -70,6 +70,7 @@ def for_kept_text(cfg: Config, main: DataFolder) -> Config:
         data_dir=str(main.path / "keep"),
         tokenizer=str(main.path),
         init_from="",
+        lora_rank=0,
         max_docs=None,
         max_tokens=max(main.meta["train"]["tokens"], MIN_KEPT_TOKENS),
         flags=cfg.flags - set(DATA_KEYS) | ({"corpus"} if "keep_corpus" in cfg.flags else set()),

@@ -85,7 +85,8 @@ class Tokenizer:
                 "the tokenizer has no such EOS to end a document with. Name one of its tokens with --eos_token."
             )
         self.eos_id = self.vocab[self.roles["eos_token"]]
-        stops = [*self.settings.stop_ids, self.vocab.get(self.settings.named.get("eos_token", ""), -1), self.eos_id]
+        stops = [*self.settings.stop_ids, *(n for n in self.settings.other_stop_ids if n in by_id)]
+        stops += [self.vocab.get(self.settings.named.get("eos_token", ""), -1), self.eos_id]
         self.stop_ids = [token_id for token_id in dict.fromkeys(stops) if 0 <= token_id < self.vocab_size]
         self.special_tokens = {token for token, special in added.items() if special} | {self.roles["eos_token"]}
 

@@ -24,6 +24,8 @@ class TokenSettings:
     added: dict[int, dict[str, Any]] = field(default_factory=dict)  # by id: the content, and any TOKEN_FLAGS
     role_ids: dict[str, int] = field(default_factory=dict)  # what config.json gives for BOS, EOS and padding
     stop_ids: list[int] = field(default_factory=list)
+    # Those of config.json beside a generation config's. They may be a class's default, so only control tokens count.
+    other_stop_ids: list[int] = field(default_factory=list)
     adds_bos: bool | None = None
     is_causal: bool = False  # it lies beside a model that continues text
     chat_template: Any = None  # a text, or a list of names and templates
@@ -60,7 +62,8 @@ def interpreted(folder: Path, *files: dict[str, Any]) -> TokenSettings:
     for role in ("bos_token", "eos_token", "pad_token"):
         ids_of(generation, f"{role}_id")
         found.role_ids |= {role: ids[0]} if (ids := ids_of(model, f"{role}_id")) else {}
-    found.stop_ids = ids_of(generation, "eos_token_id") + ids_of(model, "eos_token_id") or ours.get("stop_ids", [])
+    found.other_stop_ids = ids_of(model, "eos_token_id")
+    found.stop_ids = ids_of(generation, "eos_token_id") or found.other_stop_ids or ours.get("stop_ids", [])
     found.is_causal = "ForCausalLM" in str(model.get("architectures"))
     found.chat_template = templates_in(folder, settings.get("chat_template") or old_template.get("chat_template"))
     found.passed_on = {key: settings[key] for key in ("padding_side", "truncation_side") if key in settings}

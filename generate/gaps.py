@@ -65,9 +65,9 @@ def fill_masks(model: Encoder, tokenizer: Tokenizer, ids: list[int], choose: Cal
     for place in (place for place, token in enumerate(ids) if token == mask_id):
         hidden = model.encode(tokens, torch.tensor([len(ids)], device=device))[:, place]
         logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size]).float()
+        check_outputs(logits)
         logits[:, specials] = -torch.inf
         tokens[0, place] = int(choose(logits))
-        check_outputs(logits)
         best = zip(*(part.tolist() for part in logits[0].softmax(dim=0).topk(5)), strict=True)
         say("likeliest: " + ", ".join(f"{tokenizer.decode([token]).strip()!r} {share:.0%}" for share, token in best))
     return tokens[0].tolist()

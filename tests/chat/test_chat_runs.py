@@ -181,7 +181,8 @@ def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, man
         computed.clear()
         assert "".join(fresh.answer(question, 6, temperature=0)) == answer
         computed_afresh = computed[0]
-        assert number != 2 or n_computed < computed_afresh / 2
+        # Mistral's template moves the system message to the last question, so the exchange before is computed again.
+        assert number != 2 or n_computed < computed_afresh * (2 / 3 if manner == "mistral" else 1 / 2)
     assert 2 < len(chat.turns) < 24 and "are forgotten" in capsys.readouterr().err
     with pytest.raises(UserError, match="the context is 256"):
         list(chat.answer("x " * 300))

@@ -194,7 +194,9 @@ def test_the_worked_forks(tmp_path, data_dir, title):
 
 
 def test_biases_start_at_zero(tmp_path, data_dir):
-    fork = fork_with([("model.py", "bias=False", "bias=True")], tmp_path / "fork")
+    fork = fork_with(
+        [("model.py", f"bias={old}", "bias=True") for old in ("False", "shape.qkv_bias")], tmp_path / "fork"
+    )
     run(fork / "train.py", *tiny_flags(data_dir, tmp_path, max_steps=1, lr=0, tie_embeddings=False))
     biases = [x for name, x in load_file(tmp_path / "final/model.safetensors").items() if name.endswith("bias")]
     assert len(biases) == 15 and not torch.cat(biases).any()

@@ -175,15 +175,16 @@ def test_a_row_of_zeros_trains(tmp_path, text, lora):
     weights = load_file(base / "model.safetensors")
     weights["model.embed_tokens.weight"][theirs.bos_token_id] = 0
     save_file(weights, base / "model.safetensors")
-    adapt(base, text, tmp_path / "run", pack=False, seq_len=256, batch_size=1, eval_tokens=64, **lora)
+    adapt(base, text, tmp_path / "run", pack=False, seq_len=128, batch_size=1, eval_tokens=64, **lora)
     assert np.isfinite(np.array(column(tmp_path / "run", "grad_norm"), float)).all()
 
 
-def test_kept_text_is_mixed_in_measured_from_step_0_and_plotted(tmp_path, text, capsys):
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_kept_text_is_mixed_in_measured_from_step_0_and_plotted(tmp_path, text, capsys, lora_rank):
     base, old = save_family(tmp_path / "base", "qwen2"), write_jsonl(tmp_path / "en.jsonl", english(200))
     settings = dict(keep_corpus=old, keep_share=0.5, max_steps=12, lr=0.01, eval_tokens=64, log_every=6)
     for stop in ({"stop_at_step": 3}, {}):
-        adapt(base, text, tmp_path / "run", **settings, **stop)
+        adapt(base, text, tmp_path / "run", lora_rank=lora_rank, **settings, **stop)
     first, last = rows(tmp_path / "run", "val_loss")
     assert first["step"] == 0 and list(first["val_sources"]) == [str(tmp_path / name) for name in ("data", "data/keep")]
     before, after = (

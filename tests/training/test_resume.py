@@ -74,7 +74,7 @@ def test_the_clock_saves_and_stops(tmp_path, data_dir):
 
 def test_the_best_checkpoint_is_kept_and_each_is_a_model(tmp_path, data_dir, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 2.5])
-    monkeypatch.setattr("train.validate", lambda *_: {"val_loss": next(losses)})
+    monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
     train_tiny(data_dir, tmp_path, eval_every=2, save_every=1, keep_checkpoints=2, max_steps=20, stop_at_step=9)
     assert saved_steps(tmp_path) == [4, 8, 9]
     assert find_model(tmp_path, []).name == "step_00000009"
