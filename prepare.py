@@ -74,6 +74,7 @@ def for_kept_text(cfg: Config, main: DataFolder) -> Config:
         max_docs=None,
         max_tokens=max(main.meta["train"]["tokens"], MIN_KEPT_TOKENS),
         flags=cfg.flags - set(DATA_KEYS) | ({"corpus"} if "keep_corpus" in cfg.flags else set()),
+        given=cfg.given - {"max_tokens"},
     )
 
 

@@ -112,7 +112,8 @@ def make_report(
     duplicates, is_copied = tally.duplicates()
     files, tokens = report_on_files(corpus), report_on_tokens(folder, dtype, tokenizer, is_copied)
     warnings, caps = files.pop("warnings") + tokens.pop("warnings"), list(filter(None, [tally.cap or corpus.cap]))
-    if caps and (corpus.train.files or "corpus" in cfg.flags):  # a config that caps its own stream means to
+    # A config that caps its own stream means to, and so does a plan or a keep_corpus, whose cap nobody gave.
+    if caps and caps[0] in cfg.given and (corpus.train.files or "corpus" in cfg.flags):
         origin = "" if caps[0] in cfg.flags else "the config's "
         warnings.append(
             f"{origin}{caps[0]}={getattr(cfg, caps[0]):,} ended the reading before the corpus did. "

@@ -173,7 +173,7 @@ def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, man
     model, tokenizer = load_model(folder)
     chat, computed = Chat(model, tokenizer, "it's"), []
     model.embed_tokens.register_forward_hook(lambda module, inputs, output: computed.append(inputs[0].size(1)))
-    for number in range(12):
+    for number in range(20):
         computed.clear()
         answer, n_computed = "".join(chat.answer(question := f"the river {number}", 6, temperature=0)), computed[0]
         fresh = Chat(model, tokenizer, "it's")
@@ -183,7 +183,7 @@ def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, man
         computed_afresh = computed[0]
         # Mistral's template moves the system message to the last question, so the exchange before is computed again.
         assert number != 2 or n_computed < computed_afresh * (2 / 3 if manner == "mistral" else 1 / 2)
-    assert 2 < len(chat.turns) < 24 and "are forgotten" in capsys.readouterr().err
+    assert 2 < len(chat.turns) < 40 and "are forgotten" in capsys.readouterr().err
     with pytest.raises(UserError, match="the context is 256"):
         list(chat.answer("x " * 300))
 
