@@ -1,4 +1,4 @@
-"""Spark v4's 4,984,064 parameters and its data, with the fastest recipe that we have found.
+"""Spark v4's 4,984,064 parameters and its data, trained with Muon. speedrun.py has a faster recipe.
 
 The schedule follows max_steps, so --max_steps alone gives a good shorter run.
 docs/performance.md says how these values were chosen.
