@@ -28,13 +28,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("questions", type=Path)
     parser.add_argument("--max_new_tokens", type=int, default=300)
+    parser.add_argument("--temperature", type=float, default=0)
     args, device = parser.parse_args(), choose_device("auto")
     chat = Chat(*load_model(args.model, device, inference_dtype(device)))
     records = list(map(json.loads, args.questions.read_bytes().splitlines()))
     n_stopped = n_formatted = n_right = 0
     for record in records:
         chat.turns.clear()
-        pieces = list(chat.answer(record["instruction"], args.max_new_tokens, temperature=0))  # one for each token
+        pieces = list(chat.answer(record["instruction"], args.max_new_tokens, args.temperature))  # a token each
         print(json.dumps({"question": record["instruction"], "answer": "".join(pieces)}), flush=True)
         if len(pieces) < args.max_new_tokens:
             n_stopped += 1
