@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--reference_steps", type=int, default=1000)
     parser.add_argument("--batch_size", type=int, default=8, help="the reference's")
     parser.add_argument("--reference_micro_batch", type=int, help="the size at which the Trainer is fastest")
-    parser.add_argument("--fast_steps", type=int, nargs="+", default=[330, 370, 420], help="tried in turn")
+    parser.add_argument("--fast_steps", type=int, nargs="+", default=[350, 375, 420], help="tried in turn")
     parser.add_argument("--fast_batch_size", type=int, default=4, help="the entrant's")
     parser.add_argument("--adamw_steps", type=int, nargs="+", default=[], help="also race a tuned AdamW")
     args, flags = parser.parse_known_args()
