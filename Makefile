@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST = $(VENV)/oldest
+XLA = $(VENV)/xla
 HUB_TESTS = tests/common/test_commands.py tests/test_prepare.py
 
-.PHONY: quickstart test test-oldest setup-test
+.PHONY: quickstart test test-oldest test-xla setup-test
 
 quickstart: $(VENV)/.requirements $(VENV)/.old-names
 	$(BIN)/python train.py configs/quickstart.py
@@ -22,6 +23,13 @@ test-oldest:
 	$(OLDEST)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST)/hub huggingface_hub==0.34.0
 	PYTHONPATH=$(abspath $(OLDEST)/hub) $(OLDEST)/bin/pytest -q -n 2 $(HUB_TESTS)
 	$(OLDEST)/bin/pytest -q -n 2
+
+# On four of XLA's CPU devices. torch_xla needs an older torch, and has to be told where libpython is.
+test-xla:
+	$(PYTHON) -m venv $(XLA)
+	grep -v ^torch== requirements.txt | $(XLA)/bin/pip install --quiet -r requirements-xla.txt -r /dev/stdin
+	LD_LIBRARY_PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
+	  PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -n 2 tests/runtime/test_xla.py
 
 setup-test: $(VENV)/.requirements-test $(VENV)/.old-names
 

@@ -127,7 +127,7 @@ class Config(Settings):
     batch_size: int = setting(32, "sequences in an optimizer step, over all ranks", 1, 2**24)
     micro_batch_size: int | None = setting(None, "sequences in a forward pass; None chooses one that fits", 1)
     seed: int = setting(0, "seeds the initial weights and the order of the data", 0, 2**32 - 1)
-    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to train")
+    device: Literal["auto", "cuda", "mps", "xla", "cpu"] = setting("auto", "where to train; xla is a TPU")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "of matrix products; auto is the fastest")
     compile: bool = setting(True, "use torch.compile; on MPS only if this key is given")
     fast_paths: bool = setting(True, "fuse 16-bit projections, keep a bf16 residual stream, and share out Muon")
@@ -198,9 +198,20 @@ class Config(Settings):
             self.check_lora()
         if self.denoises:
             self.check_denoising()
+        if self.device == "xla":
+            self.check_xla()
+
+    def check_xla(self) -> None:
+        unsupported = ["lora_rank", "activation_checkpointing", "adaptive_capacity", "cuda_graphs"]
+        if found := [key for key in (*unsupported, "budget_minutes", "params") if getattr(self, key)]:
+            raise UserError(f"{found[0]} does not work with device=xla. Leave it out.")
+        if self.precision == "fp16":
+            raise UserError("precision=fp16 does not work with device=xla. Use bf16.")
+        if self.lengths_vary and self.pad_multiple < self.seq_len:
+            raise UserError(f"device=xla compiles each length anew, so pack=False needs --pad_multiple={self.seq_len}.")
 
     def check_denoising(self) -> None:
-        unsupported = ["init_from", "lora_rank", "n_experts", "fsdp", "cuda_graphs", "qk_norm"]
+        unsupported = ["lora_rank", "n_experts", "cuda_graphs", "qk_norm"] + ["fsdp"] * (self.device != "xla")
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):

@@ -23,10 +23,11 @@ from config import Config, CorpusFormat, Quoting
 from corpus.markers import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import in_pieces, sample_texts
-from pretrained.hf_config import read_shape
+from pretrained.hf_config import objective_of, read_denoiser_shape, read_shape
 from pretrained.inheritance import Inheritance
 from tokenizer import Tokenizer, model_tokenizer
-from tokens.bpe_extension import check_extendable, extend_tokenizer
+from tokens.bpe_extension import check_extendable, extend_tokenizer, has_merges
+from tokens.piece_extension import extend_pieces
 
 
 @dataclass
@@ -88,7 +89,10 @@ def main(argv: list[str]) -> None:
     ):
         raise UserError(f"{nearest} is no folder that can be written to. Choose another --out_dir.")
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
-    read_shape(find_model(models[0], []))  # refuses another architecture before the long part
+    denoises = objective_of(models[0]) != "causal"
+    (read_denoiser_shape if denoises else read_shape)(find_model(models[0], []))  # refuses before the long part
+    if denoises and cfg.new_rows == "random":
+        raise UserError("new_rows=random takes a causal model: an encoder's table may be factorised. Leave it out.")
     base = model_tokenizer(models[0])
     check_extendable(base)
     reported = {"second_corpus": first_texts(cfg.second_corpus, cfg)} if cfg.second_corpus else {}
@@ -98,7 +102,7 @@ def main(argv: list[str]) -> None:
 
     warn_of_markers(texts, base.special_tokens)
     say(f"learning merges from {len(texts):,} documents")
-    extended = extend_tokenizer(base, texts, cfg.new_tokens, cfg.min_frequency)
+    extended = (extend_tokenizer if has_merges(base) else extend_pieces)(base, texts, cfg.new_tokens, cfg.min_frequency)
     n_added = extended.vocab_size - base.vocab_size
     remedy = f"no other pair occurs {cfg.min_frequency} times. Give more text, or lower --min_frequency."
     if not n_added:
@@ -108,11 +112,15 @@ def main(argv: list[str]) -> None:
     scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
 
+    from denoise.adapting import save_extended_denoiser
     from pretrained.new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
     start_draft(out_dir / "model")
     try:
-        save_extended_model(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
+        if denoises:
+            save_extended_denoiser(models[0], base, extended, draft)
+        else:
+            save_extended_model(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
         Inheritance(models[0]).pass_on(draft)
         write_json(draft / "extension.json", report | {"settings": cfg.as_dict()})
     except BaseException:

@@ -21,6 +21,7 @@ from moe import ROUTER_SUMS, MoE, RouterSums, Routing
 from runtime.attention import cpu_attention
 from runtime.fast_paths import as_residual, project
 from runtime.loss import IGNORE, ChunkLoss, HeadLoss, has_plain_loss, loss_in_chunks
+from runtime.xla import varying
 from tokens.windows import Rows
 
 Batch = dict[str, Tensor]
@@ -245,6 +246,5 @@ class Objective(nn.Module):
 
     def weighted_mean(self, sums: Sums, counts: Counts) -> Tensor:
         """A micro-batch's share of the step's loss, given the counts of the whole step."""
-        return torch.stack(
-            [sums[name] * (weight / max(counts[name], 1)) for name, weight in self.weights.items()]
-        ).sum()
+        scales = {name: weight / max(counts[name], 1) for name, weight in self.weights.items()}
+        return torch.stack([sums[name] * varying(scale, sums[name]) for name, scale in scales.items()]).sum()

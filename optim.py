@@ -15,6 +15,7 @@ from common.moved import ReleasedMethod, keep_old_names
 from config import Config
 from runtime.route import Route, route_by_flags, switched
 from runtime.weights import local, own_part, whole
+from runtime.xla import adamw_update, varying
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 MUON_STACK_ELEMENTS = 2**26  # bounds the scratch memory of one batched orthogonalisation
@@ -107,7 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if parameters := list(filter(self.has_gradient, group["params"])):
                 (self.muon_step if group["kind"] == "muon" else self.adamw_step)(
-                    group | {"params": parameters}, found_inf
+                    group | {"params": parameters, "lr": varying(group["lr"], parameters[0])}, found_inf
                 )
 
     def has_gradient(self, parameter: nn.Parameter) -> bool:
@@ -119,6 +120,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def adamw_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
         parameters = group["params"]
+        if parameters[0].is_xla:
+            for parameter in parameters:
+                adamw_update(parameter, self.state[parameter], group["lr"], self.cfg.betas, group["weight_decay"])
+            return
         state = {key: [local(self.state[p][key]) for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")}
         adamw(
             [local(parameter) for parameter in parameters],
@@ -148,14 +153,14 @@ class Optimizer(torch.optim.Optimizer):
             for start in range(0, len(same), size):
                 self.muon_update(same[start : start + size], group["lr"], group["weight_decay"], found_inf)
 
-    def muon_update(self, parameters: list[Tensor], lr: float, weight_decay: float, found_inf: Tensor | None) -> None:
+    def muon_update(self, parameters: list[Tensor], lr: Any, weight_decay: float, found_inf: Tensor | None) -> None:
         beta = self.cfg.muon_momentum
         momenta = [self.state[parameter]["momentum"] for parameter in parameters]
         grads: list[Any] = [parameter.grad for parameter in parameters]
         if found_inf is not None:  # an overflowed step must change nothing, and only the device knows of it
             grads = [torch.where(found_inf > 0, momentum, grad) for momentum, grad in zip(momenta, grads, strict=True)]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
-        torch._foreach_lerp_(grads, momenta, beta)  # in place: in torch 2.10 and 2.11, shards have no other form
+        torch._foreach_lerp_(grads, momenta, beta)  # in place: up to torch 2.11, shards have no other form
         ahead = torch.stack([whole(update) for update in grads])
         rows, columns = ahead.shape[-2:]
         newton_schulz = orthogonalize_together if self.shares_muon else orthogonalize
@@ -168,6 +173,8 @@ class Optimizer(torch.optim.Optimizer):
             torch._foreach_add_(steps, weights, alpha=weight_decay)
         if found_inf is not None:
             torch._foreach_mul_(steps, (1 - found_inf.clamp(max=1)).reshape(()))
+        if isinstance(lr, Tensor):  # on XLA
+            steps, lr = [step * lr for step in steps], 1.0
         torch._foreach_add_(weights, steps, alpha=-lr)
 
 

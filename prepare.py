@@ -264,6 +264,18 @@ def append_tokens(path: Path, ids: np.ndarray, dtype: np.dtype) -> None:
     tokens[:] = ids
 
 
+def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer, folder: Path) -> DataFolder:
+    """A data folder with no training split, for score.py."""
+    tokenizer.save(folder)
+    writer, engine = BinWriter(folder, tokenizer, {"sources": {}, "settings": {}}), choose_engine(tokenizer)[1]
+    for documents in batches:
+        encoded = encode(documents, tokenizer, engine, None)
+        append_tokens(writer.draft / "val.bin", encoded.ids, DTYPES[writer.dtype])
+        writer.index("val", encoded, np.ones(len(documents), dtype=bool))
+    writer.finish()
+    return DataFolder(folder)
+
+
 def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
     if cfg.denoises:
         from tokens.vocabulary import Vocabulary

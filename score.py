@@ -10,8 +10,10 @@ The last line of stdout is JSON.
 
 import itertools
 import json
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from common.errors import UserError, aligned, run_script
@@ -22,6 +24,7 @@ from config import CorpusFormat, Quoting
 from corpus.markers import warn_of_markers
 from corpus.records import Document
 from corpus.sources import batched, conversations_in, corpus_for
+from prepare import as_validation_split
 from scoring.tasks import HUB_TASKS, load_tasks
 from tokens.data_folder import DataFolder
 from tokens.report import say_warnings
@@ -78,28 +81,40 @@ def main(argv: list[str]) -> None:
             conversations_in(batch, expected=bool(first and first[0].chat))
             yield batch
 
-    from pretrained.models import load_model
+    from generate import load
+    from pretrained.hf_config import objective_of
     from runtime.hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
+    from scoring.denoisers import score_corrupted, score_tasks_by_gaps
     from scoring.figures import mean_of, score_corpus, score_data_folder, score_tasks
 
     keep_freed_memory()
     device = choose_device(cfg.device)
-    model, tokenizer = load_model(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
-    context = model.shape.seq_len
+    model, tokenizer = load(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
+    context, objective = model.shape.seq_len, objective_of(models[0])
     if (cfg.seq_len or 0) > context:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
     if folder and not tokenizer.as_read_for(folder.tokenizer).has_ids_of(folder.tokenizer):
         raise UserError(f"{cfg.corpus} was encoded with another tokenizer than {models[0]}'s. Score the text itself.")
     result: dict[str, Any] = {}
     if tasks:
-        scores = score_tasks(model, tokenizer, tasks, cfg.seq_len or context)
+        if objective == "causal":
+            scores = score_tasks(model, tokenizer, tasks, cfg.seq_len or context)
+        else:
+            scores = score_tasks_by_gaps(model, tokenizer, objective, tasks, cfg.seq_len or context)
         overall = mean_of(list(scores.values())) if len(tasks) > 1 else scores[tasks[0].name]
         layouts = {task.name: task.layout for task in tasks}
         print(table(scores | ({"(mean)": overall} if len(tasks) > 1 else {}), layouts))
         result = overall | {"tasks": scores}
     if cfg.corpus:
         window = cfg.seq_len or min(context, CORPUS_WINDOW)
-        if folder.is_chat if folder else first and first[0].chat:
+        is_chat = folder.is_chat if folder else first and first[0].chat
+        if objective != "causal":
+            if is_chat:
+                raise UserError(f"{cfg.corpus} holds conversations, and only a causal model answers them.")
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = folder or as_validation_split(documents_of(), tokenizer, Path(scratch))
+                result |= score_corrupted(model, objective, folder, cfg.limit, window)
+        elif is_chat:
             from chat.scoring import of_corpus, of_folder, score_answers
 
             conversations = of_folder(folder, tokenizer, cfg.limit) if folder else of_corpus(documents_of(), tokenizer)
@@ -110,9 +125,10 @@ def main(argv: list[str]) -> None:
         elif first:
             warn_of_markers([document.text for document in first], tokenizer.special_tokens)
             result |= score_corpus(model, tokenizer, documents_of(), window)
+        third = "{bits_per_byte:.4f} bits per byte" if objective == "causal" else "accuracy {accuracy:.1%}"
         print(
             f"{cfg.corpus}: loss {result['loss']:.4f}, perplexity {result['perplexity']:,.2f}, "
-            f"{result['bits_per_byte']:.4f} bits per byte, on {result['tokens']:,} tokens in windows of {window}"
+            f"{third.format(**result)}, on {result['tokens']:,} tokens in windows of {window}"
         )
     print(json.dumps(result))
 

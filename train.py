@@ -3,6 +3,7 @@
 python train.py configs/quickstart.py                          a laptop, five minutes
 torchrun train.py configs/spark_v4.py                          one GPU
 torchrun --nproc_per_node=gpu train.py configs/spark_v4.py     every GPU of a machine
+python train.py configs/spark_v4.py --device=xla               every chip of a TPU
 python train.py --corpus=books/ --budget_minutes=20            your own text, and a plan for that time
 """
 
@@ -51,7 +52,7 @@ def join_ranks(cfg: Config) -> Runtime:
     """torchrun starts one process for each GPU, and tells it its rank. Without torchrun, this is rank 0 of 1."""
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
-    needs_group = (world_size > 1 or cfg.fsdp) and not dist.is_initialized()
+    needs_group = (world_size > 1 or cfg.fsdp) and device.type != "xla" and not dist.is_initialized()
     if needs_group:
         start_process_group(rank, world_size, device, timedelta(minutes=cfg.timeout_minutes))
     return Runtime(cfg, rank, world_size, device, owns_group=needs_group)
@@ -152,6 +153,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
                     loss = objective.weighted_mean(sums, counts) * runtime.world_size
                     scaler.scale(loss).backward()
                 add_sums(totals, sums)
+                runtime.launch()  # XLA runs nothing until it is told to
 
             # Update, alike on every rank. In fp16 the scaler skips a step that overflowed, and lowers its scale.
             factor = lr_factor(progress.step, cfg)
@@ -162,6 +164,7 @@ def train(cfg: Config, data: Dataset, run: RunFolder, runtime: Runtime) -> int:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+            runtime.launch()
             progress.advance(counts["tokens"])
 
             # Log, evaluate, save, stop. All ranks take part in each, and only rank 0 prints and writes.

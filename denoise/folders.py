@@ -15,13 +15,22 @@ from config import Config
 from denoise.encoder import Encoder
 from denoise.seq2seq import Seq2Seq
 from pretrained.forks import check_same_code, marked_if_forked
-from pretrained.hf_config import HF_NAMES, checked_value, read_config
-from pretrained.models import check_headers, load_into, named_as_ours, stored_name, stored_weights, write_weights
-from runtime.weights import NamedTensors, read_headers
+from pretrained.hf_config import HF_NAMES, read_config, read_denoiser_shape
+from pretrained.models import (
+    check_headers,
+    check_rows,
+    load_into,
+    named_as_ours,
+    stored_name,
+    stored_weights,
+    write_weights,
+)
+from runtime.weights import NamedTensors, read_headers, write_tensors
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from tokens.vocabulary import Vocabulary
 
 GENERATOR = "generator"  # ELECTRA's, a model folder inside the discriminator's
+CLASSIFIER = "classifier.safetensors"  # of the sentence order, or of replaced tokens
 
 
 def shape_fields(shape: Shape) -> dict[str, Any]:
@@ -82,7 +91,7 @@ def from_t5gemma(weights: NamedTensors, shape: Shape) -> Iterator[tuple[str, Ten
 
 
 def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -> None:
-    """Without the heads that only pretraining uses."""
+    """A head that only pretraining uses goes into a file of its own, which transformers does not read."""
     vocabulary, weights = Vocabulary(tokenizer, cfg), model.plain_weights()
     if isinstance(model, Seq2Seq):
         config, weights = t5gemma_config(model.shape, vocabulary), to_t5gemma(weights)
@@ -94,6 +103,8 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     if hasattr(model, GENERATOR):
         (folder / GENERATOR).mkdir()
         save_denoiser(model.generator, tokenizer, cfg, folder / GENERATOR)
+    if hasattr(model, "classifier"):
+        write_tensors(folder / CLASSIFIER, dict(model.classifier.named_parameters("classifier")))
     write_weights(((stored_name(name), weight) for name, weight in weights), folder)
     ours = {"format_version": FORMAT_VERSIONS["model folder"], "objective": cfg.objective}
     write_json(
@@ -103,21 +114,13 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     vocabulary.framed_tokenizer().save(folder, model.shape.seq_len)
 
 
-def load_denoiser(
-    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
-) -> tuple[Encoder | Seq2Seq, Tokenizer]:
-    """A model that predicts tokens. For ELECTRA that is the generator."""
-    folder = find_model(name, [*WEIGHT_FILES, *TOKENIZER_FILES, f"{GENERATOR}/*"])
-    folder = folder / GENERATOR if (folder / GENERATOR).is_dir() else folder
-    config = read_config(folder)[0]
-    if config["architectures"][0] not in ("EuroBertForMaskedLM", "T5GemmaForConditionalGeneration"):
-        raise UserError(f"{folder} is a {config['architectures'][0]}, which has no head to predict tokens with.")
-    try:
-        stack = config.get("decoder", config)
-        stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-        shape = Shape(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{folder}/config.json describes no model: {error}.") from None
+def find_denoiser(name: str | Path) -> Path:
+    return find_model(name, [*WEIGHT_FILES, *TOKENIZER_FILES, CLASSIFIER, f"{GENERATOR}/*"])
+
+
+def open_denoiser(folder: Path) -> tuple[Encoder | Seq2Seq, NamedTensors]:
+    """The model as it is stored, on the meta device, and its weights. Their names and shapes are checked first."""
+    config, shape = read_config(folder)[0], read_denoiser_shape(folder)
     with torch.device("meta"):
         model = Seq2Seq(shape, one_embedding=False) if "decoder" in config else Encoder(shape)
     check_same_code(folder, type(model), shape)
@@ -126,5 +129,19 @@ def load_denoiser(
         return from_t5gemma(weights, shape) if "decoder" in config else weights
 
     check_headers(model, renamed(named_as_ours(read_headers, folder, shape)), folder)
-    load_into(model, renamed(stored_weights(folder, shape)), device, dtype)
-    return model, load_tokenizer(folder)
+    return model, renamed(stored_weights(folder, shape))
+
+
+def load_denoiser(
+    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> tuple[Encoder | Seq2Seq, Tokenizer]:
+    """A model that predicts tokens. For ELECTRA that is the generator."""
+    folder = find_denoiser(name)
+    folder = find_denoiser(folder / GENERATOR) if (folder / GENERATOR).is_dir() else folder
+    config = read_config(folder)[0]
+    if config["architectures"][0] not in ("EuroBertForMaskedLM", "T5GemmaForConditionalGeneration"):
+        raise UserError(f"{folder} is a {config['architectures'][0]}, which has no head to predict tokens with.")
+    model, weights = open_denoiser(folder)
+    check_rows(tokenizer := load_tokenizer(folder), model.shape, name)
+    load_into(model, weights, device, dtype)
+    return model, tokenizer

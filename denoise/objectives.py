@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from common.shape import Shape
 from config import Config
+from denoise.adapting import as_trained
 from denoise.batches import BATCH_MAKERS, n_targets
 from denoise.encoder import Encoder, albert
 from denoise.seq2seq import Seq2Seq, Seq2SeqBlock
@@ -64,7 +65,8 @@ class Denoiser(Objective):
     def start(self, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
         """Take the data's tokenizer, and give the first weights."""
         self.vocabulary = Vocabulary(tokenizer, self.cfg)
-        return self.first_weights()
+        fresh = self.first_weights()
+        return as_trained(self.model, self.cfg.init_from, fresh) if self.cfg.init_from else fresh
 
     def first_weights(self) -> Iterator[tuple[str, Tensor]]:
         cfg, generator = self.cfg, torch.Generator().manual_seed(self.cfg.seed + 1)
@@ -86,7 +88,9 @@ class MaskedTokens(Denoiser):
 
     def __init__(self, shape: Shape, cfg: Config) -> None:
         is_albert = cfg.objective == "albert"
-        super().__init__(albert(shape, cfg.embedding_dim or max(1, cfg.dim // 4)) if is_albert else Encoder(shape), cfg)
+        super().__init__(
+            albert(shape, cfg.embedding_dim or max(1, shape.dim // 4)) if is_albert else Encoder(shape), cfg
+        )
         if cfg.objective != "roberta":
             self.model.classifier = nn.Linear(shape.dim, 1)
             self.weights["sop_loss"] = 1.0

@@ -30,7 +30,7 @@ def sample(logits: Tensor, draws: Tensor, allowed: Tensor) -> Tensor:
     tensor([1, 2, 3])
     """
     cumulative = logits[:, : len(allowed)].float().masked_fill(~allowed, -torch.inf).softmax(dim=1).cumsum(dim=1)
-    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0].clamp(max=len(allowed) - 1)
+    return (cumulative < draws[:, None] * cumulative[:, -1:]).sum(dim=1).clamp(max=len(allowed) - 1)
 
 
 class TokenLosses(nn.Module):

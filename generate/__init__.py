@@ -40,6 +40,7 @@ def complete(model: Llama, tokenizer: Tokenizer, prompt: str, max_new_tokens: in
 
 def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Callable[..., None]:
     """A function that prints samples, of the prompts, `max_new_tokens` and the keys of `generate`."""
+    device = torch.device("cpu") if device.type == "xla" else device  # which would compile each new length
     if (objective := objective_of(name)) == "causal":
         return partial(print_samples, *load(name, device, dtype))
     from generate.gaps import print_filled

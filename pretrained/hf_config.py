@@ -108,8 +108,7 @@ def read_shape(folder: Path) -> Shape:
     if objective != "causal":
         raise UserError(
             f"{folder} is a {config['model_type']} model, pretrained with objective={objective}, "
-            "and this takes a causal one. "
-            "Use it with sample.py, or in transformers."
+            f"and this takes a causal one. To go on training it, start from configs/{objective}_small.py."
         )
     try:
         config = DEFAULTS.get(config.get("model_type", ""), {}) | config
@@ -118,6 +117,17 @@ def read_shape(folder: Path) -> Shape:
     except KeyError as key:
         raise UserError(f"{folder}/config.json does not give a whole shape: it lacks {key}.") from None
     except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{folder}/config.json describes no model: {error}.") from None
+
+
+def read_denoiser_shape(folder: Path) -> Shape:
+    """Of an encoder, or of each half of an encoder-decoder."""
+    config = read_config(folder)[0]
+    try:
+        stack = config.get("decoder", config)
+        stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+        return Shape(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}/config.json describes no model: {error}.") from None
 
 

@@ -8,7 +8,7 @@ from common.model_folder import find_model
 from common.shape import Shape
 from common.storage import differences
 from config import Config
-from pretrained.hf_config import read_shape
+from pretrained.hf_config import read_config, read_denoiser_shape, read_shape
 
 # The fields that a config sets under the same name.
 SHAPE_KEYS = ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings", "rope_theta", "norm_eps", "qk_norm")
@@ -27,7 +27,10 @@ def shape_for(cfg: Config, n_tokens: int) -> Shape:
             **{key: getattr(cfg, key) for key in SHAPE_KEYS},
         )
         return with_experts(dense, cfg, cfg.expert_dim or cfg.ffn_dim)
-    base = read_shape(find_model(cfg.init_from, []))
+    folder = find_model(cfg.init_from, [])
+    if cfg.denoises and (objective := read_config(folder)[1]) != cfg.objective:
+        raise UserError(f"{folder} was pretrained with objective={objective}, and can't go on with {cfg.objective}.")
+    base = read_denoiser_shape(folder) if cfg.denoises else read_shape(folder)
     shape = base if base.n_experts else with_experts(base, cfg, base.ffn_dim)
     if cfg.lora_rank and shape.n_experts:
         raise UserError("LoRA adapts dense models only. Train a mixture of experts in full, with --lora_rank=0.")

@@ -17,8 +17,11 @@ LAUNCH_BOUND_ELEMENTS = 2**25
 
 
 def compiles(cfg: Config, device: torch.device) -> bool:
-    """The compiler for MPS is a prototype that can be wrong in silence, so there it has to be asked for."""
-    return cfg.compile and (device.type != "mps" or "compile" in cfg.given)
+    """The compiler for MPS is a prototype that can be wrong in silence, so there it has to be asked for.
+
+    XLA has a compiler of its own.
+    """
+    return cfg.compile and device.type != "xla" and (device.type != "mps" or "compile" in cfg.given)
 
 
 def replays_cuda_graphs(cfg: Config, shape: Shape, micro_batch_size: int, device: torch.device, n_ranks: int) -> bool:
@@ -33,10 +36,11 @@ def replays_cuda_graphs(cfg: Config, shape: Shape, micro_batch_size: int, device
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
+    autograd, lower_early = torch._functorch.config, "force_non_lazy_backward_lowering"
     with (
         torch.compiler.set_stance("default"),  # which a failure to compile changes
-        # The backward pass is compiled with the forward one, where a failure can still be caught.
-        switched(torch._functorch.config, "force_non_lazy_backward_lowering", True),
+        # The backward pass is compiled with the forward one, where a failure can still be caught. Not in torch 2.9.
+        switched(autograd, lower_early, True, hasattr(autograd, lower_early)),
         # Blocks are compiled one by one, so DDP overlaps its work with them as it is. This would cut each in two.
         switched(torch._dynamo.config, "optimize_ddp", False),
         warnings.catch_warnings(),

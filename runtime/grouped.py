@@ -1,7 +1,8 @@
 """Grouped matrix products: consecutive runs of rows, each multiplied by its own matrix.
 
-F.grouped_mm ignores autocast and compiles in bf16 alone, so it is wrapped in operators of our own,
-which the compiler calls without looking inside. `ends` holds the row at which each group ends.
+torch._grouped_mm, which from 2.10 is also F.grouped_mm, ignores autocast and compiles in bf16 alone.
+So it is wrapped in operators of our own, which the compiler calls without looking inside.
+`ends` holds the row at which each group ends.
 """
 
 import itertools
@@ -33,7 +34,7 @@ def plain_grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) by (groups, in, out) to (rows, out)."""
     if has_grouped_kernel(x, *matrices.shape[1:]):
-        return F.grouped_mm(x.contiguous(), matrices, offs=ends).contiguous()
+        return torch._grouped_mm(x.contiguous(), matrices, offs=ends).contiguous()
     return plain_grouped_matmul(x, matrices, ends)
 
 
@@ -41,7 +42,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """(rows, a) and (rows, b) to (groups, a, b): each group's summed outer products, zero for an empty group."""
     if has_grouped_kernel(left, left.size(1), right.size(1)):
-        products = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends).contiguous()
+        products = torch._grouped_mm(left.contiguous().T, right.contiguous(), offs=ends).contiguous()
         is_empty = ends == F.pad(ends[:-1], (1, 0))  # some cards leave such a group's output unwritten
         return products if ends.is_cpu and not is_empty.any() else products.masked_fill_(is_empty[:, None, None], 0)
     return torch.stack([left[rows].T @ right[rows] for rows in groups(ends)])

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from common.errors import UserError
+from runtime.xla import chip_name, library, n_chips
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first entry whose words are all in the name wins.
@@ -27,9 +28,19 @@ PEAK_TFLOPS = {
     "T4": 65,
     "V100 SXM2": 125,
 }
+# By XLA's name for a chip: its bf16 TFLOP/s and its GB, from the maker's data sheets. A v3 counts as two chips.
+TPUS = {
+    "TPU v3": (61.5, 16),
+    "TPU v4": (275, 32),
+    "TPU v5litepod": (197, 16),
+    "TPU v5p": (459, 95),
+    "TPU v6e": (918, 32),
+}
 
 
 def choose_device(wanted: str, index: int = 0) -> torch.device:
+    if wanted == "xla":
+        return library().device()
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(name for name in available if available[name]) if wanted == "auto" else wanted
     if not available[kind]:
@@ -49,7 +60,7 @@ def has_native_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)  # a T4 emulates it, slowly
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "xla" or bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def choose_precision(wanted: str, device: torch.device, frozen_base: bool = False) -> str:
@@ -82,13 +93,17 @@ def cpu_name() -> str:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "xla":
+        return f"XLA, {n_chips(device)} x {chip_name()}"
     return "MPS" if device.type == "mps" else f"CPU, {torch.get_num_threads()} threads"
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
     """None where we don't know it: no MFU is better than a wrong one."""
     words = set(device_name(device).replace("-", " ").split())
-    known = [tflops for name, tflops in PEAK_TFLOPS.items() if words >= set(name.split())]
+    known: list[float] = [tflops for name, tflops in PEAK_TFLOPS.items() if words >= set(name.split())]
+    if device.type == "xla" and chip_name() in TPUS:
+        known = [TPUS[chip_name()][0] * n_chips(device)]
     return known[0] * 1e12 if known and precision != "fp32" and "MIG" not in words else None
 
 
@@ -97,7 +112,9 @@ def total_memory(device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "xla" and chip_name() != "CPU":  # under SPMD, XLA does not say
+        return TPUS.get(chip_name(), (0, 16))[1] * 10**9
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // n_chips(device)
 
 
 def peak_resident_bytes() -> int:
@@ -109,7 +126,7 @@ def peak_resident_bytes() -> int:
 
 
 def memory_use(device: torch.device) -> dict[str, float]:
-    """In MB. On a CPU it is the most that the whole process has had resident."""
+    """In MB. On a CPU or a TPU it is the most that the whole process has had resident."""
     if device.type == "cuda":
         used = {
             "memory_allocated_mb": torch.cuda.memory_allocated(),

@@ -25,6 +25,8 @@ MIN_CHUNK_TOKENS = 256  # each chunk reads the whole head, so a thinner one woul
 
 
 def chunk_tokens(vocab_size: int, device_type: str) -> int:
+    if device_type == "xla":  # the rows are split over the chips, and a chunk would lie on one of them
+        return 2**31
     n_logits = CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"]
     if device_type == "cuda" and torch.cuda.is_available():  # each chunk also adds into the head's whole gradient
         n_logits *= min(max(total_memory(torch.device("cuda")) // 2**34, 1), 8)

@@ -1,7 +1,7 @@
 """This process's place in a run: its device and precision, and how it talks to the other ranks."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common.errors import UserError, first_line, say
 from config import Config
-from runtime import fast_paths
+from runtime import fast_paths, xla
 from runtime.compiler import compiler_settings
 from runtime.hardware import DTYPES, keep_freed_memory
 from runtime.route import Route, choose_route, onednn_products, route_by_flags, switched, varying_lengths
@@ -25,7 +25,10 @@ class Runtime:
         self.rank, self.world_size, self.device, self.owns_group = rank, world_size, device, owns_group
         self.route = route_by_flags(cfg, self.device)  # until `take_route`
         self.switches = ExitStack()  # undoes what this run sets for the whole process
-        self.fsdp = cfg.fsdp
+        self.on_xla, self.splits_weights = device.type == "xla", cfg.fsdp
+        self.fsdp = cfg.fsdp and not self.on_xla  # there the compiler does what FSDP does
+        if self.on_xla:
+            xla.start(self.precision)
         if cfg.fsdp and self.precision == "fp16":
             raise UserError("fsdp does not work with fp16's loss scaler. Use --precision=fp32, or leave out --fsdp.")
         if self.device.type == "mps" and (self.world_size > 1 or cfg.fsdp):
@@ -78,7 +81,8 @@ class Runtime:
             ) from None
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+        cached = not self.on_xla  # a later batch, which finds the weights cast, would be another graph
+        return torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32", cached)
 
     def pinned(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Only pinned memory is copied to a GPU while it computes."""
@@ -89,10 +93,23 @@ class Runtime:
 
     def to_device(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Only CUDA keeps the source alive while it copies. On MPS a batch could be freed before it has arrived."""
+        if self.on_xla:
+            return xla.to_chips(batch)
         return {name: tensor.to(self.device, non_blocking=self.device.type == "cuda") for name, tensor in batch.items()}
 
+    def spread(self, tensors: Iterable[Tensor]) -> None:
+        if self.on_xla:
+            xla.spread(tensors, self.splits_weights)
+
+    def launch(self) -> None:
+        """XLA only records, until this. Any other device has started already."""
+        if self.on_xla:
+            xla.launch()
+
     def synchronize(self) -> None:
-        if self.device.type != "cpu":
+        if self.on_xla:
+            xla.wait()
+        elif self.device.type != "cpu":
             torch.accelerator.synchronize()
 
     def sum_on_host(self, numbers: list[float]) -> list[float]:
@@ -104,7 +121,7 @@ class Runtime:
 
     def means(self, sums: dict[str, Tensor], counts: dict[str, float]) -> dict[str, Any]:
         """Each sum over all ranks, divided by its count, or None for a part without any. This waits for the device."""
-        flat = torch.cat([value.flatten().float() for value in sums.values()]).tolist()
+        flat = torch.cat([value.flatten().float() for value in xla.to_host(sums).values()]).tolist()
         totals = torch.tensor(self.sum_on_host(flat), dtype=torch.float64).split(
             [value.numel() for value in sums.values()]
         )

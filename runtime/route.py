@@ -81,7 +81,7 @@ def bf16_wins(rates: dict[str, float]) -> bool:
 @contextmanager
 def switched(owner: Any, name: str, value: Any, enabled: bool = True) -> Iterator[None]:
     """Change a setting of the whole process for a while."""
-    before = getattr(owner, name)
+    before = getattr(owner, name) if enabled else None
     if enabled:
         setattr(owner, name, value)
     try:

@@ -41,7 +41,10 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     buffers = dict(model.named_buffers())
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     ties = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
-    model.to_empty(device=device)
+    if device.type == "xla":  # to_empty gives views there, behind each of which a whole copy would stay on every chip
+        model.to_empty(device="cpu").to(device)
+    else:
+        model.to_empty(device=device)
     for name, first in ties.items():
         if name != first:  # to_empty gives a shared parameter a separate copy in each module
             module, _, attribute = name.rpartition(".")

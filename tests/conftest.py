@@ -5,7 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 
 import pytest
-from helpers import make_documents, write_jsonl
+from helpers import flags, make_documents, write_jsonl
 
 import prepare
 
@@ -27,3 +27,14 @@ def finished_run(tmp_path_factory, data_dir):
     from helpers import train_tiny
 
     return train_tiny(data_dir, tmp_path_factory.mktemp("run"), max_steps=60, lr=0.01, vocab_multiple=128, n_kv_heads=2)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory, corpus):
+    """Each denoising config's data, with the tokenizer that it brings."""
+    from denoisers import OBJECTIVES, config_of
+
+    root = tmp_path_factory.mktemp("denoising")
+    for name in OBJECTIVES:
+        prepare.main([config_of(name), *flags(corpus=corpus, data_dir=root / name, vocab_size=320, val_fraction=0.1)])
+    return root

@@ -61,11 +61,17 @@ def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_freque
     return [character for character in frequent if not character.isascii() and character not in base.vocab][:limit]
 
 
+def has_merges(base: Tokenizer) -> bool:
+    return isinstance(base.pipeline.model, models.BPE)
+
+
 def check_extendable(base: Tokenizer) -> None:
     model: Any = base.pipeline.model
-    if not isinstance(model, models.BPE):
-        raise UserError(f"this model's tokenizer is {type(model).__name__}, and only a BPE has merges to go on from.")
-    if model.continuing_subword_prefix or model.end_of_word_suffix:
+    if not has_merges(base) and (base.settings.ours is None or "unk_token" not in base.roles):
+        raise UserError(
+            f"this model's tokenizer is {type(model).__name__}. Of those from elsewhere, only a BPE can be extended."
+        )
+    if has_merges(base) and (model.continuing_subword_prefix or model.end_of_word_suffix):
         raise UserError("this model's BPE marks the inside or the end of a word, and extending that is not supported.")
     if base.vocab_size > MAX_OLD_TOKENS:
         raise UserError(f"a tokenizer to extend may have {MAX_OLD_TOKENS:,} tokens, not {base.vocab_size:,}.")
@@ -90,7 +96,7 @@ def as_characters(base: Tokenizer, texts: list[str]) -> Iterator[str]:
     codes, starts_word = np.arange(base.vocab_size) + FIRST_CHARACTER, np.zeros(base.vocab_size, dtype=bool)
     for token, token_id in base.vocab.items():
         starts_word[token_id] = token.startswith("▁")  # Llama 2's tokenizer has no other sign of a word
-        if base.pipeline.model.byte_fallback and len(token) == 6 and token.startswith("<0x"):
+        if has_merges(base) and base.pipeline.model.byte_fallback and len(token) == 6 and token.startswith("<0x"):
             codes[token_id] = SPACE  # two of these names, joined, would spell no text
     codes[list(base.pipeline.get_added_tokens_decoder())] = SPACE
     pieces = in_pieces(texts)

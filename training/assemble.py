@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from chat.objective import ChatObjective
 from chat.template import for_chat
 from common.errors import UserError
-from common.model_folder import find_model
 from config import Config
 from lora import add_adapters, initial_adapters, store_frozen_as
 from model import Block, Llama, Objective, initial_weights
 from pretrained.blank_rows import guard_blank_rows
 from pretrained.forks import fingerprint
-from pretrained.hf_config import read_shape
 from pretrained.models import check_rows, open_model, stored_weights
 from pretrained.moe_weights import upcycled
 from pretrained.run_shape import shape_for
 from runtime.hardware import DTYPES, total_memory
 from runtime.ranks import Runtime
 from runtime.weights import fill, materialize
+from runtime.xla import n_chips
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import holds_conversations
 
@@ -47,14 +46,14 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
     objective = plan_objective(replace(cfg, fast_paths=runtime.route.fast_paths), tokenizer.vocab_size)
     fingerprint(type(objective.model), objective.model.shape)  # refuses a fork's edit that no command would run
     n_bytes = sum(p.numel() * (4 if p.requires_grad else 2) for p in objective.parameters()) / (
-        runtime.world_size if cfg.fsdp else 1
+        runtime.world_size * n_chips(runtime.device) if cfg.fsdp else 1
     )
     if n_bytes > (room := total_memory(runtime.device)):
         raise UserError(
             f"this model's weights alone take {n_bytes / 1e9:,.0f} GB a rank, and the device has {room / 1e9:,.0f}. "
             "Choose a smaller shape, or more ranks with --fsdp."
         )
-    if cfg.fsdp:
+    if runtime.fsdp:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -68,7 +67,7 @@ def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Obje
     materialize(objective, runtime.device)
     weights = cast(Any, objective).start(tokenizer) if cfg.denoises else first_weights(objective.model, cfg, tokenizer)
     fill(dict(objective.model.named_parameters()), weights)
-    if cfg.init_from:
+    if cfg.init_from and not cfg.denoises:
         guard_blank_rows(objective.model, tokenizer.vocab_size)
     return objective
 
@@ -85,7 +84,7 @@ def tokenizer_of_run(cfg: Config, of_data: Tokenizer) -> Tokenizer:
         )
     roles = own.roles | {"eos_token": of_data.roles["eos_token"]}
     own = Tokenizer(own.pipeline, roles, own.recipe, own.chat_template or of_data.chat_template, own.settings)
-    check_rows(own, read_shape(find_model(cfg.init_from, [])), cfg.init_from)
+    check_rows(own, shape_for(cfg, own.vocab_size), cfg.init_from)
     return own
 
 

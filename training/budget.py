@@ -15,6 +15,7 @@ from runtime.attention import QUERY_BLOCK, blocks_pay
 from runtime.compiler import compiles
 from runtime.hardware import total_memory
 from runtime.loss import chunk_tokens
+from runtime.xla import n_chips
 
 CPU_PASS_ELEMENTS = 2**19  # tokens x width: larger passes fall out of a CPU's cache and run slower
 USABLE_MEMORY = 0.8  # the rest is left for fragmentation and for the estimate's error
@@ -68,7 +69,8 @@ def muon_scratch_bytes(objective: Objective) -> int:
 def memory_bytes(
     objective: Objective, micro_batch_size: int, device: torch.device, precision: str, world_size: int
 ) -> dict[str, float]:
-    """One rank's peak, by what takes it."""
+    """One rank's peak, or on XLA one chip's, by what takes it."""
+    micro_batch_size, world_size = -(-micro_batch_size // n_chips(device)), world_size * n_chips(device)
     cfg, shape = objective.cfg, objective.model.shape
     n_trainable, tokens = count_trainable(objective), micro_batch_size * cfg.seq_len
     n_frozen = count_parameters(objective) - n_trainable
@@ -95,7 +97,7 @@ def memory_bytes(
     ):
         kept += width * shape.n_heads * (cfg.seq_len + QUERY_BLOCK) / 2
     blocks: float = 0
-    if device.type == "mps":  # no fused attention has a backward pass there, and the plain one works in fp32
+    if device.type in ("mps", "xla"):  # no fused attention has a backward pass there, and the plain one works in fp32
         kept += 4 * shape.n_heads * (cfg.seq_len + 3 * shape.head_dim)
         blocks += 4 * shape.n_heads * cfg.seq_len  # the scores beside their softmax
     recomputed = residual * shape.dim * objective.depth + 2 * kept
@@ -126,9 +128,10 @@ def memory_bytes(
 def choose_micro_batch(objective: Objective, device: torch.device, precision: str, world_size: int) -> int:
     """The fewest equal passes that fit. It follows the device's size, not its free memory, so a resume repeats it."""
     cfg: Config = objective.cfg
-    per_rank = math.ceil(cfg.batch_size / world_size)
+    chips = n_chips(device)  # on XLA, one pass has a micro-batch for each
+    per_rank = math.ceil(cfg.batch_size / world_size / chips)
     if cfg.micro_batch_size:
-        return min(cfg.micro_batch_size, per_rank)
+        return chips * min(cfg.micro_batch_size, per_rank)
     sharing = 1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     room = USABLE_MEMORY * total_memory(device) / sharing
     largest = per_rank
@@ -137,8 +140,8 @@ def choose_micro_batch(objective: Objective, device: torch.device, precision: st
         # Each expert needs a hundred or so rows of its own to multiply efficiently.
         tokens = max(CPU_PASS_ELEMENTS // shape.dim, 128 * shape.n_experts // max(1, shape.experts_per_token))
         largest = min(largest, max(1, tokens // cfg.seq_len))
-    while largest > 1 and sum(memory_bytes(objective, largest, device, precision, world_size).values()) > room:
+    while largest > 1 and sum(memory_bytes(objective, chips * largest, device, precision, world_size).values()) > room:
         largest = min(largest - 1, largest * 9 // 10)
     # A divisor wastes no pass on empty rows, so take one unless it is much smaller.
     divisors = [size for size in range(largest, largest // 2, -1) if per_rank % size == 0]
-    return divisors[0] if divisors else math.ceil(per_rank / math.ceil(per_rank / largest))
+    return chips * (divisors[0] if divisors else math.ceil(per_rank / math.ceil(per_rank / largest)))

@@ -8,7 +8,7 @@ is not simply the tensors that train, as under LoRA and denoising, those are sto
 import math
 import shutil
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from pretrained.lora_folders import Base, describe_merge, save_merged
 from pretrained.models import save_model, stored_weights
 from runtime.ranks import Runtime
 from runtime.weights import fill, local, read_tensors, write_tensors
+from runtime.xla import on_host, to_host
 from tokenizer import Tokenizer
 
 
@@ -68,7 +69,8 @@ class TrainingState:
 
 def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], runtime: Runtime) -> None:
     """Every rank calls this. Until the last rename, nothing that a resume could pick has changed."""
-    finite = torch.stack([local(parameter).isfinite().all() for parameter in state.optimizer.names]).all().item()
+    state = replace(state, model=on_host(state.model))
+    finite = torch.stack([local(weight).isfinite().all() for weight in trainable(state.model).values()]).all().item()
     if runtime.sum_on_host([float(not finite)])[0]:
         raise diverged("a weight", state.progress.step)
     draft, keep_every = draft_of(path), state.optimizer.cfg.keep_every
@@ -92,10 +94,11 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
     try:
         runtime.on_rank0(lambda: start_draft(path))
         save_weights(state, draft, runtime)
+        moments = to_host(state.optimizer.state_tensors())
         if runtime.fsdp:
-            sharded("save", state.optimizer.state_tensors(), draft / "optimizer")
+            sharded("save", moments, draft / "optimizer")
         else:
-            runtime.on_rank0(lambda: write_tensors(draft / "optimizer.safetensors", state.optimizer.state_tensors()))
+            runtime.on_rank0(lambda: write_tensors(draft / "optimizer.safetensors", moments))
         runtime.on_rank0(seal)
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
@@ -107,7 +110,7 @@ def save_checkpoint(state: TrainingState, path: Path, identity: dict[str, Any], 
 
 def save_weights(state: TrainingState, folder: Path, runtime: Runtime, final: bool = False) -> None:
     """The model folder, for any kind of model. A checkpoint also gets the tensors that train, where those differ."""
-    model, tokenizer, cfg = state.model, state.tokenizer, state.optimizer.cfg
+    model, tokenizer, cfg = on_host(state.model), state.tokenizer, state.optimizer.cfg
     if base := state.base:
         runtime.on_rank0(lambda: (save_merged if final else describe_merge)(model, tokenizer, cfg, base, folder))
     elif cfg.denoises:

@@ -89,7 +89,7 @@ class Monitor:
             speed = (progress.tokens - self.logged_tokens) / (progress.seconds - self.logged_seconds)
             self.bar.set_postfix_str(f"loss {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
         if log:
-            norm = whole(grad_norm).item()
+            norm = whole(grad_norm).cpu().item()
             row = {"step": progress.step, "tokens": progress.tokens, **means, "lr": lr} | ({"lrs": lrs} if lrs else {})
             row["grad_norm"] = norm if math.isfinite(norm) else None  # a step that fp16's scaler skipped
             row |= {"tokens_per_s": speed, "seconds": progress.seconds, **memory_use(self.runtime.device)}
@@ -125,7 +125,8 @@ class Monitor:
 
 
 def describe(scores: dict[str, Any], prefix: str) -> str:
-    numbers = {
-        name.removeprefix(prefix).replace("_", " "): value for name, value in scores.items() if isinstance(value, float)
-    }
-    return ", ".join(f"{name} {value:.4f}" if value < 100 else f"{name} {value:.4g}" for name, value in numbers.items())
+    def phrase(name: str, value: float) -> str:
+        count = f" of {scores[name.replace('accuracy', 'count')]:,}" if name.endswith("accuracy") else ""
+        return f"{name.removeprefix(prefix).replace('_', ' ')} {value:{'.4f' if value < 100 else '.4g'}}{count}"
+
+    return ", ".join(phrase(name, value) for name, value in scores.items() if isinstance(value, float))

@@ -4,11 +4,12 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from chat.base import base_for_chat
 from common.errors import AlreadyReported, UserError, say
@@ -45,8 +46,9 @@ from pretrained.lora_folders import Base, save_peft_adapter
 from pretrained.models import open_model
 from pretrained.run_shape import shape_for
 from runtime.ranks import Runtime
+from tokenizer import model_tokenizer
 from tokens.data_folder import holds_conversations
-from training.assemble import tokenizer_of_run
+from training.assemble import plan_objective, tokenizer_of_run
 from training.checkpoint import (
     TrainingState,
     load_checkpoint,
@@ -77,8 +79,11 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
         warn_of_idle_flags(cfg)
         if cfg.init_from or not cfg.plans:
             shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
-        if cfg.init_from and not cfg.show:
-            open_model(cfg.init_from, cfg.eos_token)  # and so is a broken base
+        if cfg.init_from and cfg.denoises:  # and so is a broken base
+            denoiser = cast(Any, plan_objective(cfg, cfg.vocab_size))
+            deque(denoiser.start(model_tokenizer(cfg.init_from, cfg.eos_token)), maxlen=0)
+        elif cfg.init_from and not cfg.show:
+            open_model(cfg.init_from, cfg.eos_token)
         status = subprocess.run([sys.executable, ROOT / "prepare.py", *argv], check=False).returncode
         if status:
             raise (
@@ -89,6 +94,8 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
 
     runtime.on_rank0(run)
     if runtime.on_rank0(lambda: holds_conversations(cfg.data_dirs)):
+        if runtime.on_xla:
+            raise UserError("conversations do not work with device=xla: no two batches have the same shape.")
         cfg.cuda_graphs = bool(cfg.cuda_graphs)  # each batch has another number of scored tokens
         cfg.init_from = cfg.init_from and runtime.on_rank0(lambda: base_for_chat(cfg))
 
@@ -174,11 +181,12 @@ class RunFolder:
         return branch_point(self.cfg, self.identity) if self.cfg.branch_from else None
 
     def resume(self, state: TrainingState) -> None:
-        """Load the newest whole checkpoint, if there is one."""
+        """Load the newest whole checkpoint, if there is one. On XLA, the state then goes to the chips."""
         state.base = self.base
         if found := self.runtime.on_rank0(self.choose_checkpoint):
             load_checkpoint(state, *found)
             say(f"resuming from step {state.progress.step}, in {found[0]}")
+        self.runtime.spread([*state.model.parameters(), *state.optimizer.state_tensors().values()])
 
     def choose_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
         found, damaged = None, []

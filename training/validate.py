@@ -13,6 +13,7 @@ import torch
 from data import Dataset
 from model import Objective, Sums
 from runtime.ranks import Runtime
+from runtime.xla import to_host
 from tokens.windows import Windows
 from training.checkpoint import Progress
 from training.feed import add_sums, feed
@@ -28,7 +29,8 @@ def validate(
     row: dict[str, Any] = {}
     for name in next(iter(sources.values())):
         values = [scores.get(name) for scores in sources.values()]
-        row[f"val_{name}"] = None if None in values else sum(map(operator.mul, data.shares, values))
+        weights = [1] * len(values) if name.endswith("count") else data.shares
+        row[f"val_{name}"] = None if None in values else sum(map(operator.mul, weights, values))
     row.setdefault("val_bits_per_byte", None)
     row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
     return row | ({"val_sources": sources} if len(sources) > 1 else {})
@@ -68,10 +70,10 @@ def score(
         for batches, group_counts in feed(windows.read, groups, batch_size, objective, runtime):
             counts.update(group_counts)
             for batch in batches:
-                add_sums(totals, objective(batch))
+                add_sums(totals, to_host(objective(batch)))
     objective.train()
     scores = runtime.means(totals, dict(counts))
     if objective.cfg.denoises or windows.folder.is_chat:  # its loss is no code length of the text
-        return scores
+        return scores | {name.replace("accuracy", "count"): int(counts[name]) for name in scores if "accuracy" in name}
     split = windows.folder.meta["val"]
     return scores | {"bits_per_byte": scores["loss"] / math.log(2) * (split["tokens"] - 1) / max(split["bytes"], 1)}

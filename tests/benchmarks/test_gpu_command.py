@@ -15,7 +15,7 @@ from benchmarks.common import Timing
 from config import load_config
 from runtime import loss
 
-SDPA, GROUPED_MM, SOFTMAX_LOSSES = F.scaled_dot_product_attention, F.grouped_mm, loss.softmax_losses
+SDPA, GROUPED_MM, SOFTMAX_LOSSES = F.scaled_dot_product_attention, torch._grouped_mm, loss.softmax_losses
 
 
 def expert_gradients(change):
@@ -48,8 +48,8 @@ def checks(tmp_path_factory):
             lambda *x, is_causal, **k: SDPA(*x, **k),
         ),
         ("16 bits, pack=False", F, "scaled_dot_product_attention", first_key_head_only),
-        ("experts in 16 bits", F, "grouped_mm", expert_gradients(torch.zeros_like)),
-        ("experts in 16 bits", F, "grouped_mm", expert_gradients(lambda out: torch.randn_like(out) * out.std())),
+        ("experts in 16 bits", torch, "_grouped_mm", expert_gradients(torch.zeros_like)),
+        ("experts in 16 bits", torch, "_grouped_mm", expert_gradients(lambda out: torch.randn_like(out) * out.std())),
         ("fp16 with the scaler", loss, "softmax_losses", halved_logit_gradient),
     ],
     ids=["not causal", "wrong key head", "zero expert gradients", "random expert gradients", "loss"],

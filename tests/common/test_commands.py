@@ -219,8 +219,9 @@ def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     ours = {path.stem for path in ROOT.iterdir()}
     assert {name.split(".")[0] for name in names} - ours - sys.stdlib_module_names <= declared.keys()
-    oldest = dict(
-        re.findall(r"(\w+)==([\d.]+)", (ROOT / "requirements-oldest.txt").read_text() + (ROOT / "Makefile").read_text())
+    pins = "".join(
+        (ROOT / name).read_text() for name in ("requirements-oldest.txt", "requirements-xla.txt", "Makefile")
     )
+    oldest = dict(re.findall(r"(\w+)==([\d.]+)", pins))
     for name, bounds in declared.items():
         assert "<" in bounds and Version(oldest[name]) == Version(bounds[">="]), name

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from denoisers import ENCODERS, OBJECTIVES, arguments, config_of, pretrain
 from helpers import (
     ROOT,
     TINY,
@@ -15,18 +16,16 @@ from helpers import (
     prepared,
     rows,
     run,
-    tiny_flags,
     write_jsonl,
 )
 
 import bench
+import export
 import prepare
 import sample
-import score
-import train
 from common.errors import UserError
 from common.model_folder import TRAINED, checkpoints_in
-from config import FRAMING_TOKENS, load_config
+from config import load_config
 from data import Dataset
 from denoise.folders import load_denoiser
 from lora import trainable
@@ -34,34 +33,6 @@ from runtime.weights import fill, read_tensors
 from tokenizer import load_tokenizer
 from train import join_ranks
 from training.assemble import build_objective
-
-OBJECTIVES = list(FRAMING_TOKENS)
-ENCODERS = OBJECTIVES[:4]
-
-
-def config_of(objective):
-    return str(ROOT / f"configs/{objective}_small.py")
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory, corpus):
-    """Each config's data, with the tokenizer that it brings."""
-    root = tmp_path_factory.mktemp("denoising")
-    for objective in OBJECTIVES:
-        prepare.main(
-            [config_of(objective), *flags(corpus=corpus, data_dir=root / objective, vocab_size=320, val_fraction=0.1)]
-        )
-    return root
-
-
-def arguments(folders, objective, out_dir, **settings):
-    settings = {"data_dir": folders / objective, "max_steps": 6, "zero_init_outputs": False} | settings
-    return [config_of(objective), *tiny_flags(out_dir=out_dir, **settings)]
-
-
-def pretrain(folders, objective, out_dir, **settings):
-    assert train.main(arguments(folders, objective, out_dir, **settings)) == 0
-    return out_dir
 
 
 def opened(folders, objective, out_dir=None, **settings):
@@ -302,5 +273,5 @@ def test_sample_fills_and_generates_as_transformers_does(folders, tmp_path, obje
             filler = transformers.pipeline("fill-mask", str(final / ("generator" * (objective == "electra"))))
             assert text == filler(marked)[0]["sequence"]
     with pytest.raises(UserError, match=r"eurobert|t5gemma"):
-        score.main([str(tmp_path), f"--corpus={ROOT / 'README.md'}"])
+        export.main([str(tmp_path), f"--gguf={tmp_path / 'model.gguf'}"])
     assert json.loads((final / "config.json").read_text())["nanospark"]["objective"] == objective

@@ -123,13 +123,13 @@ def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir,
 
 
 def test_an_empty_experts_gradient_is_zero_whatever_the_kernel_leaves_there(monkeypatch):
-    real, ends = F.grouped_mm, torch.tensor([0, 3, 3, 5], dtype=torch.int32)
+    real, ends = torch._grouped_mm, torch.tensor([0, 3, 3, 5], dtype=torch.int32)
 
     def careless(a, b, offs):
         out = real(a, b, offs=offs)
         return out.index_fill(0, torch.tensor([0, 2]), torch.nan) if out.ndim == 3 else out
 
-    monkeypatch.setattr(F, "grouped_mm", careless)
+    monkeypatch.setattr(torch, "_grouped_mm", careless)
     x, weight = torch.randn(5, 8), torch.randn(4, 16, 8, requires_grad=True)
     products = (product(x, weight.mT, ends) for product in (grouped.grouped_matmul, grouped.plain_grouped_matmul))
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), weight) for out in products))
