@@ -76,7 +76,8 @@ class MoE(nn.Module):
             total = weights.sum(dim=-1, keepdim=True)
             weights = weights / (total if self.k > 1 else total.detach())  # p / p would have no gradient
 
-        capacity = x.size(0) * x.size(1) if x.is_xla else 0  # XLA needs fixed shapes, so each expert has room for all
+        # XLA needs fixed shapes, so there each expert has a slot for every token.
+        capacity = x.size(0) * x.size(1) if x.device.type == "xla" else 0
         if is_real is not None and self.capacity_percent:
             capacity = -(-self.capacity_percent * chosen.numel() // (100 * self.n_experts))
             chosen = chosen.masked_fill(~is_real[..., None], self.n_experts)  # padding takes no slot

@@ -120,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def adamw_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
         parameters = group["params"]
-        if parameters[0].is_xla:
+        if parameters[0].device.type == "xla":
             for parameter in parameters:
                 adamw_update(parameter, self.state[parameter], group["lr"], self.cfg.betas, group["weight_decay"])
             return

@@ -2,6 +2,7 @@
 
 python score.py out/spark_v4 --corpus=held_out.jsonl
 python score.py out/chat --corpus=chats.jsonl                     the assistant's turns alone
+python score.py out/bert_small --corpus=held_out.jsonl            the tokens that its objective hides
 python score.py out/spark_v4 --task=piqa,hellaswag,lambada --limit=500
 python score.py out/spark_v4 --task=my_task.jsonl --task=more_tasks/
 

@@ -124,7 +124,8 @@ def measure(run: Path) -> list[str]:
         other = f"detection loss {last['val_detection_loss']:.4f}, blind {blind_detection_loss(objective, data):.4f}"
     elif "val_sop_accuracy" in last:
         blind, n_rows = blind_order_accuracy(objective, data)
-        other = f"sentence order {last['val_sop_accuracy']:.1%}, blind {blind:.1%}, chance 50% ± {50 / n_rows**0.5:.1f}"
+        other = f"sentence order {last['val_sop_accuracy']:.1%} of {n_rows:,} rows, blind {blind:.1%}"
+        other += f", chance 50% ± {50 / n_rows**0.5:.1f}"
     losses = [f"{loss:.3f}" for loss in token_losses(objective, data)]
     seconds = rows_of(run, "seconds")[-1]["seconds"]
     return [run.name, *losses, other, f"{seconds:.0f}", f"{batch_share(objective, data, run, runtime):.1%}"]

@@ -126,7 +126,7 @@ def main() -> int:
     if speeds:
         print()
         print_table(["Config", "Tokens a second", "MFU", "Seconds to compile"], speeds)
-    return int(any("FAILED" in row for row in [*rows, *speeds]))
+    return int(any("FAILED" in row for table in (rows, speeds) for row in table))
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def fetched(tensor: Tensor) -> Tensor:
 
 def to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """On XLA this waits, and what is then done with them compiles nothing. Other tensors stay where they are."""
-    if not any(value.is_xla for value in tensors.values()):
+    if all(value.device.type != "xla" for value in tensors.values()):
         return tensors
     launch()
     return {name: fetched(value) for name, value in tensors.items()}
@@ -116,7 +116,7 @@ def to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def on_host(model: Model) -> Model:
     """A copy to save from, since each slice or check on the chips would be compiled. Any other model is its own."""
-    if not next(model.parameters()).is_xla:
+    if next(model.parameters()).device.type != "xla":
         return model
     copies: dict[int, Tensor] = {id(buffer): buffer.cpu() for buffer in model.buffers()}
     copies |= {id(weight): nn.Parameter(fetched(weight)) for weight in model.parameters()}
@@ -125,7 +125,7 @@ def on_host(model: Model) -> Model:
 
 def varying(number: float, beside: Tensor) -> Any:
     """The number, or on XLA a tensor. A scalar that is 0, or 1, or equal to another one, makes a different graph."""
-    return torch.tensor([number], dtype=torch.float32).to(beside.device)[0] if beside.is_xla else number
+    return torch.tensor([number], dtype=torch.float32).to(beside.device)[0] if beside.device.type == "xla" else number
 
 
 def adamw_update(weight: Any, state: dict[str, Tensor], lr: Tensor, betas: tuple[float, float], decay: float) -> None:

@@ -102,7 +102,11 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, pro
         ),
         "## Losses",
         "| Measure | Value |\n|---|---|\n"
-        + "\n".join(f"| {name} | {value:.4f} |" for name, value in figures.items() if isinstance(value, float)),
+        + "\n".join(
+            f"| {name} | {value:{',' if isinstance(value, int) else '.4f'}} |"
+            for name, value in figures.items()
+            if isinstance(value, int | float)
+        ),
         "## Data",
         fenced("\n".join(sources)),
         "## Recipe",

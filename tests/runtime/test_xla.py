@@ -1,5 +1,6 @@
 """`make test-xla` runs these on four of XLA's CPU devices. Anywhere else, only the refusals run."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 import torch
 from denoisers import OBJECTIVES, config_of
-from helpers import ROOT, assert_same_run, column, flags, tiny_flags, train_tiny
+from helpers import ROOT, TINY, assert_same_run, column, flags, tiny_flags, train_tiny
 
 import bench
 import train
@@ -108,6 +109,17 @@ def test_fine_tuning_a_dry_run_and_bench(data_dir, finished_run, tmp_path, capsy
     assert "XLA, 4 x CPU, bf16" in capsys.readouterr().out
     bench.main([*TOY, "--n_layers=1", "--device=xla", "--vocab_size=256", "--steps=2"])
     assert '"device": "XLA, 4 x CPU"' in capsys.readouterr().out
+
+
+@on_xla
+def test_the_notebook_trains_on_it(corpus, tmp_path, monkeypatch, capsys):
+    code = {cell["id"]: "".join(cell["source"]) for cell in json.loads((ROOT / "docs/spark_v4.ipynb").read_text())["cells"]}
+    monkeypatch.chdir(ROOT)
+    exec(code["settings"], names := {})
+    toy = {key: value for key, value in TINY.items() if key != "device"} | {"n_layers": 1}
+    names |= dict(ON_TPU=True, HOME=tmp_path, FLAGS=flags(**toy, corpus=corpus, vocab_size=300))
+    exec(code["train"], names)
+    assert "XLA, 4 x CPU" in capsys.readouterr().out and (tmp_path / "out/final").is_dir()
 
 
 @pytest.mark.parametrize(
