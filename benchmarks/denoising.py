@@ -5,15 +5,17 @@
 The blind model knows each token's frequency in train.bin, and for an encoder also the one token that stands in the
 target's place. Only tokens of the text count: sentinels and EOS are too easy. A blind detector of replaced tokens
 knows how often each token was a replacement in training batches. A blind judge of sentence order knows the first and
-the last token of each segment, and how often each stood there in swapped rows.
+the last token of each segment, and how often each stood there in swapped rows. A second judge shows how much there is
+to learn: it picks the order in which neighbouring sentences share more rare tokens.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -34,6 +36,7 @@ from training.feed import make_micro_batches
 
 ROWS = 32
 BLIND_ROWS = 16_384  # of training text, from which the blind detector and the blind judge learn
+COMMON_NATS = 5  # a token that is less surprising than this says nothing by recurring
 PRIOR = 20  # occurrences at the overall rate that each token's own rate starts from
 
 
@@ -101,6 +104,25 @@ def blind_order_accuracy(objective: Any, data: Dataset) -> tuple[float, int]:
     return float(np.mean(guesses == labels)), len(labels)
 
 
+def overlap_order_accuracy(data: Dataset) -> float:
+    """On the validation rows that have two whole sentences, with no token hidden. A tie counts half."""
+    folder, chance = data.folders[0], np.random.default_rng(0)
+    counts = np.bincount(np.fromfile(folder.path / "train.bin", folder.dtype), minlength=data.tokenizer.vocab_size) + 1
+    rarity = (np.log(counts.sum() / counts) - COMMON_NATS).clip(min=0)
+
+    def cohesion(parts: list[np.ndarray]) -> float:
+        pairs = itertools.pairwise(parts)
+        return sum(rarity[np.intersect1d(a, b)].sum() / (len(a) * len(b) + 1) ** 0.5 for a, b in pairs)
+
+    rows, leads = data.val[0].read(np.arange(data.val[0].count)), []
+    for tokens, length, marks in zip(rows.tokens, rows.lengths, cast(Any, rows).marks, strict=True):
+        if marks.sum() >= 3:
+            head, *whole, tail = np.split(tokens[:length], np.flatnonzero(marks))
+            cut = chance.integers(1, len(whole))
+            leads.append(cohesion([head, *whole, tail]) - cohesion([head, *whole[cut:], *whole[:cut], tail]))
+    return float(1 + np.sign(np.round(leads, 9)).mean()) / 2
+
+
 def batch_share(objective: Any, data: Dataset, run: Path, runtime: Runtime) -> float:
     """The time to read and corrupt a step's batches, against the run's own step."""
     cfg, times = objective.cfg, []
@@ -125,7 +147,7 @@ def measure(run: Path) -> list[str]:
     elif "val_sop_accuracy" in last:
         blind, n_rows = blind_order_accuracy(objective, data)
         other = f"sentence order {last['val_sop_accuracy']:.1%} of {n_rows:,} rows, blind {blind:.1%}"
-        other += f", chance 50% ± {50 / n_rows**0.5:.1f}"
+        other += f", by overlap {overlap_order_accuracy(data):.1%}, chance 50% ± {50 / n_rows**0.5:.1f}"
     losses = [f"{loss:.3f}" for loss in token_losses(objective, data)]
     seconds = rows_of(run, "seconds")[-1]["seconds"]
     return [run.name, *losses, other, f"{seconds:.0f}", f"{batch_share(objective, data, run, runtime):.1%}"]

@@ -66,9 +66,10 @@ def main() -> None:
     parser.add_argument("--per_class", type=int, default=10)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3, 1e-2])
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     lines = [list(map(json.loads, path.read_bytes().splitlines())) for path in (options.train, options.val)]
     classes = sorted({line["label"] for line in lines[0]})
