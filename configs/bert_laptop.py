@@ -1,7 +1,7 @@
 """An uncased BERT of 1.4M parameters, for half an hour on two cores.
 
 Against bert_small.py, it has the short rotary wavelengths and the higher rates of speedrun.py, and hides twice as many
-tokens. docs/objectives.md has what each change gave.
+tokens. docs/performance.md has what each change gave.
 """
 
 corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"

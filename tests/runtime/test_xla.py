@@ -113,7 +113,9 @@ def test_fine_tuning_a_dry_run_and_bench(data_dir, finished_run, tmp_path, capsy
 
 @on_xla
 def test_the_notebook_trains_on_it(corpus, tmp_path, monkeypatch, capsys):
-    code = {cell["id"]: "".join(cell["source"]) for cell in json.loads((ROOT / "docs/spark_v4.ipynb").read_text())["cells"]}
+    code = {
+        cell["id"]: "".join(cell["source"]) for cell in json.loads((ROOT / "docs/spark_v4.ipynb").read_text())["cells"]
+    }
     monkeypatch.chdir(ROOT)
     exec(code["settings"], names := {})
     toy = {key: value for key, value in TINY.items() if key != "device"} | {"n_layers": 1}
