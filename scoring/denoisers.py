@@ -76,34 +76,37 @@ def score_tasks_by_gaps(
     }
 
 
-def texts_of(question: Question, tokenizer: Tokenizer, window: int) -> Iterator[tuple[list[int], int]]:
-    """For each choice: the ids of context and choice, cut from the left, and how many at their end are scored."""
+def texts_of(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int]]:
+    """For each choice: the ids of context and choice, and how many at their end are scored."""
     context = question.context.rstrip()
     wholes = [tokenizer.encode(f"{question.context} {choice}" if context else choice) for choice in question.choices]
     places = zip(tokenizer.encode(context), *wholes, strict=False)
     n_shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, places))
     for choice, ids in zip(question.choices, wholes, strict=True):
-        if not 0 < (n_scored := len(ids) - n_shared) <= window:
-            raise UserError(f"{question.where}: {choice!r:.40} has {n_scored} tokens, and must have 1 to {window}.")
-        yield ids[-window:], n_scored
+        if len(ids) == n_shared:
+            raise UserError(f"{question.where}: the choice {choice!r:.40} has no token to score.")
+        yield ids, len(ids) - n_shared
 
 
 @torch.inference_mode()
 def pseudo_log_likelihoods(
     model: Encoder | Seq2Seq, tokenizer: Tokenizer, cfg: Config, questions: list[Question]
 ) -> list[np.ndarray]:
-    """For each question, (choices,). The context is seen, and not scored."""
+    """For each question, (choices,). The context is seen and not scored. A long text shows the window around a gap."""
     vocabulary, device = Vocabulary(tokenizer, cfg), model.frequencies.device
-    texts = [text for question in questions for text in texts_of(question, tokenizer, cfg.window)]
+    texts = [text for question in questions for text in texts_of(question, tokenizer)]
     totals, by_length = np.zeros(len(texts)), sorted(range(len(texts)), key=lambda number: len(texts[number][0]))
     with scoring_route(device, model.shape.dim):
         # Texts of one length go together, so nothing is padded.
-        for width, group in itertools.groupby(tqdm(by_length, leave=False, delay=2), lambda n: len(texts[n][0])):
-            gaps = ((number, place) for number in group for place in range(width - texts[number][1], width))
+        for length, group in itertools.groupby(tqdm(by_length, leave=False, delay=2), lambda n: len(texts[n][0])):
+            gaps = ((number, place) for number in group for place in range(length - texts[number][1], length))
+            width = min(length, cfg.window)
             while some := list(itertools.islice(gaps, rows_in_a_pass(width, device))):
                 numbers, places = np.array(some).T
-                tokens = torch.tensor([texts[number][0] for number in numbers], device=device)
-                losses = gap_losses(model, vocabulary, cfg, tokens, torch.tensor(places[:, None], device=device))
+                starts = (places - width // 2).clip(0, length - width)
+                rows = [texts[number][0][start : start + width] for number, start in zip(numbers, starts, strict=True)]
+                tokens, at = torch.tensor(rows, device=device), torch.tensor(places - starts, device=device)
+                losses = gap_losses(model, vocabulary, cfg, tokens, at[:, None])
                 np.subtract.at(totals, numbers, losses.cpu().numpy())
     check_outputs(torch.from_numpy(totals))
     return np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])

@@ -71,6 +71,20 @@ def test_pseudo_log_likelihoods_equal_those_from_transformers(trained, tmp_path,
         scored(capsys, run, task=write_jsonl(tmp_path / "last.jsonl", ["The cat follows the moon"]))
 
 
+def test_a_token_of_a_long_text_sees_the_window_around_it(folders, tmp_path):
+    final = pretrain(folders, "roberta", tmp_path, lr=0.02) / "final"
+    text, tokenizer = " ".join(make_documents(3)), transformers.AutoTokenizer.from_pretrained(final)
+    model, (first, *ids, last) = transformers.AutoModelForMaskedLM.from_pretrained(final), tokenizer(text).input_ids
+    expected = 0.0
+    for place, token in enumerate(ids):
+        start = max(0, min(place - 15, len(ids) - 30))
+        row = [first, *ids[start:place], tokenizer.mask_token_id, *ids[place + 1 : start + 30], last]
+        expected += model(torch.tensor([row])).logits[0, 1 + place - start].log_softmax(0)[token].item()
+    cfg = Config(objective="roberta", seq_len=32)
+    (found,) = pseudo_log_likelihoods(*load_denoiser(final), cfg, [Question("", "", [text], 0)])
+    assert len(ids) > 60 and found[0] == pytest.approx(expected, abs=1e-3)
+
+
 def test_a_corpus_scores_as_the_run_validated_it(trained, folders, tmp_path, capsys):
     objective, run = trained
     last, tokenizer = rows(run, "val_loss")[-1], load_tokenizer(folders / objective)
