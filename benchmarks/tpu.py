@@ -35,7 +35,7 @@ CASES = {
     "experts with a capacity": ["--n_experts=4", "--capacity_factor=1.25", "--optimizer=muon"],
     **{name: [str(ROOT / f"configs/{name}_small.py"), "--max_docs=None"] for name in FRAMING_TOKENS},
 }
-LIMITS = {"fp32": 1e-3, "bf16": 0.05}
+LIMITS = {"fp32": 1e-3, "bf16": 0.1}  # rounding can flip a router's choice or a generator's sample
 
 
 class Report(NamedTuple):

@@ -94,8 +94,12 @@ def test_nothing_is_overwritten_and_other_kinds_are_refused(tmp_path, text):
         extended(base, text, base)
     assert snapshot(base) == before
     data = prepared(text, tmp_path / "data", tokenizer_kind="wordpiece", vocab_size=100)
+    foreign = train_tiny(data, tmp_path / "run", max_steps=1) / "final"
+    settings = json.loads((foreign / "tokenizer_config.json").read_text())
+    del settings["nanospark"]
+    (foreign / "tokenizer_config.json").write_text(json.dumps(settings))
     with pytest.raises(UserError, match="WordPiece"):
-        extended(train_tiny(data, tmp_path / "run", max_steps=1), text, tmp_path / "grown")
+        extended(foreign, text, tmp_path / "grown")
 
 
 def test_a_script_that_the_base_spells_in_bytes_gets_characters_and_then_merges(tmp_path):
