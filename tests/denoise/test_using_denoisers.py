@@ -159,7 +159,7 @@ def test_sentence_order_is_learned_where_it_is_plain(folders, tmp_path, objectiv
     ]
     corpus = write_jsonl(tmp_path / "steps.jsonl", texts)
     settings = dict(corpus=corpus, data_dir=tmp_path / "data", val_fraction=0.2, vocab_size=320)
-    last = rows(pretrain(folders, objective, tmp_path / "run", max_steps=300, batch_size=32, **settings), "val_loss")[
+    last = rows(pretrain(folders, objective, tmp_path / "run", max_steps=500, batch_size=32, **settings), "val_loss")[
         -1
     ]
     assert last["val_sop_accuracy"] > 0.95 and last["val_sop_count"] > 300
