@@ -97,7 +97,7 @@ class CorrectedLoss(ChunkedLoss):
         grads: list[Any] = [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in corrections]
         bounds = [0]
 
-        def corrected(logits: Tensor, some_targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        def corrected(logits: Tensor, some_targets: Tensor, with_gradient: bool) -> Any:  # torch 2.9 traces no union
             bounds.append(bounds[-1] + len(logits))
             rows = slice(bounds[-2], bounds[-1])
             for inputs, matrix in zip(factors[::2], factors[1::2], strict=True):

@@ -12,6 +12,7 @@ from data import Dataset
 
 
 def test_from_the_same_weights_and_batches_the_trainer_ends_where_we_do(data_dir, tmp_path, monkeypatch):
+    pytest.importorskip("transformers", "5.27")  # 5.6 counts each row's first token among the targets
     start = train_tiny(data_dir, tmp_path / "start", max_steps=1, lr=0)
     settings = dict(max_steps=40, warmup_steps=5, lr=0.003, micro_batch_size=2, eval_every=10, precision="fp32")
     ours = train_tiny(data_dir, tmp_path / "ours", **settings)

@@ -86,6 +86,9 @@ def test_a_block_is_one_graph_at_any_length():
 def test_a_back_end_that_fails_on_a_real_block_costs_one_warning(tmp_path, data_dir, monkeypatch, capsys, failing):
     from torch._dynamo.backends.common import aot_autograd
 
+    if failing == "bw_compiler" and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9 compiles a backward pass only when it runs")
+
     def fail_on_a_block(graph, inputs):
         if "mm" in graph.code:
             raise RuntimeError("no kernel for this")
