@@ -55,9 +55,15 @@ def blind_probabilities(batch: Batch, is_text: np.ndarray, frequency: np.ndarray
     return np.where(shown == objective.vocabulary.ids["mask"], frequency[targets], given_shown)
 
 
+def token_counts(data: Dataset) -> np.ndarray:
+    """(V,) in train.bin, and one more each, so that none is zero."""
+    folder = data.folders[0]
+    return np.bincount(np.fromfile(folder.path / "train.bin", folder.dtype), minlength=data.tokenizer.vocab_size) + 1
+
+
 def token_losses(objective: Any, data: Dataset) -> tuple[float, float]:
-    ordinary, folder = objective.vocabulary.is_ordinary, data.folders[0]
-    counts = (np.bincount(np.fromfile(folder.path / "train.bin", folder.dtype), minlength=len(ordinary)) + 1) * ordinary
+    ordinary = objective.vocabulary.is_ordinary
+    counts = token_counts(data) * ordinary
     seen: list[Any] = []
     objective.token_losses.register_forward_hook(lambda module, inputs, scores: seen.append(scores.losses.numpy()))
     ours, blind = [], []
@@ -106,8 +112,7 @@ def blind_order_accuracy(objective: Any, data: Dataset) -> tuple[float, int]:
 
 def overlap_order_accuracy(data: Dataset) -> float:
     """On the validation rows that have two whole sentences, with no token hidden. A tie counts half."""
-    folder, chance = data.folders[0], np.random.default_rng(0)
-    counts = np.bincount(np.fromfile(folder.path / "train.bin", folder.dtype), minlength=data.tokenizer.vocab_size) + 1
+    counts, chance = token_counts(data), np.random.default_rng(0)
     rarity = (np.log(counts.sum() / counts) - COMMON_NATS).clip(min=0)
 
     def cohesion(parts: list[np.ndarray]) -> float:

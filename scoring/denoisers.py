@@ -24,11 +24,11 @@ from denoise.token_losses import TokenLosses
 from runtime.loss import IGNORE
 from runtime.route import scoring_route
 from runtime.weights import check_outputs
-from scoring.figures import summarise
-from scoring.likelihood import rows_in_a_pass
+from scoring.figures import n_validation_tokens, summarise
+from scoring.likelihood import rows_in_a_pass, shared_context
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
-from tokens.data_folder import OFFSET, DataFolder
+from tokens.data_folder import DataFolder
 from tokens.passages import PassageWindows
 from tokens.vocabulary import MODES, Vocabulary
 
@@ -43,8 +43,7 @@ def score_corrupted(
     cfg = Config(objective=objective, seq_len=seq_len, pack=objective not in WITHIN_DOCUMENTS)
     vocabulary, device = Vocabulary(folder.tokenizer, cfg), model.frequencies.device
     windows = PassageWindows(folder, "val", cfg, vocabulary)
-    end = np.fromfile(folder.path / "val.docs", OFFSET)[:limit][-1]
-    chosen = np.flatnonzero(windows.locate(np.arange(windows.count))[0] < end)
+    chosen = np.flatnonzero(windows.locate(np.arange(windows.count))[0] < n_validation_tokens(folder, limit))
     total, n_hits, n_targets, size = 0.0, 0, 0, rows_in_a_pass(seq_len, device)
     with scoring_route(device, model.shape.dim):
         for start in tqdm(range(0, len(chosen), size), leave=False, delay=2):
@@ -80,8 +79,7 @@ def texts_of(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[in
     """For each choice: the ids of context and choice, and how many at their end are scored."""
     context = question.context.rstrip()
     wholes = [tokenizer.encode(f"{question.context} {choice}" if context else choice) for choice in question.choices]
-    places = zip(tokenizer.encode(context), *wholes, strict=False)
-    n_shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, places))
+    n_shared = len(shared_context(tokenizer.encode(context), wholes))
     for choice, ids in zip(question.choices, wholes, strict=True):
         if len(ids) == n_shared:
             raise UserError(f"{question.where}: the choice {choice!r:.40} has no token to score.")

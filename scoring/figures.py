@@ -32,10 +32,16 @@ def score_corpus(
     return score_tokens(model, map(encoded, batches), seq_len)
 
 
+def n_validation_tokens(folder: DataFolder, limit: int | None) -> int:
+    """In the split's first `limit` documents."""
+    n_documents = min(limit or 2**62, folder.meta["val"]["documents"])
+    return int(np.fromfile(folder.path / "val.docs", OFFSET, count=n_documents)[-1])
+
+
 def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_len: int) -> dict[str, float]:
     """Its validation split, or that split's first `limit` documents."""
     split, size = folder.meta["val"], 2**20
-    n_tokens = int(np.fromfile(folder.path / "val.docs", OFFSET, count=min(limit or 2**62, split["documents"]))[-1])
+    n_tokens = n_validation_tokens(folder, limit)
 
     def pieces() -> Iterator[tuple[np.ndarray, int]]:
         with (folder.path / "val.bin").open("rb") as file:

@@ -58,6 +58,13 @@ class Tree:
         self.scored += [(self.path[at], ids[at + 1], number) for at in range(n_inputs - n_targets, n_inputs)]
 
 
+def shared_context(context: list[int], wholes: list[list[int]]) -> list[int]:
+    """Where a token spans the join, the context ends before it, for every choice alike."""
+    while any(whole[: len(context)] != context for whole in wholes):
+        context = context[:-1]
+    return context
+
+
 def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
     """The ids of context and continuation, cut from the left; how many of them are scored; and for which choice."""
     # As in lm-eval, the text is encoded whole, and the continuation is what follows the context's share of ids.
@@ -67,9 +74,7 @@ def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iter
     )
     if question.context.strip():
         wholes = list(map(tokenizer.encode_prompt, texts))
-        # Where a token spans the join, the context ends before it, for every choice alike.
-        while any(whole[: len(context)] != context for whole in wholes):
-            context = context[:-1]
+        context = shared_context(context, wholes)
         context, continuations = context or tokenizer.encode_prompt(""), [whole[len(context) :] for whole in wholes]
     else:
         continuations = list(map(tokenizer.encode, texts))

@@ -32,33 +32,41 @@ def extend_tokenizer(base: Tokenizer, texts: list[str], n_tokens: int, min_frequ
     vocab = spec["model"]["vocab"] = dict(base.vocab)
     free_ids = iter(range(base.vocab_size, base.vocab_size + n_tokens))
 
-    def so_far() -> Tokenizer:
-        pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        return Tokenizer(pipeline, base.roles, None, base.chat_template, base.settings)
-
     characters = missing_characters(base, texts, n_tokens // 2, min_frequency)  # the other half is left for merges
     vocab.update(zip(characters, free_ids, strict=False))
+    so_far = rebuilt(base, spec) if characters else base
     # Some merges spell a token that exists already, so more are learned than tokens are wanted.
-    for left, right in learn_merges(so_far() if characters else base, texts, 2 * n_tokens + 100, min_frequency):
+    for left, right in learn_merges(so_far, texts, 2 * n_tokens + 100, min_frequency):
         if len(vocab) == len(base.vocab) + n_tokens:
             break
         if left in vocab and right in vocab and reserved.isdisjoint([left, right, left + right]):
             spec["model"]["merges"].append([left, right])
             if left + right not in vocab:
                 vocab[left + right] = next(free_ids)
-    return so_far()
+    return rebuilt(base, spec)
+
+
+def rebuilt(base: Tokenizer, spec: dict[str, Any]) -> Tokenizer:
+    """`base`, with `spec` as its tokenizer.json."""
+    pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return Tokenizer(pipeline, base.roles, None, base.chat_template, base.settings)
 
 
 def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_frequency: int) -> list[str]:
     """The commonest of those that a tokenizer such as Llama 2's spells in bytes, which no merge can join."""
     if not base.pipeline.model.byte_fallback:
         return []
+    frequent = frequent_characters(base, texts, min_frequency)
+    return [character for character in frequent if not character.isascii() and character not in base.vocab][:limit]
+
+
+def frequent_characters(base: Tokenizer, texts: list[str], min_frequency: int) -> list[str]:
+    """After normalising, and the commonest first."""
     normalizer = base.pipeline.normalizer
     counts: Counter[str] = Counter()
     for piece in in_pieces(texts):
         counts.update(normalizer.normalize_str(piece) if normalizer else piece)
-    frequent = (character for character, count in counts.most_common() if count >= min_frequency)
-    return [character for character in frequent if not character.isascii() and character not in base.vocab][:limit]
+    return [character for character, count in counts.most_common() if count >= min_frequency]
 
 
 def has_merges(base: Tokenizer) -> bool:

@@ -4,13 +4,9 @@ The new pieces are the characters that it lacks, and then the runs of old pieces
 """
 
 import json
-from collections import Counter
 
-import tokenizers
-
-from corpus.tokenizer_training import in_pieces
 from tokenizer import Tokenizer
-from tokens.bpe_extension import learn_merges
+from tokens.bpe_extension import frequent_characters, learn_merges, rebuilt
 
 
 def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:
@@ -24,8 +20,7 @@ def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequenc
 
     def so_far() -> Tokenizer:
         model["vocab"] = list(scores.items()) if is_unigram else {token: n for n, token in enumerate(scores)}
-        pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        return Tokenizer(pipeline, base.roles, None, base.chat_template, base.settings)
+        return rebuilt(base, spec)
 
     for character in unknown_characters(base, texts, min_frequency):
         for piece in (character, prefix + character):
@@ -42,8 +37,5 @@ def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequenc
 
 def unknown_characters(base: Tokenizer, texts: list[str], min_frequency: int) -> list[str]:
     """The commonest first. Each is tried at the start of a word, and inside one."""
-    normalizer, unknown = base.pipeline.normalizer, base.vocab[base.roles["unk_token"]]
-    counts: Counter[str] = Counter()
-    for piece in in_pieces(texts):
-        counts.update(normalizer.normalize_str(piece) if normalizer else piece)
-    return [letter for letter, n in counts.most_common() if n >= min_frequency and unknown in base.encode(2 * letter)]
+    unknown = base.vocab[base.roles["unk_token"]]
+    return [letter for letter in frequent_characters(base, texts, min_frequency) if unknown in base.encode(2 * letter)]
