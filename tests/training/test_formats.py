@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+import torch
 from helpers import ROOT, assert_same_run, documents_in, train_tiny
 
 import sample
+import train
 from common.errors import UserError
 from common.model_folder import checkpoints_in
 from common.storage import remove_folder
@@ -64,6 +66,34 @@ def test_an_adapting_or_denoising_run_samples_and_resumes_to_the_same_end(v1, na
     train_tiny("extended_data" if name == "lora" else "denoising_data", again, **SETTINGS, **TRAINED_RUNS[name])
     assert "resuming from step 2" in capsys.readouterr().err
     assert_same_run(again, v1 / name, 1e-4)
+
+
+@pytest.fixture
+def later(tmp_path, monkeypatch):
+    """Kinds of runs that the first release did not have. commands.json holds the command that started each."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1_later", tmp_path / "later"))
+    return tmp_path / "later"
+
+
+@pytest.mark.parametrize("name", ["planned", "chat", "keep"])
+def test_a_half_finished_run_ends_where_its_release_ended(later, name, capsys):
+    run = json.loads((later / "commands.json").read_text())[name]
+    assert train.main(run["command"].split()) == 0
+    assert "resuming from step 2" in capsys.readouterr().err
+    assert_same_run(later / run["out_dir"], later / "finished" / name, 1e-4)
+
+
+def test_a_stored_conversation_folder_trains_a_new_run(later):
+    train_tiny("chat_data", "new", init_from="qk_norm", dim=8, ffn_dim=8, n_layers=1, n_heads=2, seq_len=96)
+    assert load_model("new")[1].chat_template
+
+
+def test_a_stored_qk_norm_model_has_the_logits_that_transformers_gives_it(later):
+    from transformers import AutoModelForCausalLM
+
+    tokens = torch.arange(20)[None]
+    expected = AutoModelForCausalLM.from_pretrained("qk_norm/final")(tokens).logits
+    torch.testing.assert_close(load_model("qk_norm")[0](tokens), expected)
 
 
 @pytest.mark.parametrize(
