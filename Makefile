@@ -7,7 +7,7 @@ HUB_TESTS = tests/common/test_commands.py tests/test_prepare.py
 
 .PHONY: quickstart test test-oldest test-xla setup-test
 
-quickstart: $(VENV)/.requirements $(VENV)/.old-names
+quickstart: $(VENV)/.requirements
 	$(BIN)/python train.py configs/quickstart.py
 
 test: setup-test
@@ -31,14 +31,7 @@ test-xla:
 	LD_LIBRARY_PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
 	  PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -n 2 tests/runtime/test_xla.py
 
-setup-test: $(VENV)/.requirements-test $(VENV)/.old-names
-
-# So that a script whose first import is a module that has moved still finds it. See common/moved.py.
-$(VENV)/.old-names: Makefile | $(BIN)/python
-	echo "import os, runpy, sys; hook = os.path.join(sys.prefix, 'moved.py'); os.path.exists(hook) and runpy.run_path(hook)" \
-	  > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nanospark_old_names.pth"
-	ln -sf "$(CURDIR)/common/moved.py" $(VENV)/moved.py
-	touch $@
+setup-test: $(VENV)/.requirements-test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

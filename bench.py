@@ -31,10 +31,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from common.moved import keep_old_names
 from common.storage import read_metrics
 from data import Dataset
-from runtime.hardware import device_name
+from runtime.device import device_name
 from runtime.ranks import Runtime
 from runtime.step_profile import peak_of_best_route, profiled
 from tokenizer import model_tokenizer
@@ -115,8 +114,6 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[s
         "ranks": runtime.world_size,
     } | ({"profile": shares} if shares else {})
 
-
-keep_old_names(__name__)
 
 if __name__ == "__main__":
     run_script(main)

@@ -60,8 +60,8 @@ class Dataset:
             self.train, self.val = ([chat_windows(folder, split, cfg) for folder in self.folders] for split in SPLITS)
             return
         if cfg.denoises:
+            from denoise.vocabulary import Vocabulary
             from tokens.passages import PassageWindows
-            from tokens.vocabulary import Vocabulary
 
             vocabulary = Vocabulary(self.tokenizer, cfg)
             self.train, self.val = (

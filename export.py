@@ -53,8 +53,7 @@ def main(argv: list[str]) -> None:
     import gguf
 
     from chat.modelfile import write_modelfile
-    from pretrained.gguf_model import add_shape, add_tensors, architecture_of, check_expressible, check_stock
-    from pretrained.gguf_tokenizer import add_tokenizer
+    from pretrained.gguf import add_shape, add_tensors, add_tokenizer, architecture_of, check_expressible, check_stock
     from pretrained.models import check_rows, open_model, stored_weights
 
     shape = read_shape(find_model(models[0], []))

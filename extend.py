@@ -20,14 +20,13 @@ from common.ownership import move_in
 from common.settings import Settings, parse_arguments, setting
 from common.storage import expand, start_draft, write_json
 from config import Config, CorpusFormat, Quoting
-from corpus.markers import warn_of_markers
+from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import in_pieces, sample_texts
 from pretrained.hf_config import objective_of, read_denoiser_shape, read_shape
-from pretrained.inheritance import Inheritance
+from pretrained.models import Inheritance
 from tokenizer import Tokenizer, model_tokenizer
-from tokens.bpe_extension import check_extendable, extend_tokenizer, has_merges
-from tokens.piece_extension import extend_pieces
+from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
 
 @dataclass
@@ -112,8 +111,8 @@ def main(argv: list[str]) -> None:
     scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
 
-    from denoise.adapting import save_extended_denoiser
-    from pretrained.new_rows import save_extended_model  # imported late, so that a mistake doesn't wait for torch
+    from denoise.folders import save_extended_denoiser
+    from pretrained.models import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
     start_draft(out_dir / "model")
     try:

@@ -12,12 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.moved import keep_old_names
 from common.shape import Shape
 from config import Config
-from runtime.hardware import product_dtype
+from pretrained.weights import NamedTensors
+from runtime.device import product_dtype
 from runtime.loss import ChunkedLoss, ChunkFunction, loss_and_gradients, wanted
-from runtime.weights import NamedTensors
 
 
 class LoraLinear(nn.Module):
@@ -181,6 +180,3 @@ def merged(
         yield (name, weight) if module == name else updated(module, weight)
         if module == "embed_tokens" and base.tie_embeddings and not merged_shape(base, trained).tie_embeddings:
             yield updated("lm_head", weight.clone())
-
-
-keep_old_names(__name__)

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.shape import Shape
+from runtime.device import product_dtype
 from runtime.grouped import grouped_matmul
-from runtime.hardware import product_dtype
 
 RouterSums = dict[str, Tensor]  # each summed over real tokens
 ROUTER_LOSSES = ("balance_loss", "z_loss")

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from common.errors import UserError, say_once
-from common.moved import ReleasedMethod, keep_old_names
 from config import Config
-from runtime.route import Route, route_by_flags, switched
-from runtime.weights import local, own_part, whole
+from pretrained.weights import local, own_part, whole
+from runtime.device import Route, route_by_flags, switched
 from runtime.xla import adamw_update, varying
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -58,7 +57,6 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True  # fp16's scaler hands us `found_inf` and does not wait for the device
-    follow_schedule = ReleasedMethod()
 
     def __init__(self, model: nn.Module, cfg: Config, route: Route | None = None) -> None:
         self.cfg = cfg
@@ -176,6 +174,3 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(lr, Tensor):  # on XLA
             steps, lr = [step * lr for step in steps], 1.0
         torch._foreach_add_(weights, steps, alpha=-lr)
-
-
-keep_old_names(__name__)

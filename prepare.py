@@ -18,10 +18,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from chat.preparation import encode_conversations, tokenizer_for_chat_folder
-from chat.template import Template, for_chat
+from chat.template import Template, encode_conversations, for_chat, tokenizer_for_chat_folder
 from common.errors import UserError, run_script, say
-from common.moved import keep_old_names
 from common.ownership import not_ours, record_in
 from common.prefetch import prefetch
 from common.storage import differences, locked
@@ -29,11 +27,10 @@ from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Co
 from corpus.records import Document
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
-from tokens.adopt import adopt
-from tokens.bin_writer import DRAFT, BinWriter, Encoded, move_into_place, with_defaults
 from tokens.data_folder import DTYPES, SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
 from tokens.report import Tally, make_report, report_on_files, say_report, say_warnings
+from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, with_defaults
 
 MIN_KEPT_TOKENS = 1_000_000
 
@@ -278,7 +275,7 @@ def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer,
 
 def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
     if cfg.denoises:
-        from tokens.vocabulary import Vocabulary
+        from denoise.vocabulary import Vocabulary
 
         Vocabulary(tokenizer, cfg)
 
@@ -314,8 +311,6 @@ def find_sentences(documents: list[Document], lengths: np.ndarray, tokenizer: To
         starts[first + tokens[tokens < len(encoding)]] = True
     return starts
 
-
-keep_old_names(__name__)
 
 if __name__ == "__main__":
     run_script(main)

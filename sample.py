@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
         raise UserError("--system belongs to a conversation. Add --chat.")
     # Imported late, so that --help and a mistyped key don't wait for torch.
     from generate import open_sampler
-    from runtime.hardware import choose_device, inference_dtype
+    from runtime.device import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
     if cfg.chat:

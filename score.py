@@ -22,8 +22,7 @@ from common.ownership import record_in
 from common.settings import Settings, parse_arguments, repeatable, setting
 from common.storage import expand
 from config import CorpusFormat, Quoting
-from corpus.markers import warn_of_markers
-from corpus.records import Document
+from corpus.records import Document, warn_of_markers
 from corpus.sources import batched, conversations_in, corpus_for
 from prepare import as_validation_split
 from scoring.tasks import HUB_TASKS, load_tasks
@@ -82,11 +81,11 @@ def main(argv: list[str]) -> None:
             conversations_in(batch, expected=bool(first and first[0].chat))
             yield batch
 
+    from denoise.inference import score_corrupted, score_tasks_by_gaps
     from generate import load
     from pretrained.hf_config import objective_of
-    from runtime.hardware import DTYPES, choose_device, inference_dtype, keep_freed_memory
-    from scoring.denoisers import score_corrupted, score_tasks_by_gaps
-    from scoring.figures import mean_of, score_corpus, score_data_folder, score_tasks
+    from runtime.device import DTYPES, choose_device, inference_dtype, keep_freed_memory
+    from scoring.likelihood import mean_of, score_corpus, score_data_folder, score_tasks
 
     keep_freed_memory()
     device = choose_device(cfg.device)

@@ -31,11 +31,16 @@ from common.storage import (
     write_file,
     write_json,
 )
-from common.token_settings import OTHER_FILES, TEMPLATES, TokenSettings, read_token_settings
 from config import TOKENIZER_KEYS, Config, load_config
-from corpus.byte_level import from_tiktoken
-from corpus.foreign_pipeline import completed
-from corpus.markers import warn_of_markers
+from corpus.foreign_tokenizers import (
+    OTHER_FILES,
+    TEMPLATES,
+    TokenSettings,
+    completed,
+    from_tiktoken,
+    read_token_settings,
+)
+from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 

@@ -32,7 +32,7 @@ from data import Dataset
 from model import Objective, Sums
 from optim import Optimizer
 from runtime.compiler import compiles, or_eager, replays_cuda_graphs
-from runtime.hardware import DTYPES, choose_device
+from runtime.device import DTYPES, choose_device
 from runtime.ranks import Runtime
 from training.assemble import build_objective, modules_of
 from training.budget import choose_micro_batch, flops_per_token

@@ -27,8 +27,8 @@ from config import Config
 from data import Dataset
 from lora import trainable
 from model import Batch
+from pretrained.weights import fill, read_tensors
 from runtime.ranks import Runtime
-from runtime.weights import fill, read_tensors
 from train import join_ranks
 from training.assemble import build_objective
 from training.budget import choose_micro_batch

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import print_table, spread
 from common.model_folder import find_model
-from generate.decoding import generate
+from generate import generate
 from pretrained.models import load_model
-from runtime.hardware import choose_device, inference_dtype
+from runtime.device import choose_device, inference_dtype
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ from benchmarks import memory
 from benchmarks.common import print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
 from corpus.sources import Corpus
-from generate.decoding import generate
+from generate import generate
 from pretrained.models import load_model
-from runtime.hardware import choose_device, device_name, has_native_bf16, inference_dtype
-from scoring.figures import score_corpus
+from runtime.device import choose_device, device_name, has_native_bf16, inference_dtype
+from scoring.likelihood import score_corpus
 from training.budget import USABLE_MEMORY
 
 ON_GPU = torch.cuda.is_available()

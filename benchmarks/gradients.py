@@ -18,9 +18,9 @@ from torch import Tensor
 import train
 from benchmarks.common import python
 from common.model_folder import checkpoints_in
+from pretrained.weights import read_tensors
 from runtime.attention import plain_attention
 from runtime.grouped import plain_grouped_matmul
-from runtime.weights import read_tensors
 from training.checkpoint import sharded
 
 # Several steps, so that CUDA graphs are replayed and fp16's scale has settled. Large weights sharpen attention.
@@ -44,7 +44,7 @@ def train_with(flags: Sequence[str], n_ranks: int = 0) -> None:
 def plain_kernels() -> Iterator[None]:
     with (
         patch("model.attention", plain_attention),
-        patch("denoise.seq2seq.attention", plain_attention),
+        patch("denoise.models.attention", plain_attention),
         patch("moe.grouped_matmul", plain_grouped_matmul),
         patch("model.has_plain_loss", lambda _: False),
     ):

@@ -22,7 +22,7 @@ import transformers
 from benchmarks.common import print_table, python, rows_of
 from config import Config, load_config
 from data import Dataset
-from runtime.hardware import choose_device, keep_freed_memory
+from runtime.device import choose_device, keep_freed_memory
 from runtime.loss import IGNORE
 from training.assemble import plan_objective
 from training.budget import count_parameters

@@ -20,8 +20,8 @@ from benchmarks.common import print_table, spread
 from config import load_config
 from data import Dataset
 from denoise.batches import BATCH_MAKERS
-from runtime.hardware import keep_freed_memory
-from tokens.vocabulary import Vocabulary
+from denoise.vocabulary import Vocabulary
+from runtime.device import keep_freed_memory
 
 
 def main(argv: list[str]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.common import print_table
 from chat.talk import Chat
 from pretrained.models import load_model
-from runtime.hardware import choose_device, inference_dtype
+from runtime.device import choose_device, inference_dtype
 
 
 def final_number(answer: str) -> float | None:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from config import Config
-from runtime.hardware import choose_device, choose_precision, peak_resident_bytes
-from runtime.route import BF16_MARGIN, remembered_rates
+from runtime.device import BF16_MARGIN, choose_device, choose_precision, peak_resident_bytes, remembered_rates
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:

@@ -17,8 +17,8 @@ from benchmarks.common import print_table
 from benchmarks.peer_lm_eval import run_lm_eval
 from common.model_folder import find_model
 from pretrained.models import load_model
-from runtime.hardware import choose_device, keep_freed_memory
-from scoring import figures as scoring
+from runtime.device import choose_device, keep_freed_memory
+from scoring import likelihood as scoring
 from scoring.likelihood import grow_trees, log_likelihoods
 from scoring.tasks import load_tasks
 

@@ -22,7 +22,7 @@ from benchmarks.common import ROOT, print_table, rows_of
 from benchmarks.gpu import TEXT, TOY, cause_of
 from config import FRAMING_TOKENS
 from runtime import xla
-from runtime.hardware import choose_device, device_name
+from runtime.device import choose_device, device_name
 from training.metrics import Monitor
 
 # The last evaluation is the larger, the first rate is zero, and a save and a log line come after the first evaluation.

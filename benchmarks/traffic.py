@@ -9,7 +9,6 @@ grow with the tokens, such as the weights, is left out.
 
 import logging
 import sys
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +18,7 @@ from torch._inductor import metrics
 from benchmarks.common import print_table
 from config import Config, load_config
 from data import Rows
-from runtime.weights import materialize
+from pretrained.weights import materialize
 from training.assemble import plan_objective
 
 
@@ -46,7 +45,7 @@ def main(argv: list[str]) -> None:
     torch._logging.set_logs(inductor_metrics=True)  # it counts only while it logs
     logging.getLogger("torch._inductor").handlers.clear()
     for name, on in (("Without the fast paths", False), ("With them", True)):
-        fewer, more = (bytes_moved(replace(cfg, fast_paths=on), n_rows) for n_rows in (2, 4))
+        fewer, more = (bytes_moved(cfg, n_rows) for n_rows in (2, 4))
         moved[name] = (more - fewer) / (2 * cfg.seq_len)
     rows = ([name, f"{size / 1e3:,.0f}", f"{size / max(moved.values()):.2f}"] for name, size in moved.items())
     print_table(["Pass", "KB a token", "Ratio"], rows)

@@ -9,8 +9,7 @@ from common.ownership import not_ours, record_in
 from common.storage import draft_of, locked, publish_draft, start_draft, write_json
 from config import Config
 from pretrained.hf_config import read_shape
-from pretrained.inheritance import Inheritance
-from pretrained.new_rows import save_extended_model
+from pretrained.models import Inheritance, save_extended_model
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import DataFolder
 

@@ -12,9 +12,9 @@ from common.errors import UserError, say
 from corpus.records import Document
 from corpus.sources import conversations_in
 from model import Llama
+from pretrained.weights import check_outputs
+from runtime.device import scoring_route
 from runtime.loss import chunk_tokens, softmax_losses
-from runtime.route import scoring_route
-from runtime.weights import check_outputs
 from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, DataFolder
 

@@ -10,10 +10,9 @@ import torch
 from chat.template import Template, shared_length
 from common.errors import UserError, say
 from corpus.conversations import Message
-from generate.decoding import TextStream, pick
-from generate.one_token import one_token_kernels
+from generate import TextStream, one_token_kernels, pick
 from model import KVCache, Llama
-from runtime.route import scoring_route, varying_lengths
+from runtime.device import scoring_route, varying_lengths
 from tokenizer import Tokenizer
 
 MAX_CONTEXT = 8192  # the cache is allocated whole, and a model's own context may be 131,072 tokens

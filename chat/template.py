@@ -11,15 +11,21 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import tokenizers
 
 from chat import sandbox
 from common.errors import UserError
-from common.token_settings import named_templates
+from config import Config
 from corpus.conversations import Conversation, Message
-from tokenizer import Tokenizer
+from corpus.foreign_tokenizers import named_templates
+from corpus.records import Document
+from corpus.sources import SplitCorpus, conversations_in
+from corpus.tokenizer_training import sample_texts
+from tokenizer import Tokenizer, load_tokenizer, tokenizer_for_folder, train_tokenizer
+from tokens.writer import Encoded
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = (
@@ -174,3 +180,28 @@ class Template:
                 scored |= (ends > start) & (starts < end)
             encoded.append((np.array(encoding.ids), scored))
         return encoded
+
+
+# What prepare.py does otherwise for conversations: their tokenizer has a template, and they are encoded through it.
+
+
+def tokenizer_for_chat_folder(cfg: Config, folder: Path, named: Tokenizer | None) -> Tokenizer:
+    if cfg.max_doc_tokens or cfg.denoises:
+        raise UserError("conversations are for objective=causal, and seq_len cuts them, not max_doc_tokens.")
+    if not named and (folder / "tokenizer.json").exists():
+        named = load_tokenizer(folder, cfg.eos_token)
+    chatting = for_chat(named or train_tokenizer(cfg, sample_texts(SplitCorpus(cfg))[0]))
+
+    def check(tokenizer: Tokenizer) -> None:
+        if tokenizer.chat_template != chatting.chat_template:
+            raise UserError(f"{folder} already has a tokenizer, without this chat template. Choose another --data_dir.")
+
+    return tokenizer_for_folder(cfg, folder, chatting, check=check)
+
+
+def encode_conversations(documents: list[Document], template: Template) -> Encoded:
+    """With no BOS and no EOS but the template's own."""
+    encoded = template.encode(conversations_in(documents))
+    ids, scored = (np.concatenate([np.zeros(0, bool), *(pair[side] for pair in encoded)]) for side in (0, 1))
+    lengths, n_bytes = [len(pair[0]) for pair in encoded], [document.n_bytes for document in documents]
+    return Encoded(ids, np.array(lengths, dtype=np.int64), np.array(n_bytes, dtype=np.int64), None, scored)

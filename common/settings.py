@@ -8,18 +8,20 @@ import textwrap
 import types
 import typing
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
+from common.cli import ROOT, describe_version
 from common.errors import UserError, first_line
-from common.version import ROOT, describe_version
 
 LARGEST = 10**15  # of any number whose key states no limit
+# Keys that no longer do anything. An unfinished run may have one in its command or its plan.py, and must still resume.
+RETIRED_KEYS = ("fast_paths",)
 S = TypeVar("S", bound="Settings")
 
 
-def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
-    """A dataclass field with its line of help and, for a number, its inclusive range."""
-    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+def setting(default: Any, help: str, low: float | None = None, high: float | None = None, section: str = "") -> Any:
+    """A dataclass field with its line of help and, for a number, its inclusive range. `section` starts a heading."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "section": section})
 
 
 def repeatable(help: str) -> Any:
@@ -29,6 +31,7 @@ def repeatable(help: str) -> Any:
 
 @dataclasses.dataclass
 class Settings:
+    MAIN_KEYS: ClassVar[tuple[str, ...]] = ()  # --help lists these first
     given: frozenset[str] = frozenset()  # the keys that the file or a flag set
     flags: frozenset[str] = frozenset()  # the keys that a flag set
 
@@ -70,16 +73,16 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
             continue
         key, equals, text = argument[2:].partition("=")
         key = key.replace("-", "_")
-        kind = field_named(schema, key, "the flags").type
+        kind = bool if key in RETIRED_KEYS else field_named(schema, key, "the flags").type
         if not equals:
             text = "True" if kind is bool else next(arguments, "--")
             if text.startswith("--"):
                 raise UserError(f"--{key} needs a value: write --{key}=VALUE.")
-        if schema.keys()[key].metadata.get("repeats"):
+        if key in schema.keys() and schema.keys()[key].metadata.get("repeats"):  # noqa: SIM118
             flags[key] = (*flags.get(key, ()), as_utf8(text))
         else:
             flags[key] = read_value(text, kind)
-    return positional, flags
+    return positional, known_keys(schema, flags, "the flags")
 
 
 def as_utf8(argument: str) -> str:
@@ -110,7 +113,12 @@ def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
     except Exception as error:
         raise UserError(f"{path} does not run: {type(error).__name__}: {first_line(error)}") from None
     is_helper = lambda key, value: key.startswith("_") or isinstance(value, types.ModuleType) or callable(value)  # noqa: E731
-    return {field_named(schema, key, path).name: value for key, value in names.items() if not is_helper(key, value)}
+    return known_keys(schema, {key: value for key, value in names.items() if not is_helper(key, value)}, path)
+
+
+def known_keys(schema: type[S], values: dict[str, Any], where: str) -> dict[str, Any]:
+    """The same values without retired keys. An unknown key is an error."""
+    return {field_named(schema, key, where).name: value for key, value in values.items() if key not in RETIRED_KEYS}
 
 
 def field_named(schema: type[S], key: str, where: str) -> dataclasses.Field[Any]:
@@ -177,9 +185,15 @@ def describe(kind: Any) -> str:
 
 
 def help_text(schema: type[S], usage: str | None) -> str:
-    lines = [textwrap.dedent(usage or "").strip(), "", "Keys, with their defaults:"]
-    for key, field in schema.keys().items():
+    def line(field: dataclasses.Field[Any]) -> str:
         choices = f" ({describe(field.type)})" if typing.get_origin(field.type) is Literal else ""
         choices += f" (at most {field.metadata['high']:,})" if field.metadata["high"] else ""
-        lines.append(f"  {f'--{key}={field.default!r}':<38} {field.metadata['help']}{choices}")
+        return f"  {f'--{field.name}={field.default!r}':<38} {field.metadata['help']}{choices}"
+
+    lines = [textwrap.dedent(usage or "").strip(), "", "Keys, with their defaults:"]
+    lines += ["\nMost runs need only these"] * bool(schema.MAIN_KEYS)
+    lines += [line(schema.keys()[key]) for key in schema.MAIN_KEYS]
+    for key, field in schema.keys().items():
+        lines += [f"\n{section}"] if (section := field.metadata.get("section")) else []
+        lines += [] if key in schema.MAIN_KEYS else [line(field)]
     return "\n".join(lines)

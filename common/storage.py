@@ -10,20 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, say, say_once
+from common.errors import UserError, say
 
 # The newest version of each stored format. tests/fixtures holds a sample of each.
 FORMAT_VERSIONS = {"tokenizer": 1, "data folder": 1, "model folder": 1, "checkpoint": 1, "run": 1}
 
 
 def expand(path: str | Path) -> Path:
-    """A shell leaves the ~ of --key=~/x alone. The first release took it for a folder, and a run there counts."""
-    literal = Path(path)
-    if str(path).startswith("~") and any(
-        (literal / name).exists() for name in ("run.json", "config.json", "tokenizer.json")
-    ):
-        say_once(f"using {literal.absolute()}, which lies in a folder that is named ~ and is not your home")
-        return literal.absolute()
+    """A shell does not expand the ~ in --key=~/x, so we do."""
     return Path(os.path.expanduser(path))
 
 

@@ -8,7 +8,7 @@ from setuptools.command.build_py import build_py
 
 INIT = '''"""From raw text to a trained language model. `load(MODEL)` returns a model and its tokenizer."""
 
-from nanospark.common.version import VERSION as __version__
+from nanospark.common.cli import VERSION as __version__
 
 
 def __getattr__(name):  # late, so that the command's --help does not wait for torch
@@ -37,4 +37,4 @@ class BuildWithPrefix(build_py):
             )
             file.write_text(re.sub(rf"(?m)^( *)import ({ours})$", r"\1from nanospark import \2", text), "utf-8")
         (built / "__init__.py").write_text(INIT)
-        (built / "common/commit.txt").write_text(runpy.run_path("common/version.py")["commit"]())
+        (built / "common/commit.txt").write_text(runpy.run_path("common/cli.py")["commit"]())

@@ -21,9 +21,9 @@ from denoise.corruptions import (
     swap_segments,
     with_sentinels,
 )
+from denoise.vocabulary import MODES, Vocabulary, most_spans, span_recipes
 from runtime.loss import IGNORE
 from tokens.passages import Passages
-from tokens.vocabulary import MODES, Vocabulary, most_spans, span_recipes
 
 Arrays = dict[str, np.ndarray]
 LONGEST_NGRAM = 3

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 
 from common.shape import Shape
 from config import Config
-from denoise.adapting import as_trained
 from denoise.batches import BATCH_MAKERS, n_targets
-from denoise.encoder import Encoder, albert
-from denoise.seq2seq import Seq2Seq, Seq2SeqBlock
+from denoise.folders import as_trained
+from denoise.models import Encoder, Seq2Seq, Seq2SeqBlock, albert
 from denoise.token_losses import ChunkScores, TokenLosses
+from denoise.vocabulary import MODES, Vocabulary
 from model import Batch, Block, Counts, Objective, Sums, initial_weights
 from runtime.loss import IGNORE
 from tokenizer import Tokenizer
-from tokens.vocabulary import MODES, Vocabulary
 
 
 def at_places(hidden: Tensor, places: Tensor) -> Tensor:

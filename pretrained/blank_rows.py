@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model import Llama
-from runtime.weights import whole
+from pretrained.weights import whole
 
 BLANK = 1e-5  # a root mean square below this is no trained value
 

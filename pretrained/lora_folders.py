@@ -14,7 +14,7 @@ from config import Config
 from lora import merged, merged_shape, trainable, with_new_rows
 from model import Llama
 from pretrained.models import save_model, stored_name, stored_weights, write_configs
-from runtime.weights import NamedTensors, write_tensors
+from pretrained.weights import NamedTensors, write_tensors
 from tokenizer import Tokenizer
 
 

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +14,27 @@ from common.errors import UserError
 from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model, weight_files
 from common.shape import Shape
 from common.storage import read_json, write_json
+from corpus.foreign_tokenizers import GENERATION, TEMPLATES, as_list  # noqa: F401
 from lora import merged
 from model import Llama
 from pretrained.forks import check_same_code, marked_if_forked
 from pretrained.hf_config import read_shape, to_hf_config
-from pretrained.moe_weights import NamedTensors, from_stored, to_stored
+from pretrained.weights import (
+    NamedTensors,
+    checked,
+    fill,
+    finite,
+    from_stored,
+    materialize,
+    read_headers,
+    read_tensors,
+    to_stored,
+    whole,
+    write_tensors,
+)
 from runtime.ranks import Runtime
-from runtime.weights import checked, fill, finite, materialize, read_headers, read_tensors, whole, write_tensors
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from tokens.extension import old_pieces
 
 MAX_SHARD_BYTES = 2 * 10**9
 INDEX = "model.safetensors.index.json"
@@ -174,3 +189,69 @@ def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
     write_json(folder / "generation_config.json", generation)
     tokenizer.for_generation().save(folder, model.shape.seq_len)
+
+
+# Copy a model into a new folder, with a row in its embedding and its head for each new token.
+
+
+def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
+    """A shard at a time, in the precision that the model is stored in. With a seed, the new rows are random."""
+    source, old, _ = open_model(name)
+    shape = replace(
+        old,
+        vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
+        first_new_token=old.first_new_token or base.vocab_size,
+    )
+    with torch.device("meta"):
+        model = Llama(shape)
+    model.norm.to(next(stored_weights(source, old))[1].dtype)  # which config.json reports
+    save_model(model, extended, folder, weights=with_new_rows(stored_weights(source, old), base, extended, random_seed))
+
+
+def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, random_seed: int | None) -> NamedTensors:
+    pieces = old_pieces(base, extended)
+    generator = None if random_seed is None else torch.Generator().manual_seed(random_seed)
+
+    def grown(table: Tensor) -> Tensor:
+        if (n_missing := base.vocab_size - len(table)) > 0:  # tokens that were added and never given a row
+            table = torch.cat([table, table.mean(dim=0).expand(n_missing, -1)])
+        if generator:
+            rows = torch.randn(len(pieces), table.size(1), generator=generator) * table[: base.vocab_size].std()
+        else:
+            rows = torch.stack([table[ids].float().mean(dim=0) for ids in pieces])
+        return torch.cat([table[: base.vocab_size], rows.to(table.dtype), table[extended.vocab_size :]])
+
+    tables = ("embed_tokens.weight", "lm_head.weight")
+    return ((key, grown(tensor) if key.endswith(tables) else tensor) for key, tensor in weights)
+
+
+# What an adapted model keeps of its base beside weights and tokenizer: how it stops, pads and samples.
+
+KEPT = {"config.json": ("bos_token_id", "eos_token_id", "pad_token_id")}
+OUTDATED = ("transformers_version", "_from_model_config")  # of the generation config
+
+
+class Inheritance:
+    """Read at the start, so that the end of a long run does not depend on the base."""
+
+    def __init__(self, name: str, eos_token: str = "") -> None:
+        base = find_model(name, TOKENIZER_FILES)
+        n_tokens = load_tokenizer(base, eos_token).vocab_size
+        self.settings: dict[str, dict[str, Any]] = {}
+        for file in (base / name for name in (*KEPT, GENERATION) if (base / name).is_file()):
+            stored = {key: value for key, value in read_json(file).items() if value is not None and key not in OUTDATED}
+            self.settings[file.name] = {key: stored[key] for key in KEPT.get(file.name, stored) if key in stored}
+        # The rest of that list is the base's padding, whose rows new tokens may have taken.
+        banned = as_list(self.settings.get(GENERATION, {}).pop("suppress_tokens", []))
+        self.banned = [token_id for token_id in banned if token_id in range(n_tokens)]
+
+    def pass_on(self, folder: Path) -> None:
+        for name, inherited in self.settings.items():
+            own = read_json(folder / name)
+            if name == GENERATION and self.banned:
+                own["suppress_tokens"] = self.banned + own.get("suppress_tokens", [])
+            # It stops where the base did, and at the EOS that it was trained with. Its BOS is the one that it saw.
+            stops = list(dict.fromkeys(as_list(inherited.get("eos_token_id", [])) + as_list(own["eos_token_id"])))
+            settled = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+            settled |= {} if own["bos_token_id"] is None else {"bos_token_id": own["bos_token_id"]}
+            write_json(folder / name, own | inherited | settled)

@@ -10,7 +10,7 @@ import torch
 from common.errors import UserError, first_line, say
 from common.shape import Shape
 from config import Config
-from runtime.route import switched
+from runtime.device import switched
 
 # Below this many tokens x width in a pass, a GPU finishes its kernels faster than Python launches them.
 LAUNCH_BOUND_ELEMENTS = 2**25

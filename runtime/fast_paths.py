@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runtime.hardware import product_dtype
+from runtime.device import product_dtype
 
 enabled = False
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from runtime.hardware import product_dtype, total_memory
+from runtime.device import product_dtype, total_memory
 
 ChunkFunction = Callable[[Tensor, Tensor, bool], Any]  # logits, targets and a wish for the gradient, to a loss and it
 IGNORE = -100  # a target that is not scored

@@ -14,8 +14,16 @@ from common.errors import UserError, first_line, say
 from config import Config
 from runtime import fast_paths, xla
 from runtime.compiler import compiler_settings
-from runtime.hardware import DTYPES, keep_freed_memory
-from runtime.route import Route, choose_route, onednn_products, route_by_flags, switched, varying_lengths
+from runtime.device import (
+    DTYPES,
+    Route,
+    choose_route,
+    keep_freed_memory,
+    onednn_products,
+    route_by_flags,
+    switched,
+    varying_lengths,
+)
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from common.errors import say
+from runtime.device import measure_rates, onednn_products
 from runtime.ranks import Runtime
-from runtime.route import measure_rates, onednn_products
 
 # The first pattern that matches an operation, or one that encloses it, names its part of the step.
 PARTS = {

@@ -17,7 +17,7 @@ from common.errors import UserError
 from config import load_config
 from lora import trainable
 from pretrained.models import load_model
-from runtime.weights import fill
+from pretrained.weights import fill
 from tokenizer import load_tokenizer
 from train import join_ranks
 from training.assemble import build_objective

@@ -11,9 +11,9 @@ from config import Config, load_config
 from model import KVCache, attention
 from optim import Optimizer
 from pretrained.models import load_model, save_model
+from pretrained.weights import materialize
 from runtime import loss
 from runtime.attention import BlockwiseAttention
-from runtime.weights import materialize
 from tokenizer import load_tokenizer
 from tokens.windows import Rows
 from training.assemble import plan_objective

@@ -12,7 +12,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from common.errors import UserError
 from config import Config, load_config
-from generate.decoding import generate
+from generate import generate
 from model import FeedForward
 from moe import MoE
 from pretrained.models import load_model

@@ -11,7 +11,7 @@ import prepare
 from common.errors import UserError
 from pretrained.models import load_model
 from tokenizer import Tokenizer, load_tokenizer
-from tokens import bin_writer
+from tokens import writer as bin_writer
 from tokens.data_folder import DataFolder
 
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 import tokenizer as tokenizer_script
 from common.errors import UserError
 from config import Config
-from corpus.byte_level import to_bytes
+from corpus.foreign_tokenizers import to_bytes
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import sample_texts
 from tokenizer import Tokenizer, load_tokenizer, train_tokenizer

@@ -26,7 +26,7 @@ import train
 from common.errors import UserError
 from config import load_config
 from data import Dataset
-from runtime import hardware
+from runtime import device as hardware
 from training.assemble import plan_objective
 from training.budget import choose_micro_batch
 

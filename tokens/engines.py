@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import models, pre_tokenizers
 
 from common.errors import UserError
-from corpus.byte_level import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
+from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
 from tokenizer import Tokenizer
 
 # Texts to all of their ids, end to end, and the number of ids of each text.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from config import Config
+from denoise.vocabulary import Vocabulary
 from tokens.data_folder import DataFolder
-from tokens.vocabulary import Vocabulary
 from tokens.windows import DocumentWindows, Windows
 
 VALIDATION_SEED = 2**32  # which no run has

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from common.errors import say
+from common.shuffle import hash64
 from config import Config
-from corpus.markers import Markers
-from corpus.records import Document
+from corpus.records import Document, Markers
 from corpus.sources import SplitCorpus
 from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, SPLITS
-from tokens.overlap import val_overlap
 
 # The shares, and the size, from which each gets a warning.
 MANY_SKIPPED, MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.1, 0.1, 0.01, 10_000
@@ -151,3 +150,50 @@ def say_report(report: dict[str, Any]) -> None:
 def say_warnings(report: dict[str, Any], where: str = "") -> None:
     for warning in report.get("warnings", []):
         say(f"warning: {where}{warning}")
+
+
+# How much of the validation split also occurs in training, by spans of 32 tokens.
+#
+# A sample of val.bin is hashed at every place, and all of train.bin at every eighth, so any shared run of 39 is found.
+
+STRIDE, SPAN = 8, 32
+PIECE, N_PIECES = 4096, 64  # the sample
+MULTIPLIERS = hash64(np.arange(STRIDE)) | np.uint64(1)
+FILTER_BITS = np.uint64(23)
+
+
+def span_hashes(ids: np.ndarray) -> np.ndarray:
+    """Of the spans that start at 0, STRIDE, 2 x STRIDE and so on."""
+    if len(ids) < SPAN:
+        return np.zeros(0, np.uint64)
+    words = ids[: len(ids) // STRIDE * STRIDE].view(np.uint64).reshape(len(ids) // STRIDE, -1)
+    strides = sum(words[:, column] * MULTIPLIERS[column] for column in range(words.shape[1]))
+    strides ^= strides >> np.uint64(29)
+    n_spans = len(words) - SPAN // STRIDE + 1
+    return np.add.reduce([strides[k : k + n_spans] * MULTIPLIERS[4 + k] for k in range(SPAN // STRIDE)])  # type: ignore[index]
+
+
+def val_overlap(folder: Path, dtype: np.dtype, ends: np.ndarray, is_copied: np.ndarray) -> float:
+    """From 0 to 1. A document counts whole, however short, if it `is_copied`; `ends` is where each one ends."""
+    n_pieces = -(-int(ends[-1]) // PIECE)
+    firsts = np.unique(np.arange(N_PIECES) * n_pieces // N_PIECES) * PIECE
+    pieces = [np.fromfile(folder / "val.bin", dtype, PIECE, offset=first * dtype.itemsize) for first in firsts.tolist()]
+    sample = np.concatenate(pieces)
+    places = np.concatenate([first + np.arange(len(piece)) for first, piece in zip(firsts, pieces, strict=True)])
+    hashes = np.zeros(max(len(sample) - SPAN + 1, 0), np.uint64)
+    for shift in range(STRIDE):
+        hashes[shift::STRIDE] = span_hashes(sample[shift:])
+    distinct, which = np.unique(hashes, return_inverse=True)
+
+    found, maybe = np.zeros(len(distinct), dtype=bool), np.zeros(2 ** int(FILTER_BITS), dtype=bool)
+    maybe[distinct >> (np.uint64(64) - FILTER_BITS)] = True  # which spares most spans the search
+    train, size = folder / "train.bin", 2**19
+    for start in range(0, train.stat().st_size // dtype.itemsize if len(distinct) else 0, size):
+        spans = span_hashes(np.fromfile(train, dtype, size + SPAN - STRIDE, offset=start * dtype.itemsize))
+        spans = spans[maybe.take((spans >> (np.uint64(64) - FILTER_BITS)).view(np.int64))]
+        at = np.searchsorted(distinct, spans).clip(max=len(distinct) - 1)
+        found[at[distinct[at] == spans]] = True
+    covered = is_copied[np.searchsorted(ends, places, side="right")]
+    for offset in range(SPAN):
+        covered[offset : offset + len(which)] |= found[which]
+    return float(covered.mean())

@@ -8,8 +8,8 @@ import tokenizers
 
 from common.storage import read_json, write_json
 from tokenizer import Tokenizer
-from tokens.adopt import adopt
 from tokens.data_folder import DTYPES, dtype_name
+from tokens.writer import adopt
 
 
 def write_synthetic_data(

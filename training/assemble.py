@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,11 +16,10 @@ from model import Block, Llama, Objective, initial_weights
 from pretrained.blank_rows import guard_blank_rows
 from pretrained.forks import fingerprint
 from pretrained.models import check_rows, open_model, stored_weights
-from pretrained.moe_weights import upcycled
 from pretrained.run_shape import shape_for
-from runtime.hardware import DTYPES, total_memory
+from pretrained.weights import fill, materialize, upcycled
+from runtime.device import DTYPES, total_memory
 from runtime.ranks import Runtime
-from runtime.weights import fill, materialize
 from runtime.xla import n_chips
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import holds_conversations
@@ -43,7 +41,7 @@ def plan_objective(cfg: Config, n_tokens: int) -> Objective:
 
 def build_objective(cfg: Config, tokenizer: Tokenizer, runtime: Runtime) -> Objective:
     """Sharded before it has memory, and filled a tensor at a time, so FSDP never holds the whole model."""
-    objective = plan_objective(replace(cfg, fast_paths=runtime.route.fast_paths), tokenizer.vocab_size)
+    objective = plan_objective(cfg, tokenizer.vocab_size)
     fingerprint(type(objective.model), objective.model.shape)  # refuses a fork's edit that no command would run
     n_bytes = sum(p.numel() * (4 if p.requires_grad else 2) for p in objective.parameters()) / (
         runtime.world_size * n_chips(runtime.device) if cfg.fsdp else 1

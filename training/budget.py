@@ -13,7 +13,7 @@ from model import Objective
 from optim import MUON_STACK_ELEMENTS, group_of
 from runtime.attention import QUERY_BLOCK, blocks_pay
 from runtime.compiler import compiles
-from runtime.hardware import total_memory
+from runtime.device import total_memory
 from runtime.loss import chunk_tokens
 from runtime.xla import n_chips
 
@@ -78,7 +78,7 @@ def memory_bytes(
     head, block = shape.vocab_size * shape.dim, sum(p.numel() for p in objective.model.layers[-1].parameters())
     shards = world_size if cfg.fsdp else 1
 
-    compiled, fast_bf16 = compiles(cfg, device), cfg.fast_paths and precision == "bf16"
+    compiled, fast_bf16 = compiles(cfg, device), True and precision == "bf16"
     residual = 2 if fast_bf16 else 4
 
     # What a block keeps for its backward pass, a token.

@@ -31,8 +31,8 @@ from pretrained.forks import check_same_code
 from pretrained.hf_config import read_shape
 from pretrained.lora_folders import Base, describe_merge, save_merged
 from pretrained.models import save_model, stored_weights
+from pretrained.weights import fill, local, read_tensors, write_tensors
 from runtime.ranks import Runtime
-from runtime.weights import fill, local, read_tensors, write_tensors
 from runtime.xla import on_host, to_host
 from tokenizer import Tokenizer
 

@@ -6,7 +6,6 @@ import time
 from typing import Any, Self
 
 from common.errors import STARTED, say
-from common.moved import ReleasedMethod
 from config import Config
 from runtime.ranks import Runtime
 
@@ -15,8 +14,6 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 class Interruptions:
     """While it is entered, a signal to stop lets the step finish and be saved."""
-
-    after = ReleasedMethod()
 
     def __init__(self, cfg: Config, runtime: Runtime) -> None:
         self.cfg, self.runtime = cfg, runtime

@@ -17,9 +17,9 @@ from common.errors import say
 from common.storage import read_metrics, sync, write_file
 from config import Config
 from model import Counts, Sums
-from runtime.hardware import memory_use, peak_flops
+from pretrained.weights import whole
+from runtime.device import memory_use, peak_flops
 from runtime.ranks import Runtime
-from runtime.weights import whole
 from training.checkpoint import Progress, diverged
 from training.overfitting import warn_of_rising_loss
 from training.trackers import Trackers

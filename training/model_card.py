@@ -5,17 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from common.cli import commit
 from common.hub import could_be_hub_id
 from common.model_folder import WEIGHT_FILES
 from common.shape import Shape
 from common.storage import expand, read_json, read_metrics, write_file
-from common.version import commit
 from config import Config
 from corpus.sources import HUB_SOURCE
 from data import Dataset
 from pretrained.forks import is_forked
 from pretrained.run_shape import SHAPE_KEYS
-from runtime.weights import read_tensors
+from pretrained.weights import read_tensors
 from training.checkpoint import Progress
 
 # For each model_type: the hub's name for its task, and the class that opens it.

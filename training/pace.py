@@ -15,9 +15,8 @@ from model import Objective
 from optim import Optimizer
 from pretrained.run_shape import shape_for
 from runtime.compiler import compiles
-from runtime.hardware import DTYPES, choose_precision, peak_flops
+from runtime.device import DTYPES, choose_precision, peak_flops, remembered_rates
 from runtime.ranks import Runtime
-from runtime.route import remembered_rates
 from training.assemble import build_objective
 from training.budget import choose_micro_batch, count_trainable, flops_per_token, optimizer_bytes
 from training.feed import feed

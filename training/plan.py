@@ -14,13 +14,13 @@ import torch
 from common.errors import UserError, say
 from common.ownership import record_in
 from config import Config
-from corpus.size import bytes_per_token, text_bytes
 from data import Dataset
 from model import Objective
-from runtime.hardware import choose_device, choose_precision, total_memory
+from runtime.device import choose_device, choose_precision, total_memory
 from runtime.ranks import Runtime
-from tokens.bin_writer import DRAFT
 from tokens.data_folder import DataFolder
+from tokens.data_plan import bytes_per_token, text_bytes
+from tokens.writer import DRAFT
 from training import plan_rules as rules
 from training.assemble import plan_objective
 from training.budget import USABLE_MEMORY, count_parameters, memory_bytes

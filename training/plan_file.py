@@ -8,7 +8,7 @@ from typing import Any
 from common.errors import UserError, say
 from common.model_folder import checkpoints_in
 from common.ownership import not_ours
-from common.settings import build, field_named
+from common.settings import build, known_keys
 from common.storage import write_file
 from config import Config
 
@@ -45,7 +45,7 @@ def read_plan(file: Path) -> tuple[str, Config]:
         raise not_ours(file, "out_dir")
     lines = [line.partition(" = ") for line in text.split("\n") if line.strip() and not line.startswith("#")]
     try:
-        values = {field_named(Config, key, str(file)).name: ast.literal_eval(value) for key, _, value in lines}
+        values = known_keys(Config, {key: ast.literal_eval(value) for key, _, value in lines}, str(file))
     except (ValueError, SyntaxError):
         raise UserError(f"{file} no longer holds plain assignments. Give that file as the config instead.") from None
     return heading.removeprefix(MARK), build(Config, values, {})

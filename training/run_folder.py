@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from chat.base import base_for_chat
+from common.cli import ROOT, commit
 from common.errors import AlreadyReported, UserError, say
 from common.model_folder import (
     best_checkpoint,
@@ -36,14 +37,12 @@ from common.storage import (
     write_file,
     write_json,
 )
-from common.version import ROOT, commit
-from config import Config, warn_of_idle_flags
+from config import Config, warn_about_unused_flags
 from data import Dataset
 from model import Llama
 from pretrained.forks import fingerprint
-from pretrained.inheritance import Inheritance
 from pretrained.lora_folders import Base, save_peft_adapter
-from pretrained.models import open_model
+from pretrained.models import Inheritance, open_model
 from pretrained.run_shape import shape_for
 from runtime.ranks import Runtime
 from tokenizer import model_tokenizer
@@ -76,7 +75,7 @@ def prepare_data(cfg: Config, argv: list[str], runtime: Runtime) -> None:
 
     def run() -> None:
         check_trackers(cfg)
-        warn_of_idle_flags(cfg)
+        warn_about_unused_flags(cfg)
         if cfg.init_from or not cfg.plans:
             shape_for(cfg, cfg.vocab_size)  # an impossible shape is refused before hours of encoding
         if cfg.init_from and cfg.denoises:  # and so is a broken base

@@ -10,15 +10,14 @@ from common.errors import UserError, say
 from common.ownership import record_in
 from common.storage import expand
 from config import Config
-from corpus.size import estimate_tokens
 from corpus.sources import SplitCorpus
 from data import Dataset
 from model import Objective
-from runtime.hardware import choose_device, device_name, total_memory
+from runtime.device import choose_device, choose_route, device_name, total_memory
 from runtime.ranks import Runtime
-from runtime.route import choose_route
 from tokenizer import load_tokenizer
 from tokens.conversation_windows import ConversationWindows
+from tokens.data_plan import estimate_tokens
 from tokens.report import say_warnings
 from training.assemble import plan_objective
 from training.budget import (
@@ -118,7 +117,7 @@ def dry_run(cfg: Config) -> None:
         cfg.max_steps = data.steps_for(cfg.epochs) if data else max(1, round(rows / cfg.batch_size))
     objective = plan_objective(cfg, vocab_size)
     route = choose_route(cfg, device, objective.model.shape.dim, newest_state(Path(cfg.out_dir)))
-    objective.cfg = replace(cfg, fast_paths=route.fast_paths)
+    objective.cfg = cfg
     micro_batch_size = choose_micro_batch(objective, device, route.precision, world_size)
     memory = memory_bytes(objective, micro_batch_size, device, route.precision, world_size)
 

@@ -173,7 +173,7 @@ def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_
     code = f"import sys, train; train.main({tiny_flags(data_dir, tmp_path, sample_tokens=1)}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
     assert "training.checkpoint" in modules and not re.search(
-        r"\b(denoise|scoring|gguf|tokens.vocabulary|common.released)", modules
+        r"\b(denoise|scoring|gguf|denoise.vocabulary|common.released)", modules
     )
 
 

@@ -23,10 +23,10 @@ from common import hub
 from common.errors import UserError
 from config import load_config
 from corpus.files import list_files
-from corpus.markers import warn_of_markers
+from corpus.records import warn_of_markers
 from corpus.sources import Corpus
 from scoring.tasks import load_tasks
-from tokens import bin_writer
+from tokens import writer as bin_writer
 
 INPUTS = ROOT / "tests/inputs"
 

@@ -24,7 +24,7 @@ from denoise.corruptions import (
     swap_segments,
     with_sentinels,
 )
-from tokens.vocabulary import UL2_MIXTURE
+from denoise.vocabulary import UL2_MIXTURE
 
 ALL = np.ones((2000, 512), dtype=bool)
 RNG = SampleRNG(0, np.arange(len(ALL)))

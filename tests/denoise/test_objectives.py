@@ -29,7 +29,7 @@ from config import load_config
 from data import Dataset
 from denoise.folders import load_denoiser
 from lora import trainable
-from runtime.weights import fill, read_tensors
+from pretrained.weights import fill, read_tensors
 from tokenizer import load_tokenizer
 from train import join_ranks
 from training.assemble import build_objective

@@ -17,7 +17,7 @@ import score
 from common.errors import UserError
 from config import Config
 from denoise.folders import load_denoiser
-from scoring.denoisers import pseudo_log_likelihoods
+from denoise.inference import pseudo_log_likelihoods
 from scoring.tasks import Question
 from tokenizer import load_tokenizer
 

@@ -4,8 +4,7 @@ from helpers import run
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import sample
-from generate.decoding import TextStream, generate, pick
-from generate.one_token import one_token_kernels, product_with
+from generate import TextStream, generate, one_token_kernels, pick, product_with
 from pretrained.models import load_model
 
 PROMPTS = ["No 5. The cat", "Öğrenci çalışıyor the moon. My", "No"]

@@ -11,8 +11,8 @@ from helpers import flags, prepared, train_tiny, write_jsonl
 import export
 import extend
 from common.errors import UserError
-from corpus.byte_level import to_bytes
-from generate.decoding import generate
+from corpus.foreign_tokenizers import to_bytes
+from generate import generate
 from pretrained.models import load_model
 
 TEXT = "The cat's  12345 apples.\n\n\tÖğrenci çalışıyor, 학생은 공부한다 😀 I'LL   <|endoftext|> öğrenciler "

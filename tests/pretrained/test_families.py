@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import extend
 import train
 from common.errors import UserError
-from generate.decoding import generate
+from generate import generate
 from pretrained.forks import is_forked
 from pretrained.models import load_model
 

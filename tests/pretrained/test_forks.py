@@ -16,8 +16,7 @@ import model
 import score
 from common.errors import UserError
 from config import Config
-from generate import complete, load
-from generate.one_token import one_token_kernels
+from generate import complete, load, one_token_kernels
 from pretrained import forks
 from runtime.attention import plain_attention
 from training.assemble import plan_objective

@@ -19,8 +19,7 @@ import extend
 import plot
 import train
 from common.errors import UserError
-from generate import complete, load
-from generate.decoding import TextStream
+from generate import TextStream, complete, load
 from scoring.likelihood import sequences_of
 from scoring.tasks import Question
 from tokenizer import Tokenizer, load_tokenizer

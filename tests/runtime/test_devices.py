@@ -16,10 +16,10 @@ import sample
 import score
 from common.errors import UserError
 from config import Config, load_config
+from pretrained.weights import materialize
 from runtime import fast_paths, grouped, loss
 from runtime.compiler import compiles
-from runtime.route import Route
-from runtime.weights import materialize
+from runtime.device import Route
 from tokens.windows import Rows
 from train import join_ranks
 from training.assemble import plan_objective
@@ -141,7 +141,7 @@ def test_an_empty_experts_gradient_is_zero_whatever_the_kernel_leaves_there(monk
 @pytest.mark.parametrize(("precision", "in_muon"), [("fp32", "none"), ("bf16", "tf32")])
 def test_tf32_serves_muon_alone_and_never_an_fp32_run(monkeypatch, precision, in_muon):
     monkeypatch.setattr("train.choose_device", lambda *_: CUDA)
-    monkeypatch.setattr("runtime.route.has_native_bf16", lambda _: True)
+    monkeypatch.setattr("runtime.device.has_native_bf16", lambda _: True)
     cfg, seen = Config(**SMALL, optimizer="muon", precision=precision), set()
     monkeypatch.setattr(optim, "orthogonalize", lambda x, _: seen.add(torch.backends.cuda.matmul.fp32_precision) or x)
     with join_ranks(cfg) as runtime:
@@ -195,14 +195,14 @@ def test_the_fast_paths_multiply_less_often_to_the_same_gradients(monkeypatch, d
 
 
 def test_a_gpu_run_chooses_again_on_another_card(monkeypatch):
-    from runtime.route import choose_route
+    from runtime.device import choose_route
 
-    monkeypatch.setattr("runtime.hardware.torch.cuda.is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr("runtime.device.torch.cuda.is_bf16_supported", lambda including_emulation: False)
     on_an_h100 = {"route": vars(Route("cuda", "auto", "bf16", True, fast_paths=True))}
     assert choose_route(Config(), CUDA, 256, on_an_h100) == Route("cuda", "auto", "fp16", False, fast_paths=True)
 
 
 def test_the_peak_memory_is_not_that_of_the_launcher():
     ballast = np.ones(10**9, np.uint8)
-    code = "from runtime.hardware import peak_resident_bytes; print(peak_resident_bytes())"
+    code = "from runtime.device import peak_resident_bytes; print(peak_resident_bytes())"
     assert 10**7 < int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < ballast.nbytes

@@ -8,7 +8,7 @@ from helpers import assert_same_run, column, train_tiny
 
 from common.model_folder import checkpoints_in
 from config import Config
-from runtime import route
+from runtime import device as route
 
 CPU = torch.device("cpu")
 ZEN_5 = {"fp32": 120e9, "onednn": 375e9, "bf16": 750e9}

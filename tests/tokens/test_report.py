@@ -14,7 +14,7 @@ import train
 from common.errors import UserError
 from corpus.dedup import SeenSet
 from tokenizer import load_tokenizer
-from tokens.overlap import SPAN, STRIDE, val_overlap
+from tokens.report import SPAN, STRIDE, val_overlap
 
 FOOTER = " All rights are reserved by the publisher, and no part of this page may be copied without leave." * 2
 

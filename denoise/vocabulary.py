@@ -13,7 +13,7 @@ from tokenizers import processors
 
 from common.errors import UserError
 from config import Config
-from corpus.byte_level import to_bytes
+from corpus.foreign_tokenizers import to_bytes
 from tokenizer import Tokenizer
 
 SENTINEL = "<extra_id_{}>"

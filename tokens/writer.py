@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.moved import ReleasedMethod
-from common.ownership import move_in
-from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_json
+from common.ownership import move_in, not_ours
+from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_file, write_json
 from config import LATER_CORPUS_KEYS, Config
-from tokenizer import Tokenizer
-from tokens.data_folder import COUNTS, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
+from tokenizer import Tokenizer, check_free_for_tokenizer
+from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
+from tokens.report import report_on_tokens
 
 DRAFT = ".partial"  # inside the data folder
 SECONDS_BETWEEN_SAVES = 1.0
@@ -36,8 +36,6 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class BinWriter:
-    append = ReleasedMethod()
-
     def __init__(
         self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], dtype: str = "", is_chat: bool = False
     ) -> None:
@@ -121,3 +119,48 @@ def move_into_place(folder: Path) -> None:
         if (marks := draft / f"{split}.sentences").exists() and not marks.stat().st_size:
             marks.unlink()
     move_in(draft, folder, last="meta.json")
+
+
+# Make a data folder of bare train.bin and val.bin files, such as nanoGPT's, without changing them.
+
+
+def adopt(folder: Path, tokenizer: Tokenizer) -> None:
+    scanned = {split: scan(folder / f"{split}.bin", tokenizer) for split in SPLITS}
+    indexes = {folder / f"{split}.docs": ends.astype(OFFSET).tobytes() for split, (_, ends) in scanned.items()}
+    for path, content in indexes.items():
+        if path.exists() and path.read_bytes() != content:
+            raise not_ours(path, "data_dir")
+    if not (folder / "tokenizer.json").exists():
+        check_free_for_tokenizer(folder)
+        tokenizer.save(folder)
+    for path, content in indexes.items():
+        write_file(path, content)
+    origin: dict[str, Any] = {
+        "corpus": "adopted .bin files",
+        "sources": {"corpus": "adopted .bin files"},
+        "settings": {},
+    }
+    origin["report"] = report_on_tokens(folder, DTYPES[dtype_name(tokenizer)], tokenizer)
+    write_json(
+        folder / "meta.json", make_meta(folder, tokenizer, {split: scanned[split][0] for split in SPLITS}, origin)
+    )
+
+
+def scan(path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], np.ndarray]:
+    """A file's counts, and where its documents end."""
+    dtype = DTYPES[dtype_name(tokenizer)]
+    size = path.stat().st_size if path.exists() else 0
+    if size == 0 or size % dtype.itemsize:
+        raise UserError(f"{path} is missing, empty or not made of whole {dtype.name} ids, so it can't be adopted.")
+    ends, n_tokens, n_bytes = [], 0, 0
+    with path.open("rb") as file:
+        while len(ids := np.fromfile(file, dtype, count=2**22)):
+            if ids.max() >= tokenizer.vocab_size:
+                raise UserError(
+                    f"{path} holds id {ids.max()}, past this tokenizer's {tokenizer.vocab_size:,} tokens. "
+                    "Name the right one."
+                )
+            ends.append(n_tokens + np.flatnonzero(ids == tokenizer.eos_id) + 1)
+            n_tokens, n_bytes = n_tokens + len(ids), n_bytes + int(tokenizer.token_bytes[ids].sum())
+    all_ends = np.union1d(np.concatenate(ends), [n_tokens])  # the last document may have no EOS
+    return dict(zip(COUNTS, (len(all_ends), n_tokens, n_bytes, 0), strict=True)), all_ends

@@ -1,18 +1,30 @@
-"""Cached decoding: prompts to a stream of tokens, and tokens to a stream of text."""
+"""Open a model and let it write. In Python:
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+model, tokenizer = load("out/quickstart")
+print(complete(model, tokenizer, "import os", max_new_tokens=20))
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from common.errors import say
-from generate.one_token import one_token_kernels
-from model import KVCache, Llama
-from runtime.route import scoring_route, varying_lengths
-from runtime.weights import check_outputs
+from common.errors import UserError, say
+from model import KVCache, Llama, RMSNorm
+from pretrained.hf_config import objective_of
+from pretrained.models import load_model
+from pretrained.weights import check_outputs
+from runtime.device import scoring_route, varying_lengths
+from runtime.loss import has_plain_loss
 from tokenizer import Tokenizer
+
+# Cached decoding: prompts to a stream of tokens, and tokens to a stream of text.
 
 
 def pick(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> Tensor:
@@ -121,3 +133,91 @@ def print_samples(model: Llama, tokenizer: Tokenizer, prompts: list[str], max_ne
         print(first, end="", flush=True)
         others = [text + more for text, more in zip(others, rest, strict=True)]
     print("".join(f"\n---\n{text}" for text in others), flush=True)
+
+
+# Faster ways, on a CPU, for what decoding one text consists of: a matrix times one vector, and one vector's norm.
+#
+# torch hands such a product to one thread. Cut into blocks of rows, it is a batch that all threads share.
+
+
+def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """F.linear(x, weight), with no copy of the weight."""
+    n_out, n_in = weight.shape
+    n_blocks = math.gcd(n_out, 2 ** math.ceil(math.log2(max(2, torch.get_num_threads()))))
+    blocks, column = weight.detach().view(n_blocks, -1, n_in), ((n_blocks, n_in, 1), (0, 1, n_in))
+
+    def product(x: Tensor) -> Tensor:
+        if x.numel() != n_in or not x.is_cpu:
+            return F.linear(x, weight)
+        return torch.bmm(blocks, x.contiguous().as_strided(*column)).view(*x.shape[:-1], n_out)
+
+    return product
+
+
+def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
+    weight, size, eps = norm.weight.detach(), len(norm.weight), norm.eps or 0.0
+
+    def normed(x: Tensor) -> Tensor:
+        if x.numel() != size:
+            return type(norm).forward(norm, x)
+        return x * weight * (torch.linalg.vector_norm(x).item() ** 2 / size + eps) ** -0.5
+
+    return normed
+
+
+@contextmanager
+def one_token_kernels(model: Llama) -> Iterator[None]:
+    """The model still runs its own code, so a fork of model.py needs no change here."""
+    modules: list[Any] = [
+        m for m in model.modules() if type(m) in (nn.Linear, RMSNorm) and getattr(m, "bias", None) is None
+    ]
+    for module in modules:
+        if not module.weight.is_cpu or module.weight.dtype != torch.float32:
+            continue
+        if isinstance(module, nn.Linear):
+            vars(module)["forward"] = product_with(module.weight)
+        elif torch.allclose(norm_of(module)(x := torch.linspace(-1, 3, len(module.weight))), module(x), atol=1e-6):
+            vars(module)["forward"] = norm_of(module)  # unless a fork has changed the norm
+    embedding = model.head.weight
+    if model.lm_head is None and embedding.is_cpu and has_plain_loss(model):  # a tied head is no module to patch
+        vars(model)["logits"] = product_with(embedding)
+    try:
+        yield
+    finally:
+        vars(model).pop("logits", None)
+        for module in modules:
+            vars(module).pop("forward", None)
+
+
+# Open a model and let it write. In Python:
+#
+# model, tokenizer = load("out/quickstart")
+# print(complete(model, tokenizer, "import os", max_new_tokens=20))
+
+
+def load(
+    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> tuple[Any, Tokenizer]:
+    """The model and the tokenizer of a model folder, a hub id, a checkpoint or a run's out_dir."""
+    if objective_of(name) == "causal":
+        return load_model(name, device, dtype)
+    from denoise.folders import load_denoiser
+
+    return load_denoiser(name, device, dtype)
+
+
+def complete(model: Llama, tokenizer: Tokenizer, prompt: str, max_new_tokens: int = 200, **sampling: Any) -> str:
+    """What a causal model writes after the prompt. `sampling` takes temperature, top_k, top_p and seed."""
+    if hasattr(model, "encode"):
+        raise UserError("only a causal model continues a prompt. sample.py lets this one fill gaps.")
+    return "".join(texts[0] for texts in stream_text(model, tokenizer, [prompt], max_new_tokens, **sampling))
+
+
+def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Callable[..., None]:
+    """A function that prints samples, of the prompts, `max_new_tokens` and the keys of `generate`."""
+    device = torch.device("cpu") if device.type == "xla" else device  # which would compile each new length
+    if (objective := objective_of(name)) == "causal":
+        return partial(print_samples, *load(name, device, dtype))
+    from denoise.inference import print_filled
+
+    return partial(print_filled, *load(name, device, dtype), objective)
