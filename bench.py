@@ -20,28 +20,44 @@ class BenchSettings(Config):
     profile: bool = setting(False, "run as many steps again under torch's profiler, and print where they go")
 
 
-if __name__ == "__main__":  # --help and a mistyped key answer before torch's slow import
+if __name__ == "__main__":  # answer --help and mistyped keys before the slow import of torch
     run_script(lambda argv: parse_with_file(BenchSettings, argv, __doc__), exit_after=False)
 
 import json
+import re
 import shutil
 import statistics
 import tempfile
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from common.storage import read_metrics
-from data import Dataset
-from runtime.device import device_name
-from runtime.ranks import Runtime
-from runtime.step_profile import peak_of_best_route, profiled
-from tokenizer import model_tokenizer
-from tokens.synthetic import write_synthetic_data
-from train import join_ranks, train
-from training.run_folder import RunFolder
-from training.summary import vocabulary_without_download
+import numpy as np
+import tokenizers
+import torch
+from device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from common.storage import read_json, read_metrics, write_json
+from runtime.distributed import join_ranks, on_rank0, rank, world_size
+from tokenizer import Tokenizer, model_tokenizer
+from tokens.data_folder import DTYPES, dtype_name
+from tokens.writer import adopt
+from train import start_or_resume
+from training.setup import objective_for
+from training.summary import vocab_size_without_download
+
+# The first pattern that matches an operation, or one that encloses it, says which part of the step it is.
+PARTS = {
+    "data and logging": "^(data|logging)$",
+    "optimizer": "Optimizer",
+    "communication": "gloo|nccl|c10d",
+    "attention": "(?i)attention|aten::bmm",
+    "matmuls": r"aten::\w*mm",
+}
+REST = "norms, activations, loss"
 WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of CUDA graphs
 
 
@@ -50,19 +66,19 @@ def main(argv: list[str]) -> None:
     if cfg.dry_run or cfg.show:
         raise UserError("bench.py always runs. Use train.py for --dry_run and --show.")
     if cfg.plans:
-        raise UserError("bench.py times one shape, and plans none. Give it the plan.py of a run.")
-    with join_ranks(cfg) as runtime:
+        raise UserError("bench.py times a given model, and does not plan one. Give it the plan.py of a run.")
+    with join_ranks(cfg) as device:
         # Several nodes need a folder that all of them see.
         parent = cfg.out_dir if "out_dir" in cfg.flags else None
         if parent:
             Path(parent).mkdir(parents=True, exist_ok=True)
-        scratch = Path(runtime.on_rank0(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
+        scratch = Path(on_rank0(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
         try:
-            result = time_the_loop(cfg, scratch, runtime)
+            result = time_the_loop(cfg, scratch, device)
         finally:
-            if runtime.rank == 0:
+            if rank() == 0:
                 shutil.rmtree(scratch)
-    if runtime.rank == 0:
+    if rank() == 0:
         mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
         say(
             f"{result['tokens_per_s']:,.0f} tokens/s, MFU {mfu}, peak {result['peak_memory_mb']:,.0f} MB, "
@@ -71,16 +87,17 @@ def main(argv: list[str]) -> None:
         print(json.dumps(result))
 
 
-def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[str, Any]:
+def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> dict[str, Any]:
     steps = cfg.max_steps if "max_steps" in cfg.flags else cfg.steps
-    # A log line waits for the GPU, so it comes only as often as in a real run. A CPU has nothing to wait for.
-    interval = 1 if runtime.device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
+    # Logging waits for the GPU, so we log only as often as a real run. A CPU has nothing to wait for.
+    interval = 1 if device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
     warm_up = -(-WARM_UP_STEPS // interval) * interval
-    size = cfg.vocab_size if "vocab_size" in cfg.flags else vocabulary_without_download(cfg)
+    size = cfg.vocab_size if "vocab_size" in cfg.flags else vocab_size_without_download(cfg)
     tokenizer = model_tokenizer(cfg.init_from) if cfg.init_from else size
-    specials = cfg.special_tokens if cfg.denoises else ()
-    runtime.on_rank0(
-        lambda: write_synthetic_data(scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1, specials)
+    on_rank0(
+        lambda: write_synthetic_data(
+            scratch / "data", tokenizer, 2**22 + cfg.seq_len, cfg.seq_len + 1, cfg.special_tokens
+        )
     )
 
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
@@ -88,17 +105,13 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[s
     quiet |= {"epochs": None, "branch_from": "", "keep_every": 0, "keep_corpus": ""}
     cfg = replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), log_every=interval, **quiet)
     cfg.max_steps = warm_up + steps * (1 + cfg.profile)
-    if runtime.device.type == "cpu" and not cfg.peak_tflops:
-        cfg.peak_tflops = peak_of_best_route() / 1e12
-    data = Dataset(cfg)
-    with (
-        profiled(warm_up + steps, steps, runtime) if cfg.profile else nullcontext() as shares,
-        RunFolder(cfg, data, runtime) as run,
-    ):
-        if train(cfg, data, run, runtime):
+    if device.type == "cpu" and not cfg.peak_tflops:
+        cfg.peak_tflops = cpu_peak_flops() / 1e12
+    with profiled(warm_up + steps, steps, device) if cfg.profile else nullcontext() as shares:
+        if start_or_resume(objective_for(cfg), device):
             raise UserError("the benchmark was stopped before its end.")
 
-    rows = [row for row in runtime.on_rank0(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
+    rows = [row for row in on_rank0(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
     warm = next(row for row in rows if row["step"] == warm_up)
     timed = [row for row in rows if warm_up < row["step"] <= warm_up + steps]
     speed = statistics.median(row["tokens_per_s"] for row in timed)
@@ -108,11 +121,68 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, runtime: Runtime) -> dict[s
         "peak_memory_mb": timed[-1]["peak_memory_mb"],
         "compile_s": max(0.0, warm["seconds"] - warm["tokens"] / speed),
         "peak_tflops": cfg.peak_tflops,
-        "device": device_name(runtime.device),
-        "precision": runtime.precision,
-        "route": str(runtime.route),
-        "ranks": runtime.world_size,
+        "device": device_name(device),
+        "precision": on_rank0(lambda: read_json(scratch / "run/run.json"))["route"]["precision"],
+        "ranks": world_size(),
     } | ({"profile": shares} if shares else {})
+
+
+def write_synthetic_data(
+    folder: Path, tokenizer: Tokenizer | int, train_tokens: int, val_tokens: int, special_tokens: Sequence[str] = ()
+) -> None:
+    """A data folder of random tokens. `tokenizer` is a real one, or the size of one to make up."""
+    if isinstance(tokenizer, int):
+        names = list(dict.fromkeys([*special_tokens, "<|endoftext|>"]))
+        names += [f"w{token}" for token in range(len(names), tokenizer)]
+        pipeline = tokenizers.Tokenizer(
+            tokenizers.models.WordLevel({name: n for n, name in enumerate(names)}, names[-1])
+        )
+        pipeline.add_special_tokens(list(special_tokens))
+        tokenizer = Tokenizer(pipeline, {"eos_token": "<|endoftext|>"})
+    folder.mkdir(parents=True)
+    generator = np.random.default_rng(0)
+    for split, n_tokens in (("train", train_tokens), ("val", val_tokens)):
+        ids = generator.integers(tokenizer.vocab_size, size=n_tokens)
+        ids.astype(DTYPES[dtype_name(tokenizer)]).tofile(folder / f"{split}.bin")
+    adopt(folder, tokenizer)
+    meta = read_json(folder / "meta.json")
+    write_json(folder / "meta.json", {key: meta[key] for key in meta if key != "report"})  # its warnings would be noise
+
+
+def cpu_peak_flops() -> float:
+    """The FLOP/s of a large matmul in this CPU's fastest precision and library, whether or not the run uses those."""
+    speeds = measure_matmul_speeds(512)
+    best = max(speeds, key=speeds.__getitem__)
+    with onednn_matmuls(best == "onednn"):
+        return time_matmul(1024, torch.bfloat16 if best == "bf16" else torch.float32, torch.device("cpu"), rounds=40)
+
+
+@contextmanager
+def profiled(first_step: int, n_steps: int, device: torch.device) -> Iterator[dict[str, float]]:
+    """Profile `n_steps` optimizer steps after `first_step`. The dict fills with each part's share of the time."""
+    shares: dict[str, float] = {}
+    schedule = torch.profiler.schedule(wait=first_step - 1, warmup=1, active=n_steps, repeat=1)
+    with (
+        torch.profiler.profile(schedule=schedule) as profiler,
+        register_optimizer_step_post_hook(lambda *_: profiler.step()),
+    ):
+        yield shares
+    own_time = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
+    times: Counter[str] = Counter()
+    for event in profiler.events():
+        if event.device_type == torch.autograd.DeviceType.CPU:  # a kernel counts under the operation that launched it
+            times[part_of(event)] += getattr(event, own_time)
+    shares |= {part: round(spent / max(times.total(), 1), 4) for part, spent in times.most_common()}
+    say(profiler.key_averages().table(sort_by=own_time, row_limit=15, max_name_column_width=50))
+    say("\n".join(f"{share:6.1%}  {part}" for part, share in shares.items()))
+
+
+def part_of(event: Any) -> str:
+    names = []
+    while event is not None:
+        names.append(event.name)
+        event = event.cpu_parent
+    return next((part for part, pattern in PARTS.items() if any(re.search(pattern, name) for name in names)), REST)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,18 @@ LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 @dataclass
 class Config(Settings):
-    MAIN_KEYS = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from", "max_steps", "batch_size", "lr")
-    MAIN_KEYS += ("dry_run", "show")
+    MAIN_KEYS = (
+        "corpus",
+        "budget_minutes",
+        "data_dir",
+        "out_dir",
+        "init_from",
+        "max_steps",
+        "batch_size",
+        "lr",
+        "dry_run",
+        "show",
+    )
 
     corpus: str = setting(
         "",
@@ -212,7 +222,7 @@ class Config(Settings):
             self.epochs = None  # a flag overrules the config file
         if self.plans and self.branch_from:
             raise UserError("branch_from can't be combined with budget_minutes or params. Give --max_steps instead.")
-        if self.params and (self.init_from or self.denoises):
+        if self.params and not self.plans_model:
             raise UserError("params plans a causal model from scratch. Leave it out, or give --budget_minutes.")
         has_final_shape = not self.plans or {"dim", "n_heads"} <= self.given
         if has_final_shape and self.dim % (2 * self.n_heads):
@@ -242,7 +252,7 @@ class Config(Settings):
             raise UserError(f"{found[0]} does not work with device=xla. Leave it out.")
         if self.precision == "fp16":
             raise UserError("precision=fp16 does not work with device=xla. Use bf16.")
-        if self.lengths_vary and self.pad_multiple < self.seq_len:
+        if not self.pack and self.objective == "causal" and self.pad_multiple < self.seq_len:
             raise UserError(
                 f"device=xla recompiles for every length, so pack=False needs --pad_multiple={self.seq_len}."
             )
@@ -277,8 +287,9 @@ class Config(Settings):
         return self.objective != "causal"
 
     @property
-    def lengths_vary(self) -> bool:
-        return not self.pack and not self.denoises  # a denoiser pads every row to seq_len
+    def plans_model(self) -> bool:
+        """Whether a plan may choose the model and the optimizer too, and not only the number of steps."""
+        return not self.init_from and self.objective == "causal"
 
     @property
     def has_decoder(self) -> bool:
@@ -302,10 +313,6 @@ class Config(Settings):
         if self.keep_corpus:
             return {str(self.data_dir): 1 - self.keep_share, f"{self.data_dir}/keep": self.keep_share}
         return {self.data_dir: 1.0} if isinstance(self.data_dir, str) else self.data_dir
-
-    @property
-    def warmup(self) -> int:
-        return round(self.warmup_fraction * self.max_steps) if self.warmup_steps is None else self.warmup_steps
 
 
 # The keys that decide a data folder's bytes: which text goes in, and how a tokenizer is trained on it.

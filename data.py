@@ -1,25 +1,94 @@
-"""The order in which tokens are read. Sample i is a pure function of (seed, i), so a resume needs one integer."""
+"""Token files to batches: windows of tokens, their shuffled order, the split over ranks, and prefetching.
+
+Sample i of a run depends only on the seed and on i. So a resume needs nothing but the step, and reads the same samples
+on any number of GPUs.
+"""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from common.errors import UserError
 from common.shuffle import shuffled
 from config import Config
-from tokens.conversation_windows import chat_windows
-from tokens.data_folder import SPLITS, DataFolder
-from tokens.windows import NO_SAMPLE, DocumentWindows, Rows, Windows
+from runtime.distributed import pin_memory, rank, sum_over_ranks, to_device, world_size
+from tokens.data_folder import OFFSET, DataFolder
 
+Batch = dict[str, torch.Tensor]  # the keyword arguments of the model's forward
+Counts = dict[str, float]  # "tokens", and for a loss that is not summed over all tokens, the number of its terms
+
+IGNORE = -100  # a target that the loss skips, as in model.py
+NO_SAMPLE = -1  # an empty row, which fills up a batch that does not divide evenly
 MAX_MIXING_PERIOD = 1_000_000
 
 
+class Rows(NamedTuple):
+    tokens: np.ndarray  # (rows, width) int64, right-padded with zeros
+    lengths: np.ndarray  # (rows,) padding is recognised by its position, never by its id
+
+
+class Windows:
+    """One split, cut into windows of seq_len + 1 tokens. Neighbours overlap by one, so every token is a target once."""
+
+    scores_all_text = True  # so the loss can be converted to bits per byte
+
+    def __init__(self, folder: DataFolder, split: str, seq_len: int, keep_tail: bool, overlap: int = 1) -> None:
+        self.folder, self.split, self.seq_len, self.width = folder, split, seq_len, seq_len + overlap
+        self.n_tokens: int = folder.meta[split]["tokens"]
+        self.count = (self.n_tokens - overlap + keep_tail * (seq_len - 1)) // seq_len
+        # We use pread, because the pages of a memmap would pile up in this process's resident memory.
+        self.file = (folder.path / f"{split}.bin").open("rb", buffering=0)
+
+    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each window starts, and the offset that it must not read past."""
+        return windows * self.seq_len, np.full(len(windows), self.n_tokens)
+
+    def locate(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's start and length. Both are 0 for an empty row."""
+        is_real = windows != NO_SAMPLE
+        starts, ends = self.spans(windows * is_real)
+        return starts * is_real, np.minimum(ends - starts, self.width) * is_real
+
+    def read_tokens(self, starts: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+        tokens, dtype = np.zeros((len(starts), width), dtype=np.int64), self.folder.dtype
+        for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
+            if length:
+                content = os.pread(self.file.fileno(), length * dtype.itemsize, start * dtype.itemsize)
+                tokens[row, :length] = np.frombuffer(content, dtype)
+        return tokens
+
+    def read(self, windows: np.ndarray) -> Any:
+        starts, lengths = self.locate(windows)
+        return Rows(self.read_tokens(starts, lengths, self.width), lengths)
+
+
+class DocumentWindows(Windows):
+    """For pack=False: one document per row. A document longer than the context takes several rows."""
+
+    def __init__(self, folder: DataFolder, split: str, seq_len: int, overlap: int = 1) -> None:
+        super().__init__(folder, split, seq_len, True, overlap)
+        self.bounds = np.concatenate([[0], np.fromfile(folder.path / f"{split}.docs", OFFSET).astype(np.int64)])
+        # A document's last token is only a target, so it never needs a row of its own.
+        self.first_window = np.concatenate([[0], np.cumsum((np.diff(self.bounds) + seq_len - 2) // seq_len)])
+        self.count = int(self.first_window[-1])
+
+    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        documents = np.searchsorted(self.first_window, windows, side="right") - 1
+        starts = self.bounds[documents] + (windows - self.first_window[documents]) * self.seq_len
+        return starts, self.bounds[documents + 1]
+
+
 class Mixture:
-    """Deals samples to sources in a repeating, evenly spread pattern that holds the weights exactly.
+    """Assigns samples to data folders in a repeating, evenly spread pattern that matches their weights exactly.
 
     >>> Mixture([2, 1]).locate(np.arange(6))
     (array([0, 1, 0, 0, 1, 0]), array([0, 0, 1, 2, 1, 3]))
@@ -28,103 +97,129 @@ class Mixture:
     def __init__(self, weights: list[float]) -> None:
         shares = [Fraction(weight / sum(weights)).limit_denominator(MAX_MIXING_PERIOD) for weight in weights]
         period = min(math.lcm(*(share.denominator for share in shares)), MAX_MIXING_PERIOD)
-        self.quotas = np.array([max(1, round(share * period)) for share in shares])
-        turns = np.concatenate([np.arange(quota) for quota in self.quotas])
+        self.quotas = np.array([max(1, round(share * period)) for share in shares])  # each folder's samples per period
+        numbers = np.concatenate([np.arange(quota) for quota in self.quotas])
         sources = np.repeat(np.arange(len(weights)), self.quotas)
-        order = np.argsort((turns + 0.5) / self.quotas[sources], kind="stable")
-        self.sources, self.turns = sources[order], turns[order]
+        order = np.argsort((numbers + 0.5) / self.quotas[sources], kind="stable")
+        self.sources, self.numbers = sources[order], numbers[order]
 
     def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's source, and its number among that source's samples."""
-        periods, places = np.divmod(samples, len(self.sources))
-        return self.sources[places], periods * self.quotas[self.sources[places]] + self.turns[places]
+        """Each sample's folder, and its number among that folder's samples."""
+        periods, offsets = np.divmod(samples, len(self.sources))
+        return self.sources[offsets], periods * self.quotas[self.sources[offsets]] + self.numbers[offsets]
 
 
 class Dataset:
-    """The folders that a run trains and validates on."""
+    """The data folders of a run, read for next-token prediction. Chat and denoising have subclasses."""
 
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.folders = [DataFolder(path) for path in cfg.data_dirs]
-        first = max(self.folders, key=lambda folder: folder.is_chat)  # whose tokenizer has the template
-        self.tokenizer, self.is_chat = first.tokenizer, first.is_chat
+        first = max(self.folders, key=lambda folder: folder.is_chat)  # its tokenizer has the chat template, if any
+        self.tokenizer = first.tokenizer
         for folder in self.folders:
-            check_usable(folder, first, cfg.seq_len)
+            check_folder(folder, first, cfg.seq_len)
         self.mixture = Mixture(list(cfg.data_dirs.values()))
         self.shares: list[float] = (self.mixture.quotas / self.mixture.quotas.sum()).tolist()
-        self.val: Sequence[Windows]
-        self.train: Sequence[Windows]
-        if self.is_chat:
-            if cfg.denoises or cfg.cuda_graphs:
-                raise UserError(f"{first.path} holds conversations, which need objective=causal and no cuda_graphs.")
-            self.train, self.val = ([chat_windows(folder, split, cfg) for folder in self.folders] for split in SPLITS)
-            return
-        if cfg.denoises:
-            from denoise.vocabulary import Vocabulary
-            from tokens.passages import PassageWindows
+        self.train = [self.windows(folder, "train") for folder in self.folders]
+        self.val = [self.windows(folder, "val") for folder in self.folders]
 
-            vocabulary = Vocabulary(self.tokenizer, cfg)
-            self.train, self.val = (
-                [PassageWindows(f, split, cfg, vocabulary) for f in self.folders] for split in SPLITS
-            )
-            return
-        self.val = [Windows(folder, "val", cfg.seq_len, keep_tail=True) for folder in self.folders]
-        self.train = [
-            Windows(folder, "train", cfg.seq_len, keep_tail=False)
-            if cfg.pack
-            else DocumentWindows(folder, "train", cfg.seq_len)
-            for folder in self.folders
-        ]
+    def windows(self, folder: DataFolder, split: str) -> Windows:
+        if split == "train" and not self.cfg.pack:
+            return DocumentWindows(folder, split, self.cfg.seq_len)
+        return Windows(folder, split, self.cfg.seq_len, keep_tail=split == "val")
 
-    def read(self, samples: np.ndarray) -> Rows | Any:
-        """Rows, or for a denoising objective Passages."""
-        sources, turns = self.mixture.locate(samples)
+    def read(self, samples: np.ndarray) -> Any:
+        """The rows of these training samples. Each epoch visits every window once, in a new order."""
+        sources, numbers = self.mixture.locate(samples)
         parts = []
         for source, windows in enumerate(self.train):
             mine = (sources == source) & (samples != NO_SAMPLE)
             chosen = np.full(len(samples), NO_SAMPLE)
-            chosen[mine] = shuffled(turns[mine], windows.count, self.cfg.seed + (source << 32))
+            chosen[mine] = shuffled(numbers[mine], windows.count, self.cfg.seed + (source << 32))
             parts.append(windows.read(chosen))
-        # Each row is zero in all parts but one.
-        rows = type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
-        return rows._replace(seeds=np.full(len(samples), self.cfg.seed), samples=samples) if self.cfg.denoises else rows
+        # Each row is all zeros in every part but one, so adding the parts merges them.
+        return type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
+
+    def make_batch(self, rows: Any) -> Batch:
+        """(B, T) inputs and targets. A token's target is the next token, and the target of padding is IGNORE."""
+        width, multiple = rows.tokens.shape[1] - 1, self.cfg.pad_multiple
+        if not self.cfg.pack:
+            width = min(width, math.ceil(max(rows.lengths.max() - 1, 1) / multiple) * multiple)
+        is_real = np.arange(1, width + 1) < rows.lengths[:, None]
+        inputs, targets = rows.tokens[:, :width].copy(), np.where(is_real, rows.tokens[:, 1 : width + 1], IGNORE)
+        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
+
+    def count(self, batch: Batch) -> Counts:
+        return {"tokens": int(np.count_nonzero(batch["targets"].numpy() != IGNORE))}
+
+    def describe(self) -> list[str]:
+        """Anything more to print before training."""
+        return []
 
     def steps_for(self, epochs: float) -> int:
-        """Of a mixture, an epoch is as many rows as all its sources hold."""
+        """An epoch of a mixture has as many rows as all its folders together."""
         return max(1, round(epochs * sum(windows.count for windows in self.train) / self.cfg.batch_size))
 
     def epochs(self) -> list[float]:
-        """How often the whole run reads each source."""
+        """How many times the whole run reads each folder."""
         samples = self.cfg.max_steps * self.cfg.batch_size
         return [samples * share / windows.count for share, windows in zip(self.shares, self.train, strict=True)]
 
-    def identity(self) -> list[str]:
-        return [
-            f"{folder.identity()} x{quota}" for folder, quota in zip(self.folders, self.mixture.quotas, strict=True)
-        ]
 
-
-def check_usable(folder: DataFolder, first: DataFolder, seq_len: int) -> None:
+def check_folder(folder: DataFolder, first: DataFolder, seq_len: int) -> None:
     if folder.tokenizer.fingerprint != first.tokenizer.fingerprint:
         raise UserError(
             f"{folder.path} and {first.path} have different tokenizers, so they can't be mixed. "
             f"Prepare one again with --tokenizer={first.path}."
         )
-    if folder.is_chat and folder.tokenizer.chat_template != first.tokenizer.chat_template:
-        raise UserError(f"{folder.path} and {first.path} have different chat templates, so they can't be mixed.")
-    for split, name in (("val", "validation"), ("train", "training")) if not folder.is_chat else ():
-        if (found := folder.meta[split]["tokens"]) <= seq_len:
+    for split, name in (("val", "validation"), ("train", "training")):
+        if (found := folder.meta[split]["tokens"]) <= seq_len and not folder.is_chat:
             raise UserError(
                 f"the {name} split of {folder.path} has {found} tokens, and seq_len={seq_len} needs {seq_len + 1}. "
                 "Lower seq_len, or prepare more text (or another val_fraction) in a new --data_dir."
             )
 
 
-def deal(samples: np.ndarray, rank: int, world_size: int, micro_batch_size: int) -> np.ndarray:
-    """(micro-batches, micro_batch_size) one rank's part. Every rank gets the same shape, so none waits alone.
+def split_over_ranks(samples: np.ndarray, rank: int, world_size: int, micro_batch_size: int) -> np.ndarray:
+    """Rank r gets samples r, r + world_size, and so on. Every rank gets equally many, so none is left waiting.
 
-    >>> deal(np.arange(5), rank=1, world_size=2, micro_batch_size=3)
-    array([[ 1,  3, -1]])
+    >>> split_over_ranks(np.arange(5), rank=1, world_size=2, micro_batch_size=3)
+    array([ 1,  3, -1])
     """
     padded = np.pad(samples, (0, -len(samples) % (world_size * micro_batch_size)), constant_values=NO_SAMPLE)
-    return padded[rank::world_size].reshape(-1, micro_batch_size)
+    return padded[rank::world_size]
+
+
+def load_batches(
+    data: Dataset, read: Callable[..., Any], steps: Iterable[np.ndarray], micro_batch_size: int, device: torch.device
+) -> Iterator[tuple[list[Batch], Counts]]:
+    """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
+
+    def load(samples: np.ndarray) -> tuple[list[Batch], Counter[str]]:
+        mine = split_over_ranks(samples, rank(), world_size(), micro_batch_size)
+        rows, counts = read(mine), Counter[str]()
+        parts = zip(*(np.split(field, len(mine) // micro_batch_size) for field in rows), strict=True)
+        batches = [data.make_batch(type(rows)(*part)) for part in parts]
+        for batch in batches:
+            counts.update(data.count(batch))
+        return [pin_memory(batch, device) for batch in batches], counts
+
+    with ThreadPoolExecutor(max_workers=1) as thread:  # it prefetches two steps ahead of the training loop
+        futures = (thread.submit(load, samples) for samples in steps)
+        pending = deque(itertools.islice(futures, 2))
+        while pending:
+            with torch.profiler.record_function("data"):  # for bench.py --profile
+                batches, counts = pending.popleft().result()
+                pending.extend(itertools.islice(futures, 1))
+                batches = [to_device(batch, device) for batch in batches]
+                totals = dict(zip(counts, sum_over_ranks(list(counts.values())), strict=True))
+            yield batches, totals
+
+
+def training_batches(
+    data: Dataset, steps: range, micro_batch_size: int, device: torch.device
+) -> Iterator[tuple[list[Batch], Counts]]:
+    """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
+    samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in steps)
+    return load_batches(data, data.read, samples, micro_batch_size, device)

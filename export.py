@@ -15,7 +15,6 @@ from common.model_folder import find_model
 from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, sync
-from pretrained.hf_config import read_shape
 
 
 @dataclass
@@ -54,9 +53,10 @@ def main(argv: list[str]) -> None:
 
     from chat.modelfile import write_modelfile
     from pretrained.gguf import add_shape, add_tensors, add_tokenizer, architecture_of, check_expressible, check_stock
+    from pretrained.hf_config import read_model_config
     from pretrained.models import check_rows, open_model, stored_weights
 
-    shape = read_shape(find_model(models[0], []))
+    shape = read_model_config(find_model(models[0], []))
     check_expressible(shape)
     check_stock(find_model(models[0], []), shape)
     folder, _, tokenizer = open_model(models[0])

@@ -23,8 +23,6 @@ from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import in_pieces, sample_texts
-from pretrained.hf_config import objective_of, read_denoiser_shape, read_shape
-from pretrained.models import Inheritance
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
@@ -88,8 +86,13 @@ def main(argv: list[str]) -> None:
     ):
         raise UserError(f"{nearest} is no folder that can be written to. Choose another --out_dir.")
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
+    # Imported late, so that --help and a mistyped flag don't wait for torch.
+    from denoise.folders import save_extended_denoiser
+    from pretrained.hf_config import objective_of, read_denoiser_config, read_model_config
+    from pretrained.models import Inheritance, save_extended_model
+
     denoises = objective_of(models[0]) != "causal"
-    (read_denoiser_shape if denoises else read_shape)(find_model(models[0], []))  # refuses before the long part
+    (read_denoiser_config if denoises else read_model_config)(find_model(models[0], []))  # refuses before the long part
     if denoises and cfg.new_rows == "random":
         raise UserError("new_rows=random takes a causal model: an encoder's table may be factorised. Leave it out.")
     base = model_tokenizer(models[0])
@@ -110,9 +113,6 @@ def main(argv: list[str]) -> None:
         say(f"warning: the corpus supplies only {n_added:,} of the {cfg.new_tokens:,} tokens asked for: {remedy}")
     scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
-
-    from denoise.folders import save_extended_denoiser
-    from pretrained.models import save_extended_model  # imported late, so that a mistake doesn't wait for torch
 
     start_draft(out_dir / "model")
     try:

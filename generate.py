@@ -16,12 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import UserError, say
-from model import KVCache, Llama, RMSNorm
+from model import KVCache, Llama
 from pretrained.hf_config import objective_of
 from pretrained.models import load_model
 from pretrained.weights import check_outputs
-from runtime.device import scoring_route, varying_lengths
-from runtime.loss import has_plain_loss
+from runtime.device import fastest_backends, without_cudnn_attention
 from tokenizer import Tokenizer
 
 # Cached decoding: prompts to a stream of tokens, and tokens to a stream of text.
@@ -52,11 +51,11 @@ def generate(
     seed: int = 0,
 ) -> Iterator[list[int | None]]:
     """Each step's new id for every prompt, or None for one that has reached a stop token."""
-    device, context = model.frequencies.device, model.shape.seq_len
+    device, context = model.frequencies.device, model.config.seq_len
     generator = torch.Generator().manual_seed(seed)
     texts, running = [list(prompt) for prompt in prompts], [True] * len(prompts)
     caches: list[KVCache] = []
-    with one_token_kernels(model), varying_lengths():
+    with one_token_kernels(model), without_cudnn_attention():
         for step in range(max_new_tokens):
             if not caches or caches[0].length == context:
                 # Prefill. A full context starts again from its second half: the model never saw further.
@@ -69,7 +68,7 @@ def generate(
                 rows = [text[-1:] for text in texts]
             mask = padding_mask(padding, caches[0].length, len(rows[0]), device) if any(padding) else None
             # Only a pass over many tokens is bound by arithmetic, which another library may do faster.
-            with scoring_route(device, model.shape.dim) if len(rows) * len(rows[0]) >= 128 else nullcontext():
+            with fastest_backends(device, model.config.dim) if len(rows) * len(rows[0]) >= 128 else nullcontext():
                 hidden = model.hidden_states(torch.tensor(rows, device=device), mask, caches)
             logits = model.logits(hidden[:, -1])[:, : tokenizer.vocab_size]  # never the vocabulary's padding
             ids = pick(logits, temperature, top_k, top_p, generator).tolist()
@@ -117,8 +116,8 @@ def stream_text(
 ) -> Iterator[list[str]]:
     """Each step's new text for every prompt. A character that the token limit cuts short is left out."""
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    if (longest := max(map(len, encoded))) > model.shape.seq_len:
-        say(f"warning: a prompt has {longest:,} tokens, and the model reads only the last {model.shape.seq_len:,}")
+    if (longest := max(map(len, encoded))) > model.config.seq_len:
+        say(f"warning: a prompt has {longest:,} tokens, and the model reads only the last {model.config.seq_len:,}")
     streams = [TextStream(tokenizer, ids) for ids in encoded]
     for ids in generate(model, tokenizer, encoded, max_new_tokens, **sampling):
         yield ["" if token is None else stream.add(token) for stream, token in zip(streams, ids, strict=True)]
@@ -154,39 +153,18 @@ def product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
     return product
 
 
-def norm_of(norm: nn.RMSNorm) -> Callable[[Tensor], Tensor]:
-    weight, size, eps = norm.weight.detach(), len(norm.weight), norm.eps or 0.0
-
-    def normed(x: Tensor) -> Tensor:
-        if x.numel() != size:
-            return type(norm).forward(norm, x)
-        return x * weight * (torch.linalg.vector_norm(x).item() ** 2 / size + eps) ** -0.5
-
-    return normed
-
-
 @contextmanager
 def one_token_kernels(model: Llama) -> Iterator[None]:
-    """The model still runs its own code, so a fork of model.py needs no change here."""
-    modules: list[Any] = [
-        m for m in model.modules() if type(m) in (nn.Linear, RMSNorm) and getattr(m, "bias", None) is None
-    ]
-    for module in modules:
-        if not module.weight.is_cpu or module.weight.dtype != torch.float32:
-            continue
-        if isinstance(module, nn.Linear):
-            vars(module)["forward"] = product_with(module.weight)
-        elif torch.allclose(norm_of(module)(x := torch.linspace(-1, 3, len(module.weight))), module(x), atol=1e-6):
-            vars(module)["forward"] = norm_of(module)  # unless a fork has changed the norm
-    embedding = model.head.weight
-    if model.lm_head is None and embedding.is_cpu and has_plain_loss(model):  # a tied head is no module to patch
-        vars(model)["logits"] = product_with(embedding)
+    """Give every plain fp32 nn.Linear on the CPU that kernel, for the duration of the block."""
+    layers: list[Any] = [module for module in model.modules() if type(module) is nn.Linear and module.bias is None]
+    for layer in layers:
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            vars(layer)["forward"] = product_with(layer.weight)
     try:
         yield
     finally:
-        vars(model).pop("logits", None)
-        for module in modules:
-            vars(module).pop("forward", None)
+        for layer in layers:
+            vars(layer).pop("forward", None)
 
 
 # Open a model and let it write. In Python:

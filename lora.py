@@ -1,10 +1,10 @@
 """LoRA: the model is frozen, and each targeted matrix W (out, in) learns an update scale x B (out, r) @ A (r, in).
 
 Tokens that extend.py added need more than a low rank can give, so `new_rows` learns a full update of their rows.
-Shapes: V vocabulary, D dim, r rank.
+ModelConfigs: V vocabulary, D dim, r rank.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.shape import Shape
 from config import Config
-from pretrained.weights import NamedTensors
-from runtime.device import product_dtype
-from runtime.loss import ChunkedLoss, ChunkFunction, loss_and_gradients, wanted
+from model import ModelConfig
 
 
 class LoraLinear(nn.Module):
@@ -28,16 +25,14 @@ class LoraLinear(nn.Module):
             self.lora_B = nn.Parameter(torch.empty(weight.size(0), cfg.lora_rank))
         self.weight, self.bias = weight, bias
 
-    def narrowed(self, x: Tensor) -> Tensor:
-        """(..., r). The scale is applied here, where there are the fewest numbers."""
-        return F.linear(F.dropout(x, self.dropout, self.training) if self.dropout else x, self.lora_A) * self.scale
-
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias) + F.linear(self.narrowed(x), self.lora_B)
+        dropped = F.dropout(x, self.dropout, self.training) if self.dropout else x
+        low_rank = F.linear(dropped, self.lora_A) * self.scale  # (..., r): the cheapest place to apply the scale
+        return F.linear(x, self.weight, self.bias) + F.linear(low_rank, self.lora_B)
 
 
 class LoraTable(LoraLinear):
-    """A (V, D) matrix. Its last rows may be new, and those train whether or not it is a target."""
+    """A (V, D) matrix. Its last rows may belong to new tokens, which are trained even if it is not a LoRA target."""
 
     def __init__(self, weight: Tensor, cfg: Config, targeted: bool, n_new: int) -> None:
         super().__init__(weight, cfg, targeted)
@@ -46,7 +41,7 @@ class LoraTable(LoraLinear):
 
 class LoraEmbedding(LoraTable):
     def forward(self, tokens: Tensor) -> Tensor:
-        x = F.embedding(tokens, self.weight).float()  # the updates are added in fp32, whatever the base is
+        x = F.embedding(tokens, self.weight).float()  # add the updates in fp32, even to a 16-bit base
         if self.new_rows is not None:
             index = tokens - (len(self.weight) - len(self.new_rows))
             x = x + F.embedding(index.clamp(min=0), self.new_rows) * (index >= 0)[..., None]
@@ -54,83 +49,28 @@ class LoraEmbedding(LoraTable):
 
 
 class LoraHead(LoraTable):
-    def corrections(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Pairs of inputs and a matrix, whose products add to the last logits."""
-        pairs: list[tuple[Tensor, Tensor]] = [(self.narrowed(hidden), self.lora_B)] if self.targeted else []
-        return pairs if self.new_rows is None else [*pairs, (hidden, self.new_rows)]
-
-    def corrected_loss(self, hidden: Tensor, targets: Tensor, chunk_loss: ChunkFunction) -> Tensor:
-        return corrected_loss(hidden, self.weight, targets, self.corrections(hidden), chunk_loss)
-
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight)
-        for inputs, matrix in self.corrections(hidden):
-            logits = logits + F.pad(F.linear(inputs, matrix), (len(self.weight) - len(matrix), 0))
-        return logits
+        logits = super().forward(hidden) if self.targeted else F.linear(hidden, self.weight)
+        if self.new_rows is None:
+            return logits
+        return logits + F.pad(F.linear(hidden, self.new_rows), (len(self.weight) - len(self.new_rows), 0))
 
 
-def corrected_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], chunk_loss: ChunkFunction
-) -> Tensor:
-    """The chunked loss, where each pair's product adds to the last logits."""
-    more = [tensor for inputs, matrix in pairs for tensor in (inputs.flatten(0, -2), matrix)]
-    more = more if torch.is_grad_enabled() else [tensor.detach() for tensor in more]
-    return CorrectedLoss.apply(
-        hidden.flatten(0, -2), weight, targets.flatten(), chunk_loss, *wanted(hidden, weight), *more
-    )
-
-
-class CorrectedLoss(ChunkedLoss):
-    @staticmethod
-    def forward(  # type: ignore[override]
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        chunk_loss: ChunkFunction,
-        for_hidden: bool,
-        for_weight: bool,
-        *corrections: Tensor,
-    ) -> Tensor:
-        factors = [tensor.detach().to(product_dtype(hidden)) for tensor in corrections]  # inputs and matrices in turn
-        grads: list[Any] = [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in corrections]
-        bounds = [0]
-
-        def corrected(logits: Tensor, some_targets: Tensor, with_gradient: bool) -> Any:  # torch 2.9 traces no union
-            bounds.append(bounds[-1] + len(logits))
-            rows = slice(bounds[-2], bounds[-1])
-            for inputs, matrix in zip(factors[::2], factors[1::2], strict=True):
-                logits[:, -len(matrix) :].addmm_(inputs[rows], matrix.T)
-            loss, logit_grad = chunk_loss(logits, some_targets, with_gradient or any(g is not None for g in grads))
-            for index in range(0, len(factors), 2):
-                inputs, matrix = factors[index][rows], factors[index + 1]
-                if grads[index] is not None:
-                    grads[index][rows] = logit_grad[:, -len(matrix) :] @ matrix
-                if grads[index + 1] is not None:
-                    grads[index + 1] += logit_grad[:, -len(matrix) :].T @ inputs
-            return loss, logit_grad
-
-        total, *of_head = loss_and_gradients(hidden, weight, targets, corrected, for_hidden, for_weight)
-        ctx.save_for_backward(*of_head, *grads)
-        return total
-
-
-def add_adapters(model: nn.Module, shape: Shape, cfg: Config) -> None:
-    """Freeze a Llama and give it adapters, which have no values yet."""
+def add_adapters(model: Any, cfg: Config) -> None:
+    """Freeze a Llama and add adapters to it. `initial_adapters` gives their values."""
     model.requires_grad_(False)
     for name, module in list(model.named_modules()):
         if name.endswith("_proj") and name.rpartition(".")[2] in cfg.lora_targets:
             model.set_submodule(name, LoraLinear(module.weight, cfg, bias=module.bias))
-    embedding = model.get_parameter("embed_tokens.weight")
-    head = embedding if shape.tie_embeddings else model.get_parameter("lm_head.weight")
-    model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, shape.n_new_tokens)
-    model.lm_head = table = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, shape.n_new_tokens)
-    if shape.tie_embeddings:  # a tied head has a low-rank update of its own, but shares the new rows
-        table.new_rows = model.embed_tokens.new_rows
+    embedding, head, n_new = model.embed_tokens.weight, model.lm_head.weight, model.config.n_new_tokens
+    model.embed_tokens = LoraEmbedding(embedding, cfg, "embed_tokens" in cfg.lora_targets, n_new)
+    model.lm_head = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, n_new)
+    if model.config.tie_embeddings:  # a tied head gets its own low-rank update, but shares the new rows
+        model.lm_head.new_rows = model.embed_tokens.new_rows
 
 
 def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
-    """The frozen matrices are only ever multiplied, so they are kept in the precision of the products."""
+    """Frozen matrices are never updated, so we can store them in the dtype that autocast would cast them to."""
     for parameter in model.parameters():
         if not parameter.requires_grad and parameter.ndim > 1:
             parameter.data = parameter.data.to(dtype)
@@ -151,8 +91,8 @@ def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]
             yield name, torch.zeros(parameter.shape)
 
 
-def merged_shape(base: Shape, trained: dict[str, Tensor]) -> Shape:
-    """An update of only one side of a tied matrix unties it."""
+def merged_config(base: ModelConfig, trained: dict[str, Tensor]) -> ModelConfig:
+    """A tied embedding and head get separate low-rank updates, so merging either one unties them."""
     untied = "embed_tokens.lora_A" in trained or "lm_head.lora_A" in trained
     return replace(base, tie_embeddings=base.tie_embeddings and not untied)
 
@@ -165,7 +105,7 @@ def with_new_rows(weight: Tensor, update: Tensor | None) -> Tensor:
 
 
 def merged(
-    weights: NamedTensors, base: Shape, trained: dict[str, Tensor], scale: float
+    weights: Iterable[tuple[str, Tensor]], base: ModelConfig, trained: dict[str, Tensor], scale: float
 ) -> Iterator[tuple[str, Tensor]]:
     """The base's weights with their updates added, in fp32, one at a time."""
 
@@ -178,5 +118,5 @@ def merged(
         module = name.removesuffix(".weight")
         weight = with_new_rows(weight, trained.get(f"{module}.new_rows"))
         yield (name, weight) if module == name else updated(module, weight)
-        if module == "embed_tokens" and base.tie_embeddings and not merged_shape(base, trained).tie_embeddings:
+        if module == "embed_tokens" and base.tie_embeddings and not merged_config(base, trained).tie_embeddings:
             yield updated("lm_head", weight.clone())

@@ -1,72 +1,115 @@
-"""A LLaMA and its next-token loss: pre-norm blocks of rotary, grouped-query attention and a SwiGLU feed-forward.
+"""A LLaMA language model: its config, its layers, its loss and its initial weights.
 
-The modules have transformers' names, so saved weights need no conversion. Edit any line: a kernel from runtime/ stands
-in only for what it is known to equal.
-Shapes: B batch, T time, D dim, H heads, K head_dim, V vocabulary.
+    model = Llama(ModelConfig(vocab_size=4096, dim=256, n_layers=6, n_heads=8))
+    logits = model(inputs)                        # (B, T) token ids to (B, T, V)
+    model(inputs, targets)["loss"].backward()     # the cross-entropy, summed over the tokens
+
+This file needs only torch, moe.py and fused.py. Modules are named as in transformers, so weights need no conversion.
+Shapes: B batch, T time, N = B x T tokens, D dim, H heads, K head_dim, V vocabulary.
 """
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common.shape import Shape
-from config import Config
-from moe import ROUTER_SUMS, MoE, RouterSums, Routing
-from runtime.attention import cpu_attention
-from runtime.fast_paths import as_residual, project
-from runtime.loss import IGNORE, ChunkLoss, HeadLoss, has_plain_loss, loss_in_chunks
-from runtime.xla import varying
-from tokens.windows import Rows
+import fused
+from moe import MoE, RouterStats, Routing
 
-Batch = dict[str, Tensor]
-Sums = dict[str, Tensor]
-Counts = dict[str, float]
-Rotation = tuple[Tensor, Tensor]  # cos and sin, each (T, 1, K/2)
+IGNORE = -100  # a target that the loss skips, such as padding
+Rope = tuple[Tensor, Tensor]  # cos and sin of each position's angles, both (T, 1, K/2)
 
 
-def rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int = 4096  # rows of the embedding, including any padding
+    dim: int = 256
+    n_layers: int = 6
+    n_heads: int = 8
+    n_kv_heads: int = 0  # 0 means n_heads; fewer gives grouped-query attention
+    head_dim: int = 0  # 0 means dim // n_heads
+    ffn_dim: int = 512
+    seq_len: int = 512
+    tie_embeddings: bool = True
+    rope_theta: float = 10_000.0
+    norm_eps: float = 1e-6
+    qk_norm: bool = False  # RMSNorm on each head's queries and keys, as in Qwen3
+    # Mixture of experts, see moe.py
+    n_experts: int = 0
+    experts_per_token: int = 0
+    expert_dim: int = 0
+    shared_dim: int = 0  # hidden size of all shared experts together
+    dense_layers: tuple[int, ...] = ()
+    renormalize: bool = True
+    # Only pretrained models set these
+    rope_scaling: dict[str, float] | None = None  # Llama 3.1
+    qkv_bias: bool = False  # Qwen2
+    no_rope_layers: tuple[int, ...] = ()  # SmolLM3
+    window: dict[str, Any] | None = None  # config.json's sliding-window keys; we keep seq_len within the window
+    family: str = ""  # the model_type to save it as, if that does not follow from the other fields
+    first_new_token: int | None = None  # id of the first token that extend.py added
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_kv_heads", self.n_kv_heads or self.n_heads)  # a frozen dataclass forbids `=`
+        object.__setattr__(self, "head_dim", self.head_dim or self.dim // self.n_heads)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.n_experts > 0 and layer not in self.dense_layers
+
+    @property
+    def n_new_tokens(self) -> int:
+        return self.vocab_size - (self.first_new_token or self.vocab_size)
+
+
+def rope_frequencies(config: ModelConfig) -> list[float]:
+    """For each pair of channels in a head, the angle by which RoPE rotates it per position."""
+    frequencies = [config.rope_theta ** (-pair / config.head_dim) for pair in range(0, config.head_dim, 2)]
+    if not (scaling := config.rope_scaling):
+        return frequencies
+    # Llama 3.1 extends its context by dividing the low frequencies by a factor, and blends the ones in between.
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    turns = [scaling["original_max_position_embeddings"] * frequency / math.tau for frequency in frequencies]
+    unscaled = [min(max((n - low) / (high - low), 0), 1) for n in turns]
+    return [f * (share + (1 - share) / scaling["factor"]) for f, share in zip(frequencies, unscaled, strict=True)]
+
+
+def rope_at(positions: Tensor, frequencies: Tensor) -> Rope:
     angles = positions[..., None, None] * frequencies
     return angles.cos(), angles.sin()
 
 
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """RoPE on (B, T, H, K): channels i and i + K/2 turn together, by an angle that grows with position."""
-    cos, sin = rotation
-    halves = x.unflatten(-1, (2, -1))  # (B, T, H, 2, K/2). With no cat, the compiler makes this one pass.
+def apply_rope(x: Tensor, rope: Rope) -> Tensor:
+    """Rotate channels i and i + K/2 of (B, T, H, K) as a pair, by an angle that grows with the position."""
+    cos, sin = rope
+    halves = x.unflatten(-1, (2, -1))  # (B, T, H, 2, K/2). Using flip instead of cat lets this compile to one kernel.
     return (halves * cos[..., None, :] + halves.flip(-2) * torch.stack((-sin, sin), dim=-2)).flatten(-2).type_as(x)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """softmax(Q K' / sqrt(K)) V on (B, H, T, K), fused. Causal unless `mask` says which keys each query sees."""
-    n_queries, n_keys, group = queries.size(2), keys.size(2), queries.size(1) // keys.size(1)
-    if mask is None and 1 < n_queries < n_keys:  # after cached keys, the queries are the last positions
+    """softmax(queries @ keys.T / sqrt(K)) @ values on (B, H, T, K). Causal, unless `mask` says what a query sees."""
+    n_queries, n_keys = queries.size(2), keys.size(2)
+    if mask is None and 1 < n_queries < n_keys:  # with a KV cache, the queries are the last positions
         mask = torch.ones(n_queries, n_keys, dtype=torch.bool, device=queries.device).tril(n_keys - n_queries)
-    if group > 1 and queries.is_cuda and (mask is not None or queries.dtype != torch.bfloat16):
-        # Of CUDA's fused kernels only flash attention takes groups, and it takes no mask, no fp32 and no T4.
-        keys, values, group = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1), 1
-    # Where lengths vary, the compiler keeps bool(n > 1) symbolic, which the kernel refuses. A branch settles it.
-    causal, grouped = True if mask is None and n_queries > 1 else False, True if group > 1 else False  # noqa: SIM210
-    fused = cpu_attention if queries.is_cpu else F.scaled_dot_product_attention
-    return fused(queries, keys, values, mask, is_causal=causal, enable_gqa=grouped)
+    return fused.attention(queries, keys, values, mask, is_causal=mask is None and n_queries > 1)
 
 
 class KVCache:
-    """One layer's keys and values so far, in buffers that are allocated once."""
+    """One layer's keys and values so far, for generating text. The buffers are allocated once."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        batch, heads, new, head_dim = keys.shape
+        batch, heads, n_new, head_dim = keys.shape
         if self.length == 0:
             self.keys, self.values = keys.new_empty(2, batch, heads, self.capacity, head_dim)
-        start, self.length = self.length, self.length + new
+        start, self.length = self.length, self.length + n_new
         self.keys[:, :, start : self.length] = keys
         self.values[:, :, start : self.length] = values
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
@@ -74,34 +117,35 @@ class KVCache:
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.type_as(self.weight))  # the residual stream may be narrower than the weight
+        return super().forward(x.type_as(self.weight))  # torch's kernel needs the input and weight in one dtype
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim = shape.head_dim
-        self.q_proj = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=shape.qkv_bias)
-        self.k_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.qkv_bias)
-        self.v_proj = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.qkv_bias)
-        self.o_proj = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
-        head_norm = partial(RMSNorm, shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity
-        self.q_norm, self.k_norm = head_norm(), head_norm()
+        self.head_dim = config.head_dim
+        self.q_proj = nn.Linear(config.dim, config.n_heads * config.head_dim, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(config.n_heads * config.head_dim, config.dim, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        by_head = (*x.shape[:2], -1, self.head_dim)
-        queries, keys, values = project(x, self.q_proj, self.k_proj, self.v_proj)  # each of them applied to x
-        queries, keys = self.q_norm(queries.view(by_head)), self.k_norm(keys.view(by_head))
-        queries = rotate(queries, rotation).type_as(values).transpose(1, 2)  # (B, H, T, K)
-        keys = rotate(keys, rotation).type_as(values).transpose(1, 2)  # a group of queries shares each head
-        values = values.view(by_head).transpose(1, 2)
+    def forward(self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        per_head = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, K)
+        queries = apply_rope(self.q_norm(self.q_proj(x).view(per_head)), rope)
+        keys = apply_rope(self.k_norm(self.k_proj(x).view(per_head)), rope)
+        values = self.v_proj(x).view(per_head)
+        queries, keys, values = (t.type_as(values).transpose(1, 2) for t in (queries, keys, values))  # (B, H, T, K)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        mixed = attention(queries, keys, values, mask)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        output = attention(queries, keys, values, mask)
+        return self.o_proj(output.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
+    """SwiGLU."""
+
     def __init__(self, dim: int, ffn_dim: int) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(dim, ffn_dim, bias=False)
@@ -109,44 +153,45 @@ class FeedForward(nn.Module):
         self.down_proj = nn.Linear(ffn_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj)
+        gate, up = self.gate_proj(x), self.up_proj(x)
         return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, routed: bool) -> None:
+    def __init__(self, config: ModelConfig, has_experts: bool) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(shape.dim, shape.norm_eps)
-        self.self_attn = Attention(shape)
-        self.post_attention_layernorm = RMSNorm(shape.dim, shape.norm_eps)
-        self.mlp = MoE(shape, FeedForward) if routed else FeedForward(shape.dim, shape.ffn_dim)
+        self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = MoE(config, FeedForward) if has_experts else FeedForward(config.dim, config.ffn_dim)
 
     def forward(
-        self, x: Tensor, rotation: Rotation, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
-    ) -> tuple[Tensor, RouterSums | None]:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
+        self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
+    ) -> tuple[Tensor, RouterStats | None]:
+        """`is_real` and the second result are only for a mixture of experts."""
+        x = x + self.self_attn(self.input_layernorm(x), rope, mask, cache)
         normed = self.post_attention_layernorm(x)
-        update, router_sums = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
-        return x + update.type_as(x), router_sums
+        update, router_stats = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
+        return x + update, router_stats
 
 
 class Llama(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
-        self.recompute = False  # activation checkpointing
-        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleList(Block(shape, shape.is_routed(layer)) for layer in range(shape.n_layers))
-        self.norm = RMSNorm(shape.dim, shape.norm_eps)
-        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
-        self.register_buffer("frequencies", torch.tensor(shape.rope_frequencies(), device="cpu"), persistent=False)
-
-    @property
-    def head(self) -> nn.Embedding | nn.Linear:
-        """The module whose (V, D) weight turns hidden states into logits."""
-        return self.lm_head or self.embed_tokens
+        self.config = config
+        self.activation_checkpointing = False
+        self.loss_weights = {"loss": 1.0}  # training minimises this weighted sum of what `forward` returns
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.lm_head = nn.Linear(config.dim, config.vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config), device="cpu"), persistent=False)
+        if not self.norm.weight.is_meta:  # train.py builds on the meta device, and fills in the weights afterwards
+            self.load_state_dict(dict(initial_weights(self)), strict=False)
 
     def hidden_states(
         self,
@@ -156,95 +201,65 @@ class Llama(nn.Module):
         routing: Routing | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        """(B, T) ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
+        """(B, T) token ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
-        rotation = rotation_at(positions, self.frequencies)
-        x = as_residual(self.embed_tokens(tokens))
+        rope = rope_at(positions, self.frequencies)
+        x = self.embed_tokens(tokens).float()  # the residual stream stays in fp32, even if the matmuls run in 16 bits
+        recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(self.layers):
-            run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block
-            turn = rotation_at(0 * positions, self.frequencies) if index in self.shape.no_rope_layers else rotation
-            x, router_sums = run(x, turn, mask, caches[index] if caches else None, routing and routing.is_real)
-            if routing and router_sums:
-                routing.layers.append(router_sums)
+            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            layer_rope = rope_at(0 * positions, self.frequencies) if index in self.config.no_rope_layers else rope
+            x, router_stats = run(x, layer_rope, mask, caches[index] if caches else None, routing and routing.is_real)
+            if routing and router_stats:
+                routing.layers.append(router_stats)
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(..., D) to (..., V). Training, sampling and scoring all get theirs here, a few tokens at a time."""
-        return self.lm_head(hidden) if self.lm_head else F.linear(hidden, self.embed_tokens.weight)
+        """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here."""
+        return self.lm_head(hidden)
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of (N, D) hidden states against their (N,) next tokens, summed."""
+        """The training loss of (N, D) hidden states and their (N,) next tokens, summed over the tokens."""
         return F.cross_entropy(self.logits(hidden).float(), targets, ignore_index=IGNORE, reduction="sum")
 
-    def forward(self, tokens: Tensor, mask: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
-        """(B, T, V) logits, whole. These would fill a GPU, so the commands call the two halves: edit those."""
-        return self.logits(self.hidden_states(tokens, mask, caches))
+    def validation_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Always the plain cross-entropy, so that runs stay comparable when you change `loss`."""
+        return F.cross_entropy(self.logits(hidden).float(), targets, reduction="sum", ignore_index=IGNORE)
 
-
-def initial_weights(model: nn.Module, cfg: Config) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's first value, drawn on the CPU so that it is the same on any devices."""
-    generator = torch.Generator().manual_seed(cfg.seed)
-    for name, parameter in model.named_parameters():
-        if name == "norm.weight" and cfg.alternate_signs:  # or a tied head starts by predicting its own input
-            yield name, torch.tensor([-1.0, 1.0]).repeat(cfg.dim // 2)
-        elif parameter.ndim <= 1:
-            yield name, torch.zeros(parameter.shape) if name.endswith("bias") else torch.ones(parameter.shape)
-        elif cfg.zero_init_outputs and ("o_proj" in name or "down_proj" in name):
-            yield name, torch.zeros(parameter.shape)  # the block starts as the identity
-        else:
-            std = (name == "embed_tokens.weight" and cfg.embedding_std) or cfg.init_std
-            yield name, torch.empty(parameter.shape).normal_(std=std, generator=generator)
-
-
-class Objective(nn.Module):
-    """Next-token prediction: token windows to a batch, and a batch to summed losses.
-
-    Sums and counts, never means: the loop divides by the count of the whole step, over all micro-batches and ranks,
-    so neither of those changes the gradient.
-    """
-
-    compiled_modules: tuple[type[nn.Module], ...] = (Block, ChunkLoss)
-
-    def __init__(self, model: Llama, cfg: Config) -> None:
-        super().__init__()
-        self.model, self.cfg = model, cfg
-        self.head_loss, self.loss_is_plain = HeadLoss(), not cfg.denoises and has_plain_loss(model)
-        self.weights = {"loss": 1.0}  # the sums that are trained; any others are only logged
-        self.depth: float = model.shape.n_layers  # in LLaMA blocks of activations, for the memory estimate
-        if model.shape.n_experts:
-            self.weights |= {"balance_loss": cfg.balance_coef, "z_loss": cfg.z_coef}
-
-    def make_batch(self, rows: Rows) -> Batch:
-        """On the host, in the prefetch thread. A token's target is the next one; padding's is IGNORE."""
-        width = rows.tokens.shape[1] - 1
-        if not self.cfg.pack:
-            width = min(width, -(-max(rows.lengths.max() - 1, 1) // self.cfg.pad_multiple) * self.cfg.pad_multiple)
-        is_real = np.arange(1, width + 1) < rows.lengths[:, None]
-        inputs, targets = rows.tokens[:, :width].copy(), np.where(is_real, rows.tokens[:, 1 : width + 1], IGNORE)
-        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
-
-    def count(self, batch: Batch) -> Counts:
-        """What each of the batch's sums is a sum over, and its real `tokens`. Also on the host."""
-        n_targets = int(np.count_nonzero(batch["targets"].numpy() != IGNORE))
-        return dict.fromkeys(("tokens", "loss", *ROUTER_SUMS), n_targets)
-
-    def forward(self, batch: Batch) -> Sums:
-        routing = Routing(batch["targets"] != IGNORE) if self.training and self.model.shape.n_experts else None
-        hidden = self.model.hidden_states(batch["inputs"], routing=routing)
-        sums = {"loss": self.summed_loss(hidden, batch["targets"])}
+    def summed_losses(self, hidden: Tensor, targets: Tensor, routing: Routing | None = None) -> dict[str, Tensor]:
+        """Sums, not means: train.py divides by the number of tokens in the whole step, on all GPUs."""
+        loss_fn = self.loss if self.training else self.validation_loss
+        # The same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once.
+        sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.config.vocab_size, hidden, targets)}
         return sums | routing.sums() if routing else sums
 
-    def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """`Llama.loss`, a chunk of tokens at a time. While that and `logits` are stock, a faster kernel gives it."""
-        if not self.loss_is_plain:
-            return loss_in_chunks(self.model, hidden, targets)
-        head: Any = self.model.head
-        if hasattr(head, "corrected_loss"):  # LoRA
-            return head.corrected_loss(hidden, targets, self.head_loss.chunk_loss)
-        return self.head_loss(hidden, head.weight, targets)
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
+        """The (B, T, V) logits or, given (B, T) targets, the summed losses by name."""
+        if targets is None:
+            return self.logits(self.hidden_states(inputs))
+        routing = Routing(targets != IGNORE) if self.config.n_experts and self.training else None
+        hidden = self.hidden_states(inputs, routing=routing)
+        return self.summed_losses(hidden.flatten(0, 1), targets.flatten(), routing)
 
-    def weighted_mean(self, sums: Sums, counts: Counts) -> Tensor:
-        """A micro-batch's share of the step's loss, given the counts of the whole step."""
-        scales = {name: weight / max(counts[name], 1) for name, weight in self.weights.items()}
-        return torch.stack([sums[name] * varying(scale, sums[name]) for name, scale in scales.items()]).sum()
+
+def initial_weights(
+    model: nn.Module,
+    generator: torch.Generator | None = None,
+    init_std: float = 0.02,
+    embedding_std: float | None = None,
+    zero_init_outputs: bool = False,
+    alternate_signs: bool = False,
+) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter's initial value, one at a time and on the CPU, so a seed gives the same model on any devices."""
+    for name, parameter in model.named_parameters():
+        value = torch.empty(parameter.shape, device="cpu")
+        if name == "norm.weight" and alternate_signs:  # or a tied head starts out predicting its own input token
+            yield name, torch.tensor([-1.0, 1.0]).repeat(len(value) // 2)
+        elif parameter.ndim <= 1:
+            yield name, value.fill_(0 if name.endswith("bias") else 1)
+        elif zero_init_outputs and ("o_proj" in name or "down_proj" in name):
+            yield name, value.zero_()  # each block then starts as the identity
+        else:
+            std = (name == "embed_tokens.weight" and embedding_std) or init_std
+            yield name, value.normal_(std=std, generator=generator)

@@ -1,8 +1,9 @@
-"""AdamW and Muon."""
+"""AdamW and Muon, their parameter groups, and the learning rate schedule."""
 
 import math
+import warnings
 from collections import defaultdict
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -10,139 +11,103 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from common.errors import UserError, say_once
-from config import Config
-from pretrained.weights import local, own_part, whole
-from runtime.device import Route, route_by_flags, switched
-from runtime.xla import adamw_update, varying
+if TYPE_CHECKING:
+    from config import Config
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
-MUON_STACK_ELEMENTS = 2**26  # bounds the scratch memory of one batched orthogonalisation
+MUON_STACK_ELEMENTS = 2**26  # limits the temporary memory of one batched orthogonalisation
 
 
-def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push the singular values of (count, rows, columns) matrices towards 1, keeping their directions."""
-    tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+def lr_factor(step: int, cfg: "Config") -> float:
+    """The learning rate as a share of its peak, for the update that follows `step` finished steps."""
+    warmup = round(cfg.warmup_fraction * cfg.max_steps) if cfg.warmup_steps is None else cfg.warmup_steps
+    if cfg.schedule == "cosine":  # the same as transformers', whose first update has a learning rate of zero
+        if step < warmup:
+            return step / warmup
+        return 0.5 * (1 + math.cos(math.pi * (step - warmup) / max(1, cfg.max_steps - warmup)))
+    cooldown = max(1, cfg.cooldown_fraction * cfg.max_steps)
+    return min(1.0, (step + 1) / max(1, warmup), (cfg.max_steps - step) / cooldown)  # warm up, hold, decay
 
 
-def orthogonalize_together(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same, where every rank holds the same matrices: each does a share, and all gather the results."""
-    n_ranks = dist.get_world_size()
-    shares = F.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % n_ranks)).chunk(n_ranks)
-    mine = orthogonalize(shares[dist.get_rank()], dtype).contiguous()
-    gathered = mine.new_empty(n_ranks, *mine.shape)
-    dist.all_gather(list(gathered), mine)
-    return gathered.flatten(0, 1)[: len(matrices)]
-
-
-def group_of(name: str, parameter: Tensor, cfg: Config) -> str:
-    """Muon suits the projections inside blocks, not embeddings, heads or routers."""
+def group_of(name: str, parameter: Tensor, cfg: "Config") -> str:
+    """Muon suits the matrices inside blocks, but not embeddings, heads or routers."""
     if parameter.ndim <= 1:
         return "norms"
     if name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows")):
-        return "embedding"  # a row a token
+        return "embedding"  # these have one row per token
     return "muon" if cfg.optimizer == "muon" and "_proj" in name else "adamw"
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Fused AdamW; with optimizer="muon", Muon takes over the blocks' matrices.
+    """Fused AdamW. With optimizer="muon", Muon updates the blocks' matrices instead.
 
-    All state is allocated at once, so a resume copies into it and needs no more memory than a new run.
+    All state is allocated up front, so a resume copies into it and needs no more memory than a new run.
     """
 
-    _step_supports_amp_scaling = True  # fp16's scaler hands us `found_inf` and does not wait for the device
+    _step_supports_amp_scaling = True  # GradScaler then sets self.found_inf, instead of waiting for the GPU
 
-    def __init__(self, model: nn.Module, cfg: Config, route: Route | None = None) -> None:
-        self.cfg = cfg
-        self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        members = defaultdict(list)
-        for parameter, name in self.names.items():
-            members[group_of(name, parameter, cfg)].append(parameter)
-        settings = {
-            "adamw": {"peak_lr": cfg.lr, "weight_decay": cfg.weight_decay},
-            "embedding": {
-                "peak_lr": cfg.lr if cfg.embedding_lr is None else cfg.embedding_lr,
-                "weight_decay": cfg.weight_decay,
-            },
-            "norms": {"peak_lr": cfg.lr, "weight_decay": 0.0},
-            "muon": {"peak_lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay},
+    def __init__(self, model: nn.Module, cfg: "Config", dim: int, precision: str = "fp32") -> None:
+        self.cfg, self.precision, self.lr_scale = cfg, precision, cfg.lr_scale
+        if cfg.lr_width and not cfg.lora_rank:  # a wider matrix adds up more updated weights in each output
+            self.lr_scale *= min(1, cfg.lr_width / dim)
+        lr_and_decay = {
+            "adamw": (cfg.lr, cfg.weight_decay),
+            "embedding": (cfg.lr if cfg.embedding_lr is None else cfg.embedding_lr, cfg.weight_decay),
+            "norms": (cfg.lr, 0.0),
+            "muon": (cfg.muon_lr, cfg.muon_weight_decay),
         }
-        self.lr_scale = cfg.lr_scale
-        if cfg.lr_width and not cfg.lora_rank:  # a wider matrix adds more of AdamW's steps into each output
-            self.lr_scale *= min(1, cfg.lr_width / cast(Any, model).shape.dim)
-        for group in settings.values():
-            group["peak_lr"] *= self.lr_scale
-        super().__init__([{"params": members[kind], "kind": kind, **settings[kind]} for kind in members], {"lr": 0.0})
-        for kind, parameters in members.items():
-            for parameter in parameters:
+        self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        groups: dict[str, dict[str, Any]] = {}
+        for parameter, name in self.names.items():
+            lr, decay = lr_and_decay[kind := group_of(name, parameter, cfg)]
+            new_group = {"params": [], "kind": kind, "peak_lr": lr * self.lr_scale, "weight_decay": decay}
+            groups.setdefault(kind, new_group)["params"].append(parameter)
+        super().__init__(groups.values(), {"lr": 0.0})
+        for kind, group in groups.items():
+            for parameter in group["params"]:
                 moments = ["momentum"] if kind == "muon" else ["exp_avg", "exp_avg_sq"]
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
                 self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
-        route = route or route_by_flags(cfg, next(iter(self.names)).device)
-        self.muon_dtype = torch.bfloat16 if cfg.muon_bf16 and route.fast_bf16 else torch.float32
-        self.muon_tf32 = route.device == "cuda" and route.precision != "fp32"
-        self.shares_muon = route.fast_paths and dist.is_initialized() and dist.get_world_size() > 1
-
-    def rates(self, key: str = "lr") -> dict[str, float]:
-        return {group["kind"]: group[key] for group in self.param_groups}
 
     def state_tensors(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": value
-            for parameter, name in self.names.items()
-            for key, value in self.state[parameter].items()
-        }
+        """What a checkpoint stores, by name."""
+        return {f"{name}.{key}": value for p, name in self.names.items() for key, value in self.state[p].items()}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        found_inf = getattr(self, "found_inf", None)
+        found_inf = getattr(self, "found_inf", None)  # in fp16: nonzero if the gradients overflowed
         assert getattr(self, "grad_scale", None) is None, "call scaler.unscale_ first"
         for group in self.param_groups:
             if parameters := list(filter(self.has_gradient, group["params"])):
-                (self.muon_step if group["kind"] == "muon" else self.adamw_step)(
-                    group | {"params": parameters, "lr": varying(group["lr"], parameters[0])}, found_inf
-                )
+                update = self.muon_step if group["kind"] == "muon" else self.adamw_step
+                update(group | {"params": parameters, "lr": as_device_scalar(group["lr"], parameters[0])}, found_inf)
 
     def has_gradient(self, parameter: nn.Parameter) -> bool:
         if parameter.grad is None:
             if dist.is_initialized() and dist.get_world_size() > 1 and not self.cfg.fsdp:  # DDP would wait for it
-                raise UserError(f"{self.names[parameter]} gets no gradient. Use it in the loss, or remove it.")
-            say_once(f"warning: {self.names[parameter]} gets no gradient, and so does not train")
+                raise RuntimeError(f"{self.names[parameter]} gets no gradient. Use it in the loss, or remove it.")
+            warnings.warn(f"{self.names[parameter]} gets no gradient, so it is not trained", stacklevel=1)
         return parameter.grad is not None
 
     def adamw_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
-        parameters = group["params"]
-        if parameters[0].device.type == "xla":
-            for parameter in parameters:
-                adamw_update(parameter, self.state[parameter], group["lr"], self.cfg.betas, group["weight_decay"])
+        parameters, lr, (beta1, beta2) = group["params"], group["lr"], self.cfg.betas
+        if parameters[0].device.type == "xla":  # which has no fused kernel, so this is the same update written out
+            for weight in parameters:
+                state = self.state[weight]
+                step = state["step"].add_(1)
+                mean = state["exp_avg"].lerp_(weight.grad, 1 - beta1) / (1 - beta1**step)
+                square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - beta2) / (1 - beta2**step)
+                weight.sub_(lr * (mean / (square.sqrt() + 1e-8) + group["weight_decay"] * weight))
             return
-        state = {key: [local(self.state[p][key]) for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")}
-        adamw(
-            [local(parameter) for parameter in parameters],
-            [local(parameter.grad) for parameter in parameters],
-            state["exp_avg"],
-            state["exp_avg_sq"],
-            [],
-            state["step"],
-            fused=True,
-            found_inf=found_inf,
-            amsgrad=False,
-            beta1=self.cfg.betas[0],
-            beta2=self.cfg.betas[1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=1e-8,
-            maximize=False,
+        weights, grads = [local(p) for p in parameters], [local(p.grad) for p in parameters]
+        means, squares, steps = (
+            [local(self.state[p][k]) for p in parameters] for k in ("exp_avg", "exp_avg_sq", "step")
         )
+        options = dict(lr=lr, beta1=beta1, beta2=beta2, eps=1e-8, weight_decay=group["weight_decay"], amsgrad=False)
+        adamw(weights, grads, means, squares, [], steps, fused=True, found_inf=found_inf, maximize=False, **options)
 
     def muon_step(self, group: dict[str, Any], found_inf: Tensor | None) -> None:
-        """Nesterov momentum, orthogonalised. Matrices of one shape go through together."""
+        """Matrices of the same shape are stacked, so that each Newton-Schulz step is one batched matmul."""
         by_shape = defaultdict(list)
         for parameter in group["params"]:
             by_shape[parameter.shape].append(parameter)
@@ -152,20 +117,20 @@ class Optimizer(torch.optim.Optimizer):
                 self.muon_update(same[start : start + size], group["lr"], group["weight_decay"], found_inf)
 
     def muon_update(self, parameters: list[Tensor], lr: Any, weight_decay: float, found_inf: Tensor | None) -> None:
-        beta = self.cfg.muon_momentum
+        """SGD with Nesterov momentum, where each matrix's update is orthogonalised before it is applied."""
         momenta = [self.state[parameter]["momentum"] for parameter in parameters]
         grads: list[Any] = [parameter.grad for parameter in parameters]
-        if found_inf is not None:  # an overflowed step must change nothing, and only the device knows of it
+        if found_inf is not None:  # an overflowed step must change nothing, and we don't wait for the GPU to find out
             grads = [torch.where(found_inf > 0, momentum, grad) for momentum, grad in zip(momenta, grads, strict=True)]
-        torch._foreach_lerp_(momenta, grads, 1 - beta)
-        torch._foreach_lerp_(grads, momenta, beta)  # in place: up to torch 2.11, shards have no other form
-        ahead = torch.stack([whole(update) for update in grads])
-        rows, columns = ahead.shape[-2:]
-        newton_schulz = orthogonalize_together if self.shares_muon else orthogonalize
-        with switched(torch.backends.cuda.matmul, "fp32_precision", "tf32", self.muon_tf32):
-            updates = newton_schulz(ahead.view(-1, rows, columns), self.muon_dtype).float().reshape(ahead.shape)
+        torch._foreach_lerp_(momenta, grads, 1 - self.cfg.muon_momentum)
+        torch._foreach_lerp_(grads, momenta, self.cfg.muon_momentum)  # torch 2.11's DTensor has only the in-place op
+        stacked = torch.stack([whole(grad) for grad in grads])
+        rows, columns = stacked.shape[-2:]
+        dtype = torch.bfloat16 if self.cfg.muon_bf16 and self.precision == "bf16" else torch.float32
+        updates = orthogonalize_on_all_ranks(stacked.view(-1, rows, columns), dtype, tf32=self.precision != "fp32")
+        updates = updates.float().reshape(stacked.shape)
         weights = [local(parameter) for parameter in parameters]
-        steps = [own_part(update, parameter) for update, parameter in zip(updates, parameters, strict=True)]
+        steps = [own_shard(update, parameter) for update, parameter in zip(updates, parameters, strict=True)]
         torch._foreach_mul_(steps, math.sqrt(max(1, rows / columns)))
         if weight_decay:
             torch._foreach_add_(steps, weights, alpha=weight_decay)
@@ -174,3 +139,53 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(lr, Tensor):  # on XLA
             steps, lr = [step * lr for step in steps], 1.0
         torch._foreach_add_(weights, steps, alpha=-lr)
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype, tf32: bool = False) -> Tensor:
+    """Newton-Schulz: move the singular values of (count, rows, columns) matrices towards 1."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller of the two squares
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else before
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    torch.backends.cuda.matmul.fp32_precision = before
+    return x.mT if tall else x
+
+
+def orthogonalize_on_all_ranks(matrices: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
+    """Every rank has the same matrices, so each one orthogonalises a share of them and the results are gathered."""
+    if not dist.is_initialized() or (world_size := dist.get_world_size()) == 1:
+        return orthogonalize(matrices, dtype, tf32)
+    shares = F.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % world_size)).chunk(world_size)
+    mine = orthogonalize(shares[dist.get_rank()], dtype, tf32).contiguous()
+    gathered = mine.new_empty(world_size, *mine.shape)
+    dist.all_gather(list(gathered), mine)
+    return gathered.flatten(0, 1)[: len(matrices)]
+
+
+def as_device_scalar(number: float, like: Tensor) -> Any:
+    """XLA can recompile when a Python number changes, so there it becomes a tensor. Elsewhere it stays a number."""
+    return torch.tensor([number], dtype=torch.float32).to(like.device)[0] if like.device.type == "xla" else number
+
+
+# Under FSDP a parameter is a DTensor, and each rank holds some of its rows. On a plain tensor these three do nothing.
+
+
+def whole(tensor: Any) -> Tensor:
+    """An all-gather, so every rank must call it."""
+    return tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+
+
+def own_shard(value: Tensor, like: Any) -> Tensor:
+    """The rows of the unsharded `value` that this rank holds of `like`."""
+    if not hasattr(like, "device_mesh"):
+        return value
+    start = math.ceil(len(value) / like.device_mesh.size()) * like.device_mesh.get_local_rank()
+    return value[start : start + len(local(like))]

@@ -90,7 +90,7 @@ def main(argv: list[str]) -> None:
     keep_freed_memory()
     device = choose_device(cfg.device)
     model, tokenizer = load(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
-    context, objective = model.shape.seq_len, objective_of(models[0])
+    context, objective = model.config.seq_len, objective_of(models[0])
     if (cfg.seq_len or 0) > context:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
     if folder and not tokenizer.as_read_for(folder.tokenizer).has_ids_of(folder.tokenizer):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from config import Config
-from runtime.device import BF16_MARGIN, choose_device, choose_precision, peak_resident_bytes, remembered_rates
+from runtime.device import BF16_MARGIN, choose_device, choose_precision, peak_resident_bytes, cached_matmul_speeds
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:
@@ -26,7 +26,7 @@ def peer_precisions(cfg: Config) -> list[str]:
     device = choose_device(cfg.device)
     if device.type != "cpu" or cfg.precision != "auto":
         return [choose_precision(cfg.precision, device)]
-    rates = remembered_rates(512)
+    rates = cached_matmul_speeds(512)
     gain = rates.get("bf16", 0) / rates["fp32"]
     return ["fp32"] if gain < 0.7 else ["bf16", "fp32"] if gain > BF16_MARGIN else ["fp32", "bf16"]
 

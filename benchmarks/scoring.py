@@ -55,7 +55,7 @@ def main() -> None:
     keep_freed_memory()  # as score.py does
     started, rows = time.perf_counter(), []
     for task in load_tasks(map(str, args.files), args.limit):
-        answers = log_likelihoods(model, task, grow_trees(task.questions, tokenizer, model.shape.seq_len))
+        answers = log_likelihoods(model, task, grow_trees(task.questions, tokenizer, model.config.seq_len))
         ours, other = scoring.summarise(task, *answers), theirs[task.name]
         gaps = np.abs(np.concatenate(answers[0]) - np.concatenate(other["likelihoods"]))
         pairs = [f"{ours[key]:.3f}, {other[key]:.3f}" if key in ours else "" for key in ("acc", "acc_norm")]

@@ -11,10 +11,10 @@ from chat.template import Template, default_template, for_chat
 from common.errors import UserError, say
 from corpus.records import Document
 from corpus.sources import conversations_in
+from fused import chunk_tokens
 from model import Llama
 from pretrained.weights import check_outputs
-from runtime.device import scoring_route
-from runtime.loss import chunk_tokens, softmax_losses
+from runtime.device import fastest_backends
 from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, DataFolder
 
@@ -40,8 +40,8 @@ def of_folder(folder: DataFolder, tokenizer: Tokenizer, limit: int | None) -> En
 @torch.inference_mode()
 def score_answers(model: Llama, tokenizer: Tokenizer, conversations: Encoded, seq_len: int) -> dict[str, float]:
     device, total = model.frequencies.device, 0.0
-    size, n_targets, n_bytes, n_cut = chunk_tokens(model.shape.vocab_size, device.type), 0, 0, 0
-    with scoring_route(device, model.shape.dim):
+    size, n_targets, n_bytes, n_cut = chunk_tokens(model.config.vocab_size, device.type), 0, 0, 0
+    with fastest_backends(device, model.config.dim):
         for ids, scored in tqdm(conversations, unit=" conversations", leave=False, delay=2):
             ends = np.flatnonzero(scored & ~np.append(scored[1:], False)) + 1
             n_cut += ends[-1] > seq_len + 1
@@ -49,7 +49,7 @@ def score_answers(model: Llama, tokenizer: Tokenizer, conversations: Encoded, se
                 places, row = np.flatnonzero(scored[1:length]), torch.tensor(ids[:length], device=device)
                 hidden = model.hidden_states(row[None, :-1])[0, places]
                 chunks = zip(hidden.split(size), row[places + 1].split(size), strict=True)
-                total += float(sum(softmax_losses(model.logits(x), targets, False)[0].sum() for x, targets in chunks))
+                total += float(sum(model.validation_loss(x, targets) for x, targets in chunks))
                 n_targets += len(places)
                 n_bytes += int(tokenizer.token_bytes[ids[places + 1]].sum())
     if not n_targets:

@@ -12,7 +12,7 @@ from common.errors import UserError, say
 from corpus.conversations import Message
 from generate import TextStream, one_token_kernels, pick
 from model import KVCache, Llama
-from runtime.device import scoring_route, varying_lengths
+from runtime.device import fastest_backends, without_cudnn_attention
 from tokenizer import Tokenizer
 
 MAX_CONTEXT = 8192  # the cache is allocated whole, and a model's own context may be 131,072 tokens
@@ -22,7 +22,7 @@ class Chat:
     def __init__(self, model: Llama, tokenizer: Tokenizer, system: str = "", seed: int = 0) -> None:
         self.model, self.tokenizer, self.template = model, tokenizer, Template(tokenizer)
         self.stop_ids = {*tokenizer.stop_ids, tokenizer.vocab[self.template.end_of_turn]}
-        self.context, self.generator = min(model.shape.seq_len, MAX_CONTEXT), torch.Generator().manual_seed(seed)
+        self.context, self.generator = min(model.config.seq_len, MAX_CONTEXT), torch.Generator().manual_seed(seed)
         self.system: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []
         self.caches = [KVCache(self.context) for _ in model.layers]
@@ -46,7 +46,7 @@ class Chat:
         n_kept, device = shared_length(self.cached, ids[:-1]), self.model.frequencies.device
         for cache in self.caches:
             cache.length = n_kept
-        with scoring_route(device, self.model.shape.dim) if len(ids) - n_kept >= 128 else nullcontext():
+        with fastest_backends(device, self.model.config.dim) if len(ids) - n_kept >= 128 else nullcontext():
             hidden = self.model.hidden_states(torch.tensor([ids[n_kept:]], device=device), None, self.caches)
         self.cached = list(ids)
         return self.model.logits(hidden[:, -1])[:, : self.tokenizer.vocab_size]
@@ -59,7 +59,7 @@ class Chat:
         question, answer = {"role": "user", "content": text}, ""
         ids = self.prompt_for(question, min(max_new_tokens, self.context // 4))
         stream, limit = TextStream(self.tokenizer, ids), min(max_new_tokens, self.context - len(ids))
-        with one_token_kernels(self.model), varying_lengths():
+        with one_token_kernels(self.model), without_cudnn_attention():
             for _ in range(limit):
                 ids.append(int(pick(self.next_logits(ids), temperature, top_k, top_p, self.generator)))
                 if ids[-1] in self.stop_ids:

@@ -1,10 +1,15 @@
 """For each denoising objective: passages of text to a batch, whose shapes follow from the config alone."""
 
 import math
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from common.errors import UserError
 from config import Config
+from data import IGNORE, Batch, Counts, Dataset, DocumentWindows, Windows
 from denoise.corruptions import (
     SampleRNG,
     choose_groups,
@@ -22,12 +27,63 @@ from denoise.corruptions import (
     with_sentinels,
 )
 from denoise.vocabulary import MODES, Vocabulary, most_spans, span_recipes
-from runtime.loss import IGNORE
-from tokens.passages import Passages
+from tokens.data_folder import DataFolder
 
 Arrays = dict[str, np.ndarray]
+VALIDATION_SEED = 2**32  # outside the range of `seed`, so it differs from every run's
+MODE_PREFIXES = [f"{mode[1].lower()}_" for mode in MODES]  # of UL2's logged losses
 LONGEST_NGRAM = 3
 SPARE_TARGETS = 4  # for the sentinels of spans that the end of a document cuts in two
+
+
+class Passages(NamedTuple):
+    """Rows for a denoising objective."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    marks: np.ndarray  # (rows, width + 1) True where a sentence starts or ends
+    seeds: np.ndarray  # (rows,) with `samples`, all that a row's corruption depends on
+    samples: np.ndarray
+
+
+class PassageWindows(Windows):
+    """Windows with their sentence boundaries. Read directly, as in validation, every run corrupts them alike."""
+
+    scores_all_text = False
+
+    def __init__(self, folder: DataFolder, split: str, cfg: Config, vocabulary: Vocabulary) -> None:
+        super().__init__(folder, split, cfg.window, keep_tail=split == "val", overlap=0)
+        self.vocabulary = vocabulary
+        self.documents = None if cfg.pack else DocumentWindows(folder, split, cfg.window, overlap=0)
+        self.count = (self.documents or self).count
+
+    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.documents.spans(windows) if self.documents else super().spans(windows)
+
+    def read(self, windows: np.ndarray) -> Passages:
+        starts, lengths = self.locate(windows)
+        # With a neighbour on each side, which shows whether the window begins and ends with a sentence.
+        first = np.maximum(starts - 1, 0)
+        around = self.read_tokens(first, np.minimum(starts + lengths + 1, self.n_tokens) - first, self.width + 2)
+        eos_id = self.folder.tokenizer.eos_id
+        around[starts == 0] = np.insert(around[starts == 0, :-1], 0, eos_id, axis=1)
+        marks = self.recorded_marks(starts)
+        marks = np.where(marks.any(axis=1, keepdims=True), marks, self.vocabulary.punctuation_marks(around))
+        at = np.arange(self.width + 1)
+        closes_row = (around[:, 1:] == eos_id) & (at >= lengths[:, None] - 1)  # other EOSs stay with their sentence
+        marks = (marks | (around[:, :-1] == eos_id) | closes_row) & (at <= lengths[:, None]) & (lengths > 0)[:, None]
+        tokens = around[:, 1:-1] * (at[:-1] < lengths[:, None])
+        return Passages(tokens, lengths, marks, np.full(len(windows), VALIDATION_SEED), windows)
+
+    def recorded_marks(self, starts: np.ndarray) -> np.ndarray:
+        marks = np.zeros((len(starts), self.width + 1), dtype=bool)
+        if self.folder.meta[self.split]["sentences"]:
+            # Mapped anew each time, so that its pages don't pile up in this process.
+            index = np.asarray(np.memmap(self.folder.path / f"{self.split}.sentences", "<i8", "r"))
+            firsts, ends = np.searchsorted(index, [starts, starts + self.width + 1])
+            for row, (first, end) in enumerate(zip(firsts, ends, strict=True)):
+                marks[row, index[first:end] - starts[row]] = True
+        return marks
 
 
 def n_targets(cfg: Config) -> int:
@@ -78,7 +134,13 @@ def electra(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
     free = free_of(tokens, lengths, vocabulary)
     batch = masked(tokens.copy(), choose_tokens(free, cfg.noise, rng), vocabulary, cfg, rng)
     draws = rng.uniform("generator", n_targets(cfg)).astype(np.float32)
-    return batch | {"lengths": lengths, "originals": tokens, "judged": free, "draws": draws}
+    return batch | {
+        "lengths": lengths,
+        "originals": tokens,
+        "judged": free,
+        "draws": draws,
+        "may_draw": vocabulary.is_ordinary,
+    }
 
 
 def bert(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
@@ -130,3 +192,36 @@ def t5(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
 
 
 BATCH_MAKERS = {"bert": bert, "roberta": roberta, "albert": bert, "electra": electra, "bart": bart, "t5": t5, "ul2": t5}
+
+
+class DenoisingDataset(Dataset):
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.cfg)
+
+    def windows(self, folder: DataFolder, split: str) -> Windows:
+        if folder.is_chat:
+            raise UserError(f"{folder.path} holds conversations, which need objective=causal.")
+        return PassageWindows(folder, split, self.cfg, self.vocabulary)
+
+    def read(self, samples: np.ndarray) -> Passages:
+        return super().read(samples)._replace(seeds=np.full(len(samples), self.cfg.seed), samples=samples)
+
+    def make_batch(self, rows: Passages) -> Batch:
+        arrays = BATCH_MAKERS[self.cfg.objective](rows, self.vocabulary, self.cfg) | {"n_read": rows.lengths}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def count(self, batch: Batch) -> Counts:
+        """Each part of the loss has its own prefix, and is averaged over its own targets."""
+        scored = {"": batch["targets"] != IGNORE}
+        if "swapped" in batch:
+            scored["sop_"] = batch["swapped"] != IGNORE
+        if "judged" in batch:
+            scored["detection_"] = batch["judged"]
+        for column, prefix in enumerate(MODE_PREFIXES if "modes" in batch else ()):
+            scored[prefix] = scored[""] & batch["modes"][:, column, None]
+        counts = {
+            prefix + name: int(mask.numpy().sum()) for prefix, mask in scored.items() for name in ("loss", "accuracy")
+        }
+        counts |= {"replaced_share": counts["detection_loss"]} if "judged" in batch else {}
+        return {"tokens": int(batch["n_read"].numpy().sum()), **counts}

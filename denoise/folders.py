@@ -10,14 +10,14 @@ from torch import Tensor
 
 from common.errors import UserError, say_once
 from common.model_folder import WEIGHT_FILES, find_model
-from common.shape import Shape
 from common.storage import FORMAT_VERSIONS, read_json, write_json
 from config import Config
 from corpus.foreign_tokenizers import GENERATION
 from denoise.models import Encoder, FactorisedEmbedding, Seq2Seq
 from denoise.vocabulary import Vocabulary
+from model import ModelConfig
 from pretrained.forks import check_same_code, marked_if_forked
-from pretrained.hf_config import HF_NAMES, read_config, read_denoiser_shape
+from pretrained.hf_config import HF_NAMES, read_config, read_denoiser_config
 from pretrained.models import (
     check_headers,
     check_rows,
@@ -35,12 +35,12 @@ GENERATOR = "generator"  # ELECTRA's, a model folder inside the discriminator's
 CLASSIFIER = "classifier.safetensors"  # of the sentence order, or of replaced tokens
 
 
-def shape_fields(shape: Shape) -> dict[str, Any]:
+def shape_fields(shape: ModelConfig) -> dict[str, Any]:
     fields = {theirs: getattr(shape, ours) for ours, theirs in HF_NAMES.items()}
     return fields | {"rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta}}
 
 
-def eurobert_config(shape: Shape, vocabulary: Vocabulary, has_head: bool) -> dict[str, Any]:
+def eurobert_config(shape: ModelConfig, vocabulary: Vocabulary, has_head: bool) -> dict[str, Any]:
     roles = {"bos": "cls", "eos": "sep", "pad": "pad", "mask": "mask"}
     return {
         "architectures": ["EuroBertForMaskedLM" if has_head else "EuroBertModel"],
@@ -59,7 +59,7 @@ def decoding_ids(vocabulary: Vocabulary) -> dict[str, int]:
     }
 
 
-def t5gemma_config(shape: Shape, vocabulary: Vocabulary) -> dict[str, Any]:
+def t5gemma_config(shape: ModelConfig, vocabulary: Vocabulary) -> dict[str, Any]:
     stack = shape_fields(shape) | decoding_ids(vocabulary)
     stack |= {
         "model_type": "t5_gemma_module",
@@ -86,7 +86,7 @@ def to_t5gemma(weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         yield name.replace("lm_head.", "lm_head.out_proj."), weight - 1 if weight.ndim == 1 else weight
 
 
-def from_t5gemma(weights: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def from_t5gemma(weights: NamedTensors, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     for name, weight in weights:
         if not (shape.tie_embeddings and name.startswith("lm_head.")):
             yield name.replace("lm_head.out_proj.", "lm_head."), weight.float() + 1 if weight.ndim == 1 else weight
@@ -96,12 +96,12 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     """A head that only pretraining uses goes into a file of its own, which transformers does not read."""
     vocabulary, weights = Vocabulary(tokenizer, cfg), model.plain_weights()
     if isinstance(model, Seq2Seq):
-        config, weights = t5gemma_config(model.shape, vocabulary), to_t5gemma(weights)
-        padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
+        config, weights = t5gemma_config(model.config, vocabulary), to_t5gemma(weights)
+        padding = list(range(tokenizer.vocab_size, model.config.vocab_size))
         never = {"suppress_tokens": padding or None, "begin_suppress_tokens": [tokenizer.eos_id]}
         write_json(folder / "generation_config.json", decoding_ids(vocabulary) | never)
     else:
-        config = eurobert_config(model.shape, vocabulary, has_head=not hasattr(model, GENERATOR))
+        config = eurobert_config(model.config, vocabulary, has_head=not hasattr(model, GENERATOR))
     if hasattr(model, GENERATOR):
         (folder / GENERATOR).mkdir()
         save_denoiser(model.generator, tokenizer, cfg, folder / GENERATOR)
@@ -111,9 +111,13 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     ours = {"format_version": FORMAT_VERSIONS["model folder"], "objective": cfg.objective}
     write_json(
         folder / "config.json",
-        marked_if_forked(config | {"dtype": "float32", "nanospark": ours}, type(model), model.shape),
+        marked_if_forked(
+            config | {"dtype": "float32", "nanospark": ours},
+            Seq2Seq if isinstance(model, Seq2Seq) else Encoder,
+            model.config,
+        ),
     )
-    vocabulary.framed_tokenizer().save(folder, model.shape.seq_len)
+    vocabulary.framed_tokenizer().save(folder, model.config.seq_len)
 
 
 def find_denoiser(name: str | Path) -> Path:
@@ -122,7 +126,7 @@ def find_denoiser(name: str | Path) -> Path:
 
 def open_denoiser(folder: Path) -> tuple[Encoder | Seq2Seq, NamedTensors]:
     """The model as it is stored, on the meta device, and its weights. Their names and shapes are checked first."""
-    config, shape = read_config(folder)[0], read_denoiser_shape(folder)
+    config, shape = read_config(folder)[0], read_denoiser_config(folder)
     with torch.device("meta"):
         model = Seq2Seq(shape, one_embedding=False) if "decoder" in config else Encoder(shape)
     check_same_code(folder, type(model), shape)
@@ -144,7 +148,7 @@ def load_denoiser(
     if config["architectures"][0] not in ("EuroBertForMaskedLM", "T5GemmaForConditionalGeneration"):
         raise UserError(f"{folder} is a {config['architectures'][0]}, which has no head to predict tokens with.")
     model, weights = open_denoiser(folder)
-    check_rows(tokenizer := load_tokenizer(folder), model.shape, name)
+    check_rows(tokenizer := load_tokenizer(folder), model.config, name)
     load_into(model, weights, device, dtype)
     return model, tokenizer
 
@@ -158,7 +162,7 @@ def save_extended_denoiser(name: str | Path, base: Tokenizer, extended: Tokenize
     """A new row is a mean of old ones, so a factorised table keeps its rank, and ELECTRA's two stay one."""
     source = find_denoiser(name)
     (model, weights), config = open_denoiser(source), read_json(source / "config.json")
-    n_rows = max(model.shape.vocab_size, extended.vocab_size)
+    n_rows = max(model.config.vocab_size, extended.vocab_size)
     weights = with_new_rows(weights, base, extended, None)
     if "decoder" in config:
         weights, padding = to_t5gemma(weights), list(range(extended.vocab_size, n_rows))
@@ -166,7 +170,7 @@ def save_extended_denoiser(name: str | Path, base: Tokenizer, extended: Tokenize
         write_json(folder / GENERATION, read_json(source / GENERATION) | {"suppress_tokens": padding or None})
     write_weights(((stored_name(key), weight) for key, weight in weights), folder)
     write_json(folder / "config.json", config | {"vocab_size": n_rows})
-    extended.save(folder, model.shape.seq_len)
+    extended.save(folder, model.config.seq_len)
     if (source / CLASSIFIER).exists():
         shutil.copyfile(source / CLASSIFIER, folder / CLASSIFIER)
     if (source / GENERATOR).is_dir():
@@ -209,8 +213,8 @@ def factorised(embedding: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 def generator_weights(generator: Any, folder: Path, table: Tensor) -> dict[str, Tensor]:
-    shape = read_denoiser_shape(folder)
-    if (shape.dim, shape.ffn_dim) != (generator.shape.dim, generator.shape.ffn_dim):
+    shape = read_denoiser_config(folder)
+    if (shape.dim, shape.ffn_dim) != (generator.config.dim, generator.config.ffn_dim):
         raise UserError(f"{folder} has another width than this run's. Give the generator_fraction that it had.")
     stored = {key: weight.float() for key, weight in open_denoiser(folder)[1]}
     embedding = stored["embed_tokens.weight"]

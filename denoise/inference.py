@@ -15,24 +15,21 @@ from tqdm import tqdm
 
 from common.errors import UserError, say
 from config import Config
-from denoise.batches import BATCH_MAKERS
+from denoise.batches import BATCH_MAKERS, PassageWindows
 from denoise.models import Caches, Encoder, Seq2Seq
-from denoise.objectives import at_places
-from denoise.token_losses import TokenLosses
+from denoise.objectives import at_places, predict, token_losses
 from denoise.vocabulary import MODES, SENTINEL, Vocabulary
 from generate import pick
-from model import KVCache
+from model import IGNORE, KVCache
 from pretrained.weights import check_outputs
-from runtime.device import scoring_route, varying_lengths
-from runtime.loss import IGNORE
+from runtime.device import fastest_backends, without_cudnn_attention
 from scoring.likelihood import n_validation_tokens, rows_in_a_pass, shared_context, summarise
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
 from tokens.data_folder import DataFolder
-from tokens.passages import PassageWindows
 
 
-@varying_lengths()
+@without_cudnn_attention()
 def print_filled(
     model: Encoder | Seq2Seq,
     tokenizer: Tokenizer,
@@ -46,7 +43,7 @@ def print_filled(
 ) -> None:
     generator = torch.Generator().manual_seed(seed)
     choose = partial(pick, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
-    rows = [encode(prompt, tokenizer, objective, model.shape.seq_len) for prompt in prompts]
+    rows = [encode(prompt, tokenizer, objective, model.config.seq_len) for prompt in prompts]
     if isinstance(model, Encoder):
         texts = [tokenizer.decode(fill_masks(model, tokenizer, row, choose)) for row in rows]
     else:
@@ -98,7 +95,7 @@ def answer(
     device, width, eos_id = model.frequencies.device, max(map(len, rows)), tokenizer.eos_id
     lengths = torch.tensor(list(map(len, rows)), device=device)
     memory = model.encode(torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device), lengths)
-    n_steps = min(max_new_tokens, model.shape.seq_len)
+    n_steps = min(max_new_tokens, model.config.seq_len)
     caches: list[Caches] = [(KVCache(n_steps), KVCache(width)) for _ in model.decoder.layers]
     written = torch.full((len(rows), 1), eos_id, device=device)
     while written.size(1) <= n_steps and not (written[:, 1:] == eos_id).any(dim=1).all():
@@ -130,7 +127,7 @@ def score_corrupted(
     windows = PassageWindows(folder, "val", cfg, vocabulary)
     chosen = np.flatnonzero(windows.locate(np.arange(windows.count))[0] < n_validation_tokens(folder, limit))
     total, n_hits, n_targets, size = 0.0, 0, 0, rows_in_a_pass(seq_len, device)
-    with scoring_route(device, model.shape.dim):
+    with fastest_backends(device, model.config.dim):
         for start in tqdm(range(0, len(chosen), size), leave=False, delay=2):
             arrays = BATCH_MAKERS[objective](windows.read(chosen[start : start + size]), vocabulary, cfg)
             batch = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
@@ -139,7 +136,7 @@ def score_corrupted(
                 hidden = model.decode(batch["decoder_inputs"], hidden, batch["lengths"])
             else:
                 hidden = at_places(hidden, batch["places"])
-            scores = TokenLosses()(hidden, model.head.weight, batch["targets"])
+            scores = predict(token_losses, hidden, model.head.weight, batch["targets"])
             total, n_hits = total + float(scores.total), n_hits + int(scores.hits.sum())
             n_targets += int((batch["targets"] != IGNORE).sum())
     check_outputs(torch.tensor(total))
@@ -179,7 +176,7 @@ def pseudo_log_likelihoods(
     vocabulary, device = Vocabulary(tokenizer, cfg), model.frequencies.device
     texts = [text for question in questions for text in texts_of(question, tokenizer)]
     totals, by_length = np.zeros(len(texts)), sorted(range(len(texts)), key=lambda number: len(texts[number][0]))
-    with scoring_route(device, model.shape.dim):
+    with fastest_backends(device, model.config.dim):
         # Texts of one length go together, so nothing is padded.
         for length, group in itertools.groupby(tqdm(by_length, leave=False, delay=2), lambda n: len(texts[n][0])):
             gaps = ((number, place) for number in group for place in range(length - texts[number][1], length))
@@ -215,4 +212,4 @@ def gap_losses(model: Encoder | Seq2Seq, vocabulary: Vocabulary, cfg: Config, to
         hidden = model.decode(framed(eos, tokens[:, :0], [gap]), hidden, lengths)[:, 1:]
     else:  # BART writes the whole text
         hidden = at_places(model.decode(framed(eos, tokens[:, :-1], []), hidden, lengths), places)
-    return TokenLosses()(hidden, model.head.weight, tokens.gather(1, places)).losses[:, 0]
+    return predict(token_losses, hidden, model.head.weight, tokens.gather(1, places)).losses[:, 0]

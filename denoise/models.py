@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common.shape import Shape
-from model import Attention, FeedForward, KVCache, Llama, Rotation, attention, rotation_at
+from model import Attention, FeedForward, KVCache, Llama, ModelConfig, Rope, attention, rope_at, rope_frequencies
 
 
 def padding_mask(lengths: Tensor, width: int) -> Tensor:
@@ -37,6 +36,15 @@ class Encoder(Llama):
     generator: "Encoder"
     classifier: nn.Linear  # of the sentence order, or of replaced tokens
 
+    def __init__(self, shape: ModelConfig) -> None:
+        super().__init__(shape)
+        if shape.tie_embeddings:  # `head` then follows the embedding, even after that has been factorised
+            del self.lm_head
+
+    @property
+    def head(self) -> nn.Embedding | nn.Linear:
+        return self.embed_tokens if self.config.tie_embeddings else self.lm_head
+
     def encode(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         return self.hidden_states(tokens, padding_mask(lengths, tokens.size(1)))
 
@@ -46,14 +54,14 @@ class Encoder(Llama):
         return F.linear(hidden, head.widen) if isinstance(head, FactorisedEmbedding) else hidden, self.head.weight
 
     def factorise(self, table: Tensor) -> None:
-        self.add_module("embed_tokens", FactorisedEmbedding(table, self.shape.dim))
+        self.add_module("embed_tokens", FactorisedEmbedding(table, self.config.dim))
 
     def share_layers(self) -> None:
-        self.layers = nn.ModuleList([self.layers[0]] * self.shape.n_layers)
+        self.layers = nn.ModuleList([self.layers[0]] * self.config.n_layers)
 
     def add_generator(self, fraction: float) -> None:
         """As deep as this encoder and a fraction as wide, with the same embedding table."""
-        shape = self.shape
+        shape = self.config
         n_heads, ffn_dim = (max(1, round(fraction * size)) for size in (shape.n_heads, shape.ffn_dim))
         narrow = replace(shape, dim=n_heads * shape.head_dim, n_heads=n_heads, n_kv_heads=n_heads, ffn_dim=ffn_dim)
         self.generator = Encoder(narrow)
@@ -67,13 +75,6 @@ class Encoder(Llama):
                 yield name, weight.detach() @ embedding.widen.detach()
             elif not name.startswith(("generator.", "classifier.", "embed_tokens.widen")):
                 yield name, weight.detach().clone()  # safetensors refuses tensors that share memory
-
-
-def albert(shape: Shape, embedding_dim: int) -> Encoder:
-    model = Encoder(shape)
-    model.share_layers()
-    model.factorise(nn.Parameter(torch.empty(shape.vocab_size, embedding_dim)))
-    return model
 
 
 # An encoder-decoder made of model.py's attention, norm and feed-forward, arranged and named as T5Gemma is.
@@ -101,7 +102,7 @@ class CrossAttention(Attention):
 
 
 class Seq2SeqBlock(nn.Module):
-    def __init__(self, shape: Shape, in_decoder: bool) -> None:
+    def __init__(self, shape: ModelConfig, in_decoder: bool) -> None:
         super().__init__()
         norm = partial(nn.RMSNorm, shape.dim, shape.norm_eps)
         self.pre_self_attn_layernorm, self.post_self_attn_layernorm = norm(), norm()
@@ -112,10 +113,10 @@ class Seq2SeqBlock(nn.Module):
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
         self.mlp = FeedForward(shape.dim, shape.ffn_dim)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor, memory: Tensor | None, caches: Caches) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, mask: Tensor, memory: Tensor | None, caches: Caches) -> Tensor:
         """`mask` hides the encoder's padding. With the encoder's output as `memory`, this is a causal decoder block."""
         own_mask = mask if memory is None else None
-        update = self.self_attn(self.pre_self_attn_layernorm(x), rotation, own_mask, caches[0])
+        update = self.self_attn(self.pre_self_attn_layernorm(x), rope, own_mask, caches[0])
         x = x + self.post_self_attn_layernorm(update.type_as(x))
         if memory is not None:
             update = self.cross_attn.attend(self.pre_cross_attn_layernorm(x), memory, mask, caches[1])
@@ -124,7 +125,7 @@ class Seq2SeqBlock(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, shape: Shape, is_decoder: bool) -> None:
+    def __init__(self, shape: ModelConfig, is_decoder: bool) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleList(Seq2SeqBlock(shape, is_decoder) for _ in range(shape.n_layers))
@@ -134,16 +135,16 @@ class Stack(nn.Module):
 class Seq2Seq(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, shape: Shape, one_embedding: bool = True) -> None:
+    def __init__(self, shape: ModelConfig, one_embedding: bool = True) -> None:
         """Training shares one embedding. T5Gemma stores two, which fine-tuning there moves apart."""
         super().__init__()
-        self.shape = shape
-        self.recompute = False
+        self.config = shape
+        self.activation_checkpointing, self.loss_weights = False, {"loss": 1.0}
         self.encoder, self.decoder = Stack(shape, is_decoder=False), Stack(shape, is_decoder=True)
         if one_embedding:
             self.decoder.embed_tokens = self.encoder.embed_tokens
         self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
-        self.register_buffer("frequencies", torch.tensor(shape.rope_frequencies(), device="cpu"), persistent=False)
+        self.register_buffer("frequencies", torch.tensor(rope_frequencies(shape), device="cpu"), persistent=False)
 
     @property
     def head(self) -> nn.Embedding | nn.Linear:
@@ -157,11 +158,12 @@ class Seq2Seq(nn.Module):
         self, stack: Stack, tokens: Tensor, mask: Tensor, memory: Tensor | None, caches: list[Caches] | None = None
     ) -> Tensor:
         start = caches[0][0].length if caches and caches[0][0] else 0
-        rotation = rotation_at(torch.arange(start, start + tokens.size(1), device=tokens.device), self.frequencies)
-        x = stack.embed_tokens(tokens) * self.shape.dim**0.5
+        rope = rope_at(torch.arange(start, start + tokens.size(1), device=tokens.device), self.frequencies)
+        x = stack.embed_tokens(tokens) * self.config.dim**0.5
+        recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(stack.layers):
-            run = partial(checkpoint, block, use_reentrant=False) if self.recompute and self.training else block
-            x = run(x, rotation, mask, memory, caches[index] if caches else (None, None))
+            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            x = run(x, rope, mask, memory, caches[index] if caches else (None, None))
         return stack.norm(x)
 
     def encode(self, tokens: Tensor, lengths: Tensor) -> Tensor:

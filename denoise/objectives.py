@@ -1,26 +1,80 @@
-"""The denoising objectives: each one's model, and its batch to summed losses and accuracies.
+"""The denoising objectives: for each, the model that turns a batch into summed losses, and how it starts and is saved.
 
-`loss` and `accuracy` are always those of predicting tokens. Any other part has a name of its own.
+`loss` and `accuracy` are always those of predicting tokens. Other parts of the loss have a prefix, such as `sop_`.
+Shapes: B batch, T time, N tokens, D dim, V vocabulary.
 """
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.shape import Shape
+from common.errors import UserError
+from common.model_folder import TRAINED
 from config import Config
-from denoise.batches import BATCH_MAKERS, n_targets
-from denoise.folders import as_trained
-from denoise.models import Encoder, Seq2Seq, Seq2SeqBlock, albert
-from denoise.token_losses import ChunkScores, TokenLosses
-from denoise.vocabulary import MODES, Vocabulary
-from model import Batch, Block, Counts, Objective, Sums, initial_weights
-from runtime.loss import IGNORE
-from tokenizer import Tokenizer
+from denoise.batches import MODE_PREFIXES, DenoisingDataset, n_targets
+from denoise.folders import as_trained, save_denoiser
+from denoise.models import Encoder, Seq2Seq, Seq2SeqBlock
+from fused import chunked_loss
+from lora import trainable
+from model import IGNORE, Block, ModelConfig
+from objective import Objective
+from pretrained.forks import check_same_code
+from pretrained.hf_config import read_config, read_denoiser_config
+from pretrained.weights import NamedTensors, fill, write_tensors
+
+Sums = dict[str, Tensor]
+
+
+class Predictions(NamedTuple):
+    total: Tensor  # the summed loss, and the only field with a gradient
+    losses: Tensor  # this and the next two have the shape of the targets
+    hits: Tensor
+    samples: Tensor
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For (N, D) hidden states and a (V, D) head: each token's loss, whether it was predicted, and the logits."""
+    logits = F.linear(hidden, weight)
+    return F.cross_entropy(logits.float(), targets, reduction="none"), logits.argmax(dim=-1) == targets, logits.detach()
+
+
+def sample(logits: Tensor, draws: Tensor, allowed: Tensor) -> Tensor:
+    """The id at which each row's cumulative probability, over the `allowed` ids, reaches its draw.
+
+    >>> sample(torch.zeros(3, 4), torch.tensor([0.1, 0.5, 1.0]), torch.tensor([False, True, True, True]))
+    tensor([1, 2, 3])
+    """
+    cumulative = logits[:, : len(allowed)].float().masked_fill(~allowed, -torch.inf).softmax(dim=1).cumsum(dim=1)
+    return (cumulative < draws[:, None] * cumulative[:, -1:]).sum(dim=1).clamp(max=len(allowed) - 1)
+
+
+def predict(
+    loss_fn: Callable[..., Any],
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    draws: Tensor | None = None,
+    allowed: Tensor | None = None,
+) -> Predictions:
+    """Run `token_losses` in chunks. Given a draw between 0 and 1 for each target, also sample a token there."""
+    chunks = []
+
+    def chunk_loss(x: Tensor, some_targets: Tensor, some_draws: Tensor | None = None) -> Tensor:
+        losses, hits, logits = loss_fn(x, weight, some_targets)
+        samples = some_targets if some_draws is None or allowed is None else sample(logits, some_draws, allowed)
+        chunks.append((losses.detach(), hits, samples))
+        return losses.sum()
+
+    per_token = [tensor.flatten() for tensor in (targets, draws) if tensor is not None]
+    total = chunked_loss(chunk_loss, [weight], len(weight), hidden.flatten(0, -2), *per_token)
+    return Predictions(total, *(torch.cat(parts).view_as(targets) for parts in zip(*chunks, strict=True)))
 
 
 def at_places(hidden: Tensor, places: Tensor) -> Tensor:
@@ -32,165 +86,200 @@ def binary_sums(name: str, logits: Tensor, labels: Tensor, scored: Tensor) -> Su
     return {f"{name}_loss": (losses * scored).sum(), f"{name}_accuracy": (((logits > 0) == labels) & scored).sum()}
 
 
-def part_counts(name: str, scored: Tensor) -> Counts:
-    return dict.fromkeys((f"{name}loss", f"{name}accuracy"), int(scored.numpy().sum()))
+class MaskedLM(Encoder):
+    """RoBERTa predicts masked tokens. BERT and ALBERT also predict whether two segments were swapped."""
+
+    def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
+        hidden = self.encode(batch["inputs"], batch["lengths"])
+        predicted = predict(self.loss, *self.head_factors(at_places(hidden, batch["places"])), batch["targets"])
+        sums = {"loss": predicted.total, "accuracy": predicted.hits.sum()}
+        if "swapped" in batch:
+            order = self.classifier(hidden[:, 0])[:, 0]  # from the first token, [CLS]
+            sums |= binary_sums("sop", order, batch["swapped"] == 1, batch["swapped"] != IGNORE)
+        return sums
 
 
-def block_flops(block: nn.Module, shape: Shape, n_queries: int, n_keys: float) -> float:
-    """Forward and backward, for one row."""
-    weights = sum(parameter.numel() for parameter in block.parameters())
-    return 6 * n_queries * (weights + 2 * n_keys * shape.n_heads * shape.head_dim)
+class Electra(Encoder):
+    """A small generator fills in the masks, and this model detects which tokens were replaced."""
+
+    def corrupt(self, batch: dict[str, Tensor]) -> tuple[Tensor, Sums]:
+        """The text with the generator's samples in it. No gradient flows through the samples."""
+        places, targets, originals = batch["places"], batch["targets"], batch["originals"]
+        hidden = at_places(self.generator.encode(batch["inputs"], batch["lengths"]), places)
+        predicted = predict(self.loss, *self.generator.head_factors(hidden), targets, batch["draws"], batch["may_draw"])
+        # An unused entry of `places` points at the first token, and puts the original back there.
+        samples = torch.where(targets != IGNORE, predicted.samples, originals.gather(1, places))
+        return originals.scatter(1, places, samples), {"loss": predicted.total, "accuracy": predicted.hits.sum()}
+
+    def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
+        corrupted, sums = self.corrupt(batch)
+        replaced = corrupted != batch["originals"]  # a sample that equals the original counts as not replaced
+        logits = self.classifier(self.encode(corrupted, batch["lengths"]))[..., 0]
+        return sums | binary_sums("detection", logits, replaced, batch["judged"]) | {"replaced_share": replaced.sum()}
+
+
+class Seq2SeqLM(Seq2Seq):
+    """BART, T5 and UL2: the decoder writes what was removed from the encoder's text."""
+
+    loss: Callable[..., Any]
+
+    def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
+        memory = self.encode(batch["inputs"], batch["lengths"])
+        hidden = self.decode(batch["decoder_inputs"], memory, batch["lengths"])
+        predicted = predict(self.loss, hidden, self.head.weight, batch["targets"])
+        sums = {"loss": predicted.total, "accuracy": predicted.hits.sum()}
+        for column, prefix in enumerate(MODE_PREFIXES if "modes" in batch else ()):
+            mine = batch["modes"][:, column, None]
+            sums |= {
+                f"{prefix}loss": (predicted.losses * mine).sum(),
+                f"{prefix}accuracy": (predicted.hits & mine).sum(),
+            }
+        return sums
 
 
 class Denoiser(Objective):
-    model: Any
-    vocabulary: Vocabulary  # set once there is data, which a dry run may lack
-    compiled_modules = (Block, Seq2SeqBlock, ChunkScores)
+    """What the seven have in common. A subclass supplies `build` and `flops_per_row`."""
 
-    def __init__(self, model: Any, cfg: Config) -> None:
-        super().__init__(model, cfg)
-        self.token_losses = TokenLosses()
-        for module in model.modules():
-            if isinstance(module, Encoder | Seq2Seq):
-                module.recompute = cfg.activation_checkpointing
+    dataset_class, supports_cuda_graphs = DenoisingDataset, False
+    stock_class: type[nn.Module] = Encoder  # what the saved folder opens as
 
-    def make_batch(self, rows: Any) -> Batch:
-        arrays = BATCH_MAKERS[self.cfg.objective](rows, self.vocabulary, self.cfg) | {"n_read": rows.lengths}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
+        super().__init__(cfg, vocab_size)
+        self.lengths_vary = self.n_targets_vary = False  # every row is padded to seq_len
 
-    def count(self, batch: Batch) -> Counts:
-        return {"tokens": int(batch["n_read"].numpy().sum())} | part_counts("", batch["targets"] != IGNORE)
-
-    def start(self, tokenizer: Tokenizer) -> Iterator[tuple[str, Tensor]]:
-        """Take the data's tokenizer, and give the first weights."""
-        self.vocabulary = Vocabulary(tokenizer, self.cfg)
-        fresh = self.first_weights()
-        return as_trained(self.model, self.cfg.init_from, fresh) if self.cfg.init_from else fresh
-
-    def first_weights(self) -> Iterator[tuple[str, Tensor]]:
-        cfg, generator = self.cfg, torch.Generator().manual_seed(self.cfg.seed + 1)
-        # A norm after a zero projection would blow it up again, so an encoder-decoder zeroes that norm instead.
-        zero_norms = cfg.zero_init_outputs and cfg.has_decoder
-        for name, value in initial_weights(self.model, replace(cfg, zero_init_outputs=False) if zero_norms else cfg):
-            if name.endswith(".widen"):  # the product of both factors then has the table's scale
-                value = torch.randn(value.shape, generator=generator) * len(value) ** -0.5
-            elif zero_norms and ".post_" in name:
-                value = torch.zeros_like(value)
-            yield name, value
+    def build(self, config: ModelConfig) -> Any:
+        raise NotImplementedError
 
     def flops_per_row(self) -> float:
         raise NotImplementedError
 
+    def read_base_config(self, folder: Path) -> ModelConfig:
+        if (objective := read_config(folder)[1]) != self.cfg.objective:
+            raise UserError(
+                f"{folder} was pretrained with objective={objective}, and can't go on with {self.cfg.objective}."
+            )
+        return read_denoiser_config(folder)
+
+    def check_base(self) -> None:
+        deque(self.first_weights(self.meta_model), maxlen=0)
+
+    def new_model(self) -> Any:
+        with torch.device("meta"):
+            model = self.build(self.model_config)
+        model.loss = token_losses  # an attribute, so that train.py can compile it
+        for module in model.modules():
+            if isinstance(module, Encoder | Seq2Seq):
+                module.activation_checkpointing = self.cfg.activation_checkpointing
+        return model
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        return [module for module in model.modules() if isinstance(module, Block | Seq2SeqBlock)]
+
+    def first_weights(self, model: Any) -> Iterator[tuple[str, Tensor]]:
+        random = self.random_weights(model)
+        return as_trained(model, self.cfg.init_from, random) if self.cfg.init_from else random
+
+    def random_weights(self, model: nn.Module, **overrides: Any) -> Iterator[tuple[str, Tensor]]:
+        cfg, generator = self.cfg, torch.Generator().manual_seed(self.cfg.seed + 1)
+        # An encoder-decoder has a norm after each projection, which would undo a zero there. We zero that norm instead.
+        zero_norms = cfg.zero_init_outputs and cfg.has_decoder
+        for name, value in super().random_weights(model, zero_init_outputs=cfg.zero_init_outputs and not zero_norms):
+            if name.endswith(".widen"):  # so that the factorised embedding has the same scale as its table
+                value = torch.randn(value.shape, generator=generator) * len(value) ** -0.5
+            yield name, torch.zeros_like(value) if zero_norms and ".post_" in name else value
+
+    def init_weights(self, model: Any) -> None:
+        fill(dict(model.named_parameters()), self.first_weights(model))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {key: getattr(self.cfg, key) for key in ("embedding_dim", "generator_fraction")}
+
+    def save(self, model: Any, weights: NamedTensors, folder: Path, is_final: bool) -> None:
+        save_denoiser(model, self.tokenizer, self.cfg, folder)
+        if not is_final:  # the model folder has shared and factorised weights expanded, so a resume needs the originals
+            write_tensors(folder / TRAINED, trainable(model))
+
+    def check_checkpoint_code(self, folder: Path) -> None:
+        check_same_code(folder, self.stock_class, self.meta_model.config)
+
+    def checkpoint_weights(self) -> int:
+        return 2 * super().checkpoint_weights()
+
+    def flops_per_token(self) -> float:
+        return self.flops_per_row() / self.cfg.window
+
+    def block_flops(self, block: nn.Module, config: ModelConfig, n_queries: int, n_keys: float) -> float:
+        """Forward and backward, for one row."""
+        weights = sum(parameter.numel() for parameter in block.parameters())
+        return 6 * n_queries * (weights + 2 * n_keys * config.n_heads * config.head_dim)
+
+    def describe_row(self, row: dict[str, np.ndarray], length: int) -> dict[str, str]:
+        inputs, targets = row["inputs"], row["targets"]
+        lines, n_scored = {"input": self.as_text(inputs, int(row["lengths"]))}, int((targets != IGNORE).sum())
+        if "decoder_inputs" in row:
+            lines |= {"decoder input": self.as_text(row["decoder_inputs"], n_scored), "scored": self.as_text(targets)}
+        else:  # an encoder is scored only at the corrupted positions
+            lines["scored"] = "; ".join(
+                f"{at}: {self.as_text(inputs[at : at + 1])} → {self.as_text(targets[n : n + 1])}"
+                for n, at in enumerate(row["places"][:n_scored])
+            )
+        if "swapped" in row:
+            lines["sentence order"] = {0: "as written", 1: "swapped", IGNORE: "not scored"}[int(row["swapped"])]
+        if "judged" in row:
+            lines["detection"] = f"the generator fills the masks, and {row['judged'].sum()} tokens are judged"
+        return lines
+
 
 class MaskedTokens(Denoiser):
-    """RoBERTa; and with the order of two segments to tell, BERT and ALBERT."""
-
-    def __init__(self, shape: Shape, cfg: Config) -> None:
-        is_albert = cfg.objective == "albert"
-        super().__init__(
-            albert(shape, cfg.embedding_dim or max(1, shape.dim // 4)) if is_albert else Encoder(shape), cfg
-        )
-        if cfg.objective != "roberta":
-            self.model.classifier = nn.Linear(shape.dim, 1)
-            self.weights["sop_loss"] = 1.0
-
-    def count(self, batch: Batch) -> Counts:
-        return super().count(batch) | (part_counts("sop_", batch["swapped"] != IGNORE) if "swapped" in batch else {})
-
-    def forward(self, batch: Batch) -> Sums:
-        hidden = self.model.encode(batch["inputs"], batch["lengths"])
-        scores = self.token_losses(*self.model.head_factors(at_places(hidden, batch["places"])), batch["targets"])
-        sums = {"loss": scores.total, "accuracy": scores.hits.sum()}
-        if "swapped" in batch:
-            order = self.model.classifier(hidden[:, 0])[:, 0]  # read off the opening token
-            sums |= binary_sums("sop", order, batch["swapped"] == 1, batch["swapped"] != IGNORE)
-        return sums
+    def build(self, config: ModelConfig) -> Encoder:
+        model = MaskedLM(config)
+        if self.cfg.objective == "albert":
+            model.share_layers()
+            embedding_dim = self.cfg.embedding_dim or max(1, config.dim // 4)
+            model.factorise(nn.Parameter(torch.empty(config.vocab_size, embedding_dim)))
+        if self.cfg.objective != "roberta":
+            model.classifier = nn.Linear(config.dim, 1)
+            model.loss_weights["sop_loss"] = 1.0
+        return model
 
     def flops_per_row(self) -> float:
-        return encoder_flops(self.model, self.cfg) + 6 * n_targets(self.cfg) * self.model.head.weight.numel()
+        encoders, length = [m for m in self.meta_model.modules() if isinstance(m, Encoder)], self.cfg.seq_len
+        blocks = sum(self.block_flops(block, each.config, length, length) for each in encoders for block in each.layers)
+        return blocks + 6 * n_targets(self.cfg) * self.meta_model.head.weight.numel()
 
 
-def encoder_flops(model: Encoder, cfg: Config) -> float:
-    return sum(block_flops(block, model.shape, cfg.seq_len, cfg.seq_len) for block in model.layers)
+class ReplacedTokens(MaskedTokens):
+    def build(self, config: ModelConfig) -> Encoder:
+        model = Electra(replace(config, tie_embeddings=True))
+        model.add_generator(self.cfg.generator_fraction)
+        model.classifier = nn.Linear(config.dim, 1)
+        model.loss_weights["detection_loss"] = self.cfg.detection_weight
+        return model
 
-
-class ReplacedTokens(Denoiser):
-    """ELECTRA: a small generator fills the masks, and the model tells which tokens are no longer the text's own."""
-
-    def __init__(self, shape: Shape, cfg: Config) -> None:
-        model = Encoder(replace(shape, tie_embeddings=True))
-        model.add_generator(cfg.generator_fraction)
-        model.classifier = nn.Linear(shape.dim, 1)
-        super().__init__(model, cfg)
-        self.weights["detection_loss"] = cfg.detection_weight
-        self.depth *= 1 + cfg.generator_fraction
-
-    def make_batch(self, rows: Any) -> Batch:
-        return super().make_batch(rows) | {"may_draw": torch.from_numpy(self.vocabulary.is_ordinary)}
-
-    def count(self, batch: Batch) -> Counts:
-        counts = super().count(batch) | part_counts("detection_", batch["judged"])
-        return counts | {"replaced_share": counts["detection_loss"]}
-
-    def corrupt(self, batch: Batch) -> tuple[Tensor, Sums]:
-        """The text with the generator's samples in it, through which no gradient flows."""
-        generator, places = self.model.generator, batch["places"]
-        hidden = at_places(generator.encode(batch["inputs"], batch["lengths"]), places)
-        scores = self.token_losses(*generator.head_factors(hidden), batch["targets"], batch["draws"], batch["may_draw"])
-        originals = batch["originals"]  # an unused slot points at the opening token, and puts that back
-        samples = torch.where(batch["targets"] != IGNORE, scores.samples, originals.gather(1, places))
-        return originals.scatter(1, places, samples), {"loss": scores.total, "accuracy": scores.hits.sum()}
-
-    def forward(self, batch: Batch) -> Sums:
-        corrupted, sums = self.corrupt(batch)
-        replaced = corrupted != batch["originals"]  # a lucky guess counts as the original
-        logits = self.model.classifier(self.model.encode(corrupted, batch["lengths"]))[..., 0]
-        return sums | binary_sums("detection", logits, replaced, batch["judged"]) | {"replaced_share": replaced.sum()}
-
-    def flops_per_row(self) -> float:
-        both = encoder_flops(self.model, self.cfg) + encoder_flops(self.model.generator, self.cfg)
-        return both + 6 * n_targets(self.cfg) * self.model.head.weight.numel()
+    def depth(self) -> float:
+        return super().depth() * (1 + self.cfg.generator_fraction)
 
 
 class Reconstruction(Denoiser):
-    """BART, T5 and UL2: a decoder writes what the encoder's text lacks."""
+    stock_class = Seq2Seq
 
-    def __init__(self, shape: Shape, cfg: Config) -> None:
-        super().__init__(Seq2Seq(shape), cfg)
-        self.depth *= 1.5 + 2 * n_targets(cfg) / cfg.seq_len  # more norms, and a decoder with two attentions
-        self.parts = [f"{mode[1].lower()}_" for mode in MODES] if cfg.objective == "ul2" else []
+    def build(self, config: ModelConfig) -> Seq2Seq:
+        return Seq2SeqLM(config)
 
-    def count(self, batch: Batch) -> Counts:
-        counts = super().count(batch)
-        for column, part in enumerate(self.parts):
-            counts |= part_counts(part, (batch["targets"] != IGNORE) & batch["modes"][:, column, None])
-        return counts
-
-    def forward(self, batch: Batch) -> Sums:
-        memory = self.model.encode(batch["inputs"], batch["lengths"])
-        hidden = self.model.decode(batch["decoder_inputs"], memory, batch["lengths"])
-        scores = self.token_losses(hidden, self.model.head.weight, batch["targets"])
-        sums = {"loss": scores.total, "accuracy": scores.hits.sum()}
-        for column, part in enumerate(self.parts):
-            mine = batch["modes"][:, column, None]
-            sums |= {f"{part}loss": (scores.losses * mine).sum(), f"{part}accuracy": (scores.hits & mine).sum()}
-        return sums
+    def depth(self) -> float:
+        """It has more norms than a LLaMA, and a decoder with two attention layers in each block."""
+        return super().depth() * (1.5 + 2 * n_targets(self.cfg) / self.cfg.seq_len)
 
     def flops_per_row(self) -> float:
-        shape, source, target = self.model.shape, self.cfg.seq_len, n_targets(self.cfg)
-        memory = 6 * (source - target) * 2 * shape.dim * shape.n_kv_heads * shape.head_dim  # its keys and values
-        encoder, decoder = self.model.layers[0], self.model.layers[-1]
-        pair = block_flops(encoder, shape, source, source) + block_flops(decoder, shape, target, source + target / 2)
-        return shape.n_layers * (pair + memory) + 6 * target * shape.vocab_size * shape.dim
+        config, source, target = self.model_config, self.cfg.seq_len, n_targets(self.cfg)
+        encoder = self.block_flops(self.meta_model.layers[0], config, source, source)
+        decoder = self.block_flops(self.meta_model.layers[-1], config, target, source + target / 2)
+        decoder += 6 * (source - target) * 2 * config.dim * config.n_kv_heads * config.head_dim  # the source's K and V
+        return config.n_layers * (encoder + decoder) + 6 * target * config.vocab_size * config.dim
 
 
-DENOISERS = {
+DENOISERS: dict[str, type[Denoiser]] = {
     **dict.fromkeys(("bert", "roberta", "albert"), MaskedTokens),
     "electra": ReplacedTokens,
     **dict.fromkeys(("bart", "t5", "ul2"), Reconstruction),
 }
-
-
-def plan_denoiser(shape: Shape, cfg: Config) -> Denoiser:
-    with torch.device("meta"):
-        return DENOISERS[cfg.objective](shape, cfg)

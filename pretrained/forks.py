@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from common.errors import UserError, first_line, say_once
-from common.shape import Shape
 from common.shuffle import hash64
 from common.storage import read_json
+from model import ModelConfig
 
 FORK = "nanospark_fork"  # a model_type that transformers does not know
 PROBES = ((4, 300), (40, 4), (1, 2400))  # layers and tokens: an edit may act only deep down, or only far back
@@ -42,7 +42,7 @@ def noise(name: str, *size: int) -> torch.Tensor:
     return torch.from_numpy(uniform).float().view(size)
 
 
-def tiny_shape(shape: Shape) -> Shape:
+def tiny_shape(shape: ModelConfig) -> ModelConfig:
     """Any field that a fork has added keeps its value."""
     sizes: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
     sizes |= dict(seq_len=2, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
@@ -54,7 +54,7 @@ def tiny_shape(shape: Shape) -> Shape:
 
 
 @torch.no_grad()
-def run_tiny(kind: type, shape: Shape) -> list[float]:
+def run_tiny(kind: type, shape: ModelConfig) -> list[float]:
     with torch.random.fork_rng(devices=[]):
         model = kind(shape).eval()
     scale = 0.8 if shape.n_layers < 8 else 0.5  # or depth would amplify rounding
@@ -77,14 +77,14 @@ def run_tiny(kind: type, shape: Shape) -> list[float]:
     return [sum(parameter.numel() for parameter in model.parameters()), *sums.round(decimals=4).tolist()]
 
 
-def run_probes(kind: type, tiny: Shape) -> list[float]:
+def run_probes(kind: type, tiny: ModelConfig) -> list[float]:
     """Experts stay in the fourth layer, since each further router could meet a tie that rounding decides."""
     dense = tuple(layer for layer in range(max(PROBES)[0]) if layer != 3) if tiny.n_experts else ()
     shapes = (replace(tiny, n_layers=n_layers, seq_len=n_tokens, dense_layers=dense) for n_layers, n_tokens in PROBES)
     return [number for shape in shapes for number in run_tiny(kind, shape)]
 
 
-def fingerprint(kind: type, shape: Shape) -> list[float] | None:
+def fingerprint(kind: type, shape: ModelConfig) -> list[float] | None:
     """What this code computes for a model of that class and shape, or None if that is what the stock code does."""
     tiny, is_relative = tiny_shape(shape), bool(shape.qk_norm or shape.qkv_bias or shape.no_rope_layers)
     relative = replace(
@@ -107,7 +107,7 @@ def alike(one: list[float] | None, other: list[float] | None) -> bool:
     return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=0.01, equal_nan=True)
 
 
-def marked_if_forked(config: dict[str, Any], kind: type, shape: Shape) -> dict[str, Any]:
+def marked_if_forked(config: dict[str, Any], kind: type, shape: ModelConfig) -> dict[str, Any]:
     """A config.json. A fork's names no stock class, and has an activation that stops one from being built by hand."""
     if (found := fingerprint(kind, shape)) is None:
         return config
@@ -128,7 +128,7 @@ def is_forked(folder: Path) -> bool:
     return read_json(folder / "config.json").get("model_type") == FORK
 
 
-def check_same_code(folder: Path, kind: type, shape: Shape) -> None:
+def check_same_code(folder: Path, kind: type, shape: ModelConfig) -> None:
     """Before the weights of `folder` go into a model of that class and shape."""
     fork = read_json(folder / "config.json").get("nanospark", {}).get("fork")
     ours = fingerprint(kind, shape)

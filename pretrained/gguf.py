@@ -13,9 +13,8 @@ from tokenizers import models
 from torch import Tensor
 
 from common.errors import UserError, say
-from common.shape import Shape
 from corpus.foreign_tokenizers import FAST_GPT2_PATTERN
-from model import Llama
+from model import Llama, ModelConfig, rope_frequencies
 from pretrained.forks import is_forked
 from pretrained.weights import NamedTensors, checked
 from tokenizer import Tokenizer
@@ -42,11 +41,11 @@ Q8_BLOCK = 32
 F16_MAX = 65504  # q8_0 keeps the scale of each block in f16 too
 
 
-def architecture_of(shape: Shape) -> str:
+def architecture_of(shape: ModelConfig) -> str:
     return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "smollm3" if shape.no_rope_layers else "llama"
 
 
-def check_expressible(shape: Shape) -> None:
+def check_expressible(shape: ModelConfig) -> None:
     features = {
         "shared experts": shape.shared_dim,
         "dense layers among routed ones": shape.dense_layers,
@@ -64,7 +63,7 @@ def check_expressible(shape: Shape) -> None:
             raise UserError(f"llama.cpp's {architecture_of(shape)} architecture can't express {what}.")
 
 
-def check_stock(folder: Path, shape: Shape) -> None:
+def check_stock(folder: Path, shape: ModelConfig) -> None:
     with torch.device("meta"):
         for name, _ in Llama(shape).named_parameters():
             gguf_name(name)
@@ -74,7 +73,7 @@ def check_stock(folder: Path, shape: Shape) -> None:
         )
 
 
-def add_shape(writer: gguf.GGUFWriter, shape: Shape, n_tokens: int) -> None:
+def add_shape(writer: gguf.GGUFWriter, shape: ModelConfig, n_tokens: int) -> None:
     writer.add_vocab_size(n_tokens)
     writer.add_context_length(shape.seq_len)
     writer.add_embedding_length(shape.dim)
@@ -109,12 +108,12 @@ def interleaved(weight: Tensor, head_dim: int) -> Tensor:
     return weight.view(-1, 2, head_dim // 2, weight.size(1)).transpose(1, 2).reshape(weight.shape)
 
 
-def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: Shape, n_tokens: int, dtype: str) -> None:
+def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: ModelConfig, n_tokens: int, dtype: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if shape.rope_scaling:  # llama.cpp divides each plain frequency by one of these
-        plain = replace(shape, rope_scaling=None).rope_frequencies()
-        writer.add_tensor("rope_freqs.weight", np.divide(plain, shape.rope_frequencies()).astype(np.float32))
+        plain = rope_frequencies(replace(shape, rope_scaling=None))
+        writer.add_tensor("rope_freqs.weight", np.divide(plain, rope_frequencies(shape)).astype(np.float32))
     with torch.device("meta"):
         expected: dict[str, Tensor] = dict(Llama(shape).named_parameters())
     n_unquantised = 0

@@ -6,8 +6,8 @@ from typing import Any
 
 from common.errors import UserError
 from common.model_folder import find_model
-from common.shape import LLAMA3_ROPE_KEYS, Shape
 from common.storage import FORMAT_VERSIONS, check_version, read_json
+from model import ModelConfig
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -27,6 +27,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"use_sliding_window": False, "sliding_window": 4096, "head_dim": 128},
     "smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True},
 }
+LLAMA3_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "max_position_embeddings")
 # The most that a count may be, by its name in config.json. For any other it is 2^24.
 LIMITS = {"num_hidden_layers": 1024, "hidden_size": 2**16, "head_dim": 2**16, "max_position_embeddings": 2**31}
@@ -62,8 +63,20 @@ MOE_NAMES = {
 }
 
 
-def to_hf_config(shape: Shape) -> dict[str, Any]:
-    kind = shape.model_type
+def model_type_of(shape: ModelConfig) -> str:
+    """That of the pretrained model that it came from, or else the plainest transformers class that can express it."""
+    if shape.family:
+        return shape.family
+    if not shape.n_experts:
+        return (
+            "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "smollm3" if shape.no_rope_layers else "llama"
+        )
+    is_mixtral = shape.renormalize and not (shape.shared_dim or shape.dense_layers or shape.qkv_bias)
+    return "mixtral" if is_mixtral else "qwen2_moe"
+
+
+def to_hf_config(shape: ModelConfig) -> dict[str, Any]:
+    kind = model_type_of(shape)
     scaling: dict[str, Any] = {"rope_type": "llama3", **shape.rope_scaling} if shape.rope_scaling else {}
     uses_rope = [int(layer not in shape.no_rope_layers) for layer in range(shape.n_layers)]
     of_family: dict[str, dict[str, Any]] = {
@@ -103,7 +116,7 @@ def objective_of(name: str | Path) -> str:
     return read_config(find_model(name, []))[1]
 
 
-def read_shape(folder: Path) -> Shape:
+def read_model_config(folder: Path) -> ModelConfig:
     config, objective = read_config(folder)
     if objective != "causal":
         raise UserError(
@@ -120,13 +133,13 @@ def read_shape(folder: Path) -> Shape:
         raise UserError(f"{folder}/config.json describes no model: {error}.") from None
 
 
-def read_denoiser_shape(folder: Path) -> Shape:
+def read_denoiser_config(folder: Path) -> ModelConfig:
     """Of an encoder, or of each half of an encoder-decoder."""
     config = read_config(folder)[0]
     try:
         stack = config.get("decoder", config)
         stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-        return Shape(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
+        return ModelConfig(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}/config.json describes no model: {error}.") from None
 
@@ -175,7 +188,7 @@ def checked_value(key: str, value: Any) -> Any:
     return value
 
 
-def shape_of(config: dict[str, Any]) -> Shape:
+def shape_of(config: dict[str, Any]) -> ModelConfig:
     def get(key: str, default: Any = None) -> Any:
         return default if config.get(key) is None and default is not None else checked_value(key, config[key])
 
@@ -203,9 +216,9 @@ def shape_of(config: dict[str, Any]) -> Shape:
     if (first_new := config.get("nanospark", {}).get("first_new_token")) is not None:
         fields["first_new_token"] = checked_value("first_new_token", first_new)
     has_bias = kind == "qwen2" or (kind == "qwen2_moe" and get("qkv_bias"))
-    shape = Shape(**fields, qk_norm=kind == "qwen3", qkv_bias=has_bias)
+    shape = ModelConfig(**fields, qk_norm=kind == "qwen3", qkv_bias=has_bias)
     for is_sound, rule in (
-        (shape.head_dim and shape.head_dim % 2 == 0, "a head's width must be even"),
+        (fields["head_dim"] and shape.head_dim % 2 == 0, "a head's width must be even"),
         (shape.n_heads % shape.n_kv_heads == 0, "num_attention_heads must be a multiple of num_key_value_heads"),
         (shape.experts_per_token <= shape.n_experts, "num_experts_per_tok must not exceed the experts"),
         (shape.n_new_tokens >= 0, "first_new_token must lie in the vocabulary"),
@@ -213,4 +226,4 @@ def shape_of(config: dict[str, Any]) -> Shape:
     ):
         if not is_sound:
             raise ValueError(rule)
-    return shape if shape.model_type == kind else replace(shape, family=kind)
+    return shape if model_type_of(shape) == kind else replace(shape, family=kind)

@@ -3,16 +3,14 @@
 import os
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from common.errors import UserError
 from common.model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
-from common.shape import Shape
 from common.storage import expand, write_json
 from config import Config
-from lora import merged, merged_shape, trainable, with_new_rows
-from model import Llama
+from lora import merged, merged_config, trainable, with_new_rows
+from model import Llama, ModelConfig
 from pretrained.models import save_model, stored_name, stored_weights, write_configs
 from pretrained.weights import NamedTensors, write_tensors
 from tokenizer import Tokenizer
@@ -25,7 +23,7 @@ class Base:
         self.name, self.folder = name, find_model(name, WEIGHT_FILES)
         self.digest = weights_digest(self.folder)
 
-    def weights(self, shape: Shape) -> NamedTensors:
+    def weights(self, shape: ModelConfig) -> NamedTensors:
         """As they are stored, since the copy on the device may be rounded to 16 bits."""
         if weights_digest(self.folder) != self.digest:
             raise UserError(
@@ -33,12 +31,6 @@ class Base:
                 "The checkpoints are intact. Put that model back, and run the same command again."
             )
         return stored_weights(self.folder, shape)
-
-
-def planned_merge(model: Llama) -> Llama:
-    """The plain model that merging gives, with no memory."""
-    with torch.device("meta"):
-        return Llama(merged_shape(model.shape, trainable(model)))
 
 
 def trained_on_host(model: Llama) -> dict[str, Tensor]:
@@ -50,12 +42,12 @@ def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, 
     # The base is found again if it moved together with the run, or if the run moved alone.
     places = [os.path.relpath(base.folder.resolve(), checkpoint.resolve()), base.name]
     write_json(checkpoint / LORA_RECORD, {"base": places, "base_digest": base.digest, "scale": cfg.lora_scale})
-    write_configs(checkpoint, planned_merge(model), tokenizer)
+    write_configs(checkpoint, merged_config(model.config, trainable(model)), tokenizer)
 
 
 def save_merged(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
-    weights = merged(base.weights(model.shape), model.shape, trained_on_host(model), cfg.lora_scale)
-    save_model(planned_merge(model), tokenizer, folder, weights=weights)
+    weights = merged(base.weights(model.config), model.config, trained_on_host(model), cfg.lora_scale)
+    save_model(merged_config(model.config, trainable(model)), weights, tokenizer, folder)
 
 
 def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, folder: Path) -> None:
@@ -69,10 +61,10 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
             tensors[f"{name}.weight"] = tensor
     # peft can't train single rows of a matrix that has LoRA too, but it loads a whole matrix from an adapter.
     # A tied one goes in twice, since loading it may undo the tie.
-    tables = ["embed_tokens", "lm_head"] if model.shape.n_new_tokens else []
-    for name, weight in base.weights(model.shape):
+    tables = ["embed_tokens", "lm_head"] if model.config.n_new_tokens else []
+    for name, weight in base.weights(model.config):
         if (stored := name.removesuffix(".weight")) in tables:
-            for module in tables if model.shape.tie_embeddings else [stored]:
+            for module in tables if model.config.tie_embeddings else [stored]:
                 key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
                 tensors[key] = with_new_rows(weight, trained[f"{stored}.new_rows"])
     prefixed = {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}
@@ -90,4 +82,4 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         "inference_mode": True,
     }
     write_json(folder / "adapter_config.json", settings)
-    tokenizer.for_generation().save(folder, model.shape.seq_len)
+    tokenizer.for_generation().save(folder, model.config.seq_len)

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model, weight_files
-from common.shape import Shape
 from common.storage import read_json, write_json
 from corpus.foreign_tokenizers import GENERATION, TEMPLATES, as_list  # noqa: F401
 from lora import merged
-from model import Llama
+from model import Llama, ModelConfig
 from pretrained.forks import check_same_code, marked_if_forked
-from pretrained.hf_config import read_shape, to_hf_config
+from pretrained.hf_config import read_model_config, to_hf_config
 from pretrained.weights import (
     NamedTensors,
     checked,
@@ -29,10 +27,8 @@ from pretrained.weights import (
     read_headers,
     read_tensors,
     to_stored,
-    whole,
     write_tensors,
 )
-from runtime.ranks import Runtime
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from tokens.extension import old_pieces
 
@@ -52,9 +48,9 @@ def load_model(
     return model, tokenizer
 
 
-def open_model(name: str | Path, eos_token: str = "") -> tuple[Path, Shape, Tokenizer]:
+def open_model(name: str | Path, eos_token: str = "") -> tuple[Path, ModelConfig, Tokenizer]:
     """The door: a folder is checked before any memory is given to it. Values are checked later, as they are read."""
-    shape = read_shape(find_model(name, []))  # refuses another architecture before its weights are downloaded
+    shape = read_model_config(find_model(name, []))  # refuses another architecture before its weights are downloaded
     folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
     check_same_code(folder, Llama, shape)
     if not (folder / LORA_RECORD).is_file():
@@ -70,7 +66,7 @@ def check_headers(model: nn.Module, headers: NamedTensors, folder: Path) -> None
         raise UserError(f"the experts that {folder} stores differ in their shapes.") from None
 
 
-def check_rows(tokenizer: Tokenizer, shape: Shape, name: str | Path) -> None:
+def check_rows(tokenizer: Tokenizer, shape: ModelConfig, name: str | Path) -> None:
     """A control token that no text gives, such as one for padding, needs no row."""
     for token, token_id in tokenizer.vocab.items():
         is_used = token not in tokenizer.special_tokens or token_id in (tokenizer.eos_id, tokenizer.bos_id)
@@ -95,17 +91,19 @@ def stored_name(name: str) -> str:
     return name if name.startswith("lm_head.") else f"model.{name}"
 
 
-def stored_weights(folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def stored_weights(folder: Path, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """A folder's tensors, under the names that model.py gives them."""
     if (folder / LORA_RECORD).is_file():
-        base_shape = read_shape(base := find_lora_base(folder))
+        base_shape = read_model_config(base := find_lora_base(folder))
         trained, scale = dict(read_tensors(folder / TRAINED)), read_json(folder / LORA_RECORD)["scale"]
         yield from finite(merged(stored_weights(base, base_shape), base_shape, trained, scale), folder)
         return
     yield from finite(named_as_ours(read_tensors, folder, shape), folder)
 
 
-def named_as_ours(read: Callable[[Path], NamedTensors], folder: Path, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def named_as_ours(
+    read: Callable[[Path], NamedTensors], folder: Path, shape: ModelConfig
+) -> Iterator[tuple[str, Tensor]]:
     stored = ((name.removeprefix("model."), tensor) for file in weight_files(folder) for name, tensor in read(file))
     weights = (item for item in from_stored(stored, shape) if not item[0].endswith("rotary_emb.inv_freq"))
     yield from tied_once(weights, folder) if shape.tie_embeddings else weights
@@ -127,36 +125,20 @@ def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor
             )
 
 
-def weights_to_store(model: Llama, weights: NamedTensors | None = None) -> Iterator[tuple[str, Tensor]]:
-    gathered = ((name, whole(parameter.detach())) for name, parameter in weights or model.named_parameters())
-    for name, tensor in to_stored(gathered, model.shape):
-        yield stored_name(name), tensor
+def save_model(shape: ModelConfig, weights: NamedTensors, tokenizer: Tokenizer, folder: Path) -> None:
+    """`weights` have the names of model.py. They are consumed one at a time, so they need not all be in memory."""
+    dtype = write_weights(((stored_name(name), tensor) for name, tensor in to_stored(weights, shape)), folder)
+    write_configs(folder, shape, tokenizer, dtype)
 
 
-def save_model(
-    model: Llama,
-    tokenizer: Tokenizer,
-    folder: Path,
-    runtime: Runtime | None = None,
-    weights: NamedTensors | None = None,
-) -> None:
-    """With a runtime every rank calls this: they gather a shard at a time, and rank 0 writes it.
-
-    `weights` stand in for those of a model that is on the meta device.
-    """
-    write_weights(weights_to_store(model, weights), folder, runtime)
-    on_rank0 = runtime.on_rank0 if runtime else lambda work: work()
-    on_rank0(partial(write_configs, folder, model, tokenizer))
-
-
-def write_weights(weights: NamedTensors, folder: Path, runtime: Runtime | None = None) -> None:
-    on_rank0 = runtime.on_rank0 if runtime else lambda work: work()
+def write_weights(weights: NamedTensors, folder: Path) -> torch.dtype:
+    """Write safetensors files of at most MAX_SHARD_BYTES each. Returns the dtype of the first tensor."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
-    total_bytes = pending_bytes = 0
+    dtypes, total_bytes, pending_bytes = [], 0, 0
 
     def flush() -> None:
-        on_rank0(partial(write_tensors, folder / f"shard{len(shards)}", pending))
+        write_tensors(folder / f"shard{len(shards)}", pending)
         shards.append(list(pending))
         pending.clear()
 
@@ -164,10 +146,12 @@ def write_weights(weights: NamedTensors, folder: Path, runtime: Runtime | None =
         if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
             flush()
             pending_bytes = 0
-        pending[name] = tensor.cpu() if runtime is None or runtime.rank == 0 else torch.empty(0)
+        pending[name] = tensor.detach().cpu()
+        dtypes.append(tensor.dtype)
         total_bytes, pending_bytes = total_bytes + tensor.nbytes, pending_bytes + tensor.nbytes
     flush()
-    on_rank0(partial(name_shards, folder, shards, total_bytes))
+    name_shards(folder, shards, total_bytes)
+    return dtypes[0]
 
 
 def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
@@ -179,16 +163,16 @@ def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None
         write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
-def write_configs(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
+def write_configs(folder: Path, shape: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
     stops = tokenizer.stop_ids
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops if len(stops) > 1 else stops[0]}
-    dtype = str(model.norm.weight.dtype).removeprefix("torch.")
-    config = to_hf_config(model.shape) | ids | {"dtype": dtype, "torch_dtype": dtype}
-    write_json(folder / "config.json", marked_if_forked(config, type(model), model.shape))
-    padding = list(range(tokenizer.vocab_size, model.shape.vocab_size))
+    dtype_name = str(dtype).removeprefix("torch.")
+    config = to_hf_config(shape) | ids | {"dtype": dtype_name, "torch_dtype": dtype_name}
+    write_json(folder / "config.json", marked_if_forked(config, Llama, shape))
+    padding = list(range(tokenizer.vocab_size, shape.vocab_size))
     generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
     write_json(folder / "generation_config.json", generation)
-    tokenizer.for_generation().save(folder, model.shape.seq_len)
+    tokenizer.for_generation().save(folder, shape.seq_len)
 
 
 # Copy a model into a new folder, with a row in its embedding and its head for each new token.
@@ -202,10 +186,7 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
         vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
         first_new_token=old.first_new_token or base.vocab_size,
     )
-    with torch.device("meta"):
-        model = Llama(shape)
-    model.norm.to(next(stored_weights(source, old))[1].dtype)  # which config.json reports
-    save_model(model, extended, folder, weights=with_new_rows(stored_weights(source, old), base, extended, random_seed))
+    save_model(shape, with_new_rows(stored_weights(source, old), base, extended, random_seed), extended, folder)
 
 
 def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, random_seed: int | None) -> NamedTensors:

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,30 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from common.errors import UserError, first_line
-from common.shape import Shape
+from model import ModelConfig
+from optim import local, own_shard
+from pretrained.hf_config import model_type_of
 
 NamedTensors = Iterable[tuple[str, Tensor]]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
-
-
-def whole(tensor: Any) -> Tensor:
-    """For a sharded tensor this is a collective: every rank must call it."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
-
-
-def own_part(value: Tensor, like: Any) -> Tensor:
-    """The rows of a whole `value` that this rank holds of `like`."""
-    if not is_sharded(like):
-        return value
-    start = -(-len(value) // like.device_mesh.size()) * like.device_mesh.get_local_rank()
-    return value[start : start + len(local(like))]
 
 
 def materialize(model: nn.Module, device: torch.device) -> None:
@@ -76,7 +56,7 @@ def checked(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) ->
 def fill(targets: dict[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:
     """Copy each value into the tensor of its name."""
     for name, value in checked(targets, values):
-        local(targets[name]).copy_(own_part(value, targets[name]))
+        local(targets[name]).copy_(own_shard(value, targets[name]))
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -137,9 +117,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
-def to_stored(tensors: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def to_stored(tensors: NamedTensors, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """On disk each expert has tensors of its own. A dense model's pass through unchanged."""
-    is_mixtral = shape.model_type == "mixtral"
+    is_mixtral = model_type_of(shape) == "mixtral"
     for name, tensor in tensors:
         layer, _, rest = name.partition(".mlp.")
         block = f"{layer}.{'block_sparse_moe' if is_mixtral else 'mlp'}"
@@ -157,7 +137,7 @@ def to_stored(tensors: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tensor
             yield name, tensor
 
 
-def from_stored(tensors: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def from_stored(tensors: NamedTensors, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     ours = {theirs: name for name, theirs in MIXTRAL_PROJECTIONS.items()}
     gathered: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
@@ -171,11 +151,11 @@ def from_stored(tensors: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tens
             yield name, tensor
 
 
-def upcycled(dense: NamedTensors, fresh: NamedTensors, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def upcycled(dense: NamedTensors, fresh: NamedTensors, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """Every expert starts as the dense feed-forward. Routers come from `fresh`, and shared experts start silent."""
     for name, tensor in dense:
         found = re.fullmatch(r"layers\.(\d+)\.mlp\.(\w+)\.weight", name)
-        if found and shape.is_routed(int(found[1])):
+        if found and shape.has_experts(int(found[1])):
             yield f"layers.{found[1]}.mlp.experts.{found[2]}", tensor.expand(shape.n_experts, -1, -1)
         else:
             yield name, tensor

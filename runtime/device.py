@@ -1,4 +1,8 @@
-"""What the device can do: its precision, its memory and its peak arithmetic."""
+"""What the device can do, and which precision and matmul library are fastest on it.
+
+A GPU's model tells us that. A CPU's feature flags don't: one with bf16 instructions may be twice as fast in fp32, and
+MKL may run at a third of oneDNN's speed. So we time a CPU's matmuls once, and cache the result.
+"""
 
 import ctypes
 import hashlib
@@ -8,9 +12,9 @@ import re
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +23,12 @@ import torch
 from common.errors import UserError, say
 from common.storage import read_json, write_json
 from config import Config
-from runtime.xla import chip_name, library, n_chips
+from runtime import xla
+from runtime.xla import chip_name, n_chips
 
+# How many times faster a matmul must be before we switch. bf16 needs more, because it adds casts and rounding.
+ONEDNN_MARGIN, BF16_MARGIN = 1.3, 1.5
+TIMED_DIMS = (128, 256, 512)  # a narrower model spends too little time in matmuls for the choice to matter
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first entry whose words are all in the name wins.
 PEAK_TFLOPS = {
@@ -48,7 +56,7 @@ TPUS = {
 
 def choose_device(wanted: str, index: int = 0) -> torch.device:
     if wanted == "xla":
-        return library().device()
+        return xla.import_xla().device()
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(name for name in available if available[name]) if wanted == "auto" else wanted
     if not available[kind]:
@@ -71,27 +79,12 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "xla" or bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def choose_precision(wanted: str, device: torch.device, frozen_base: bool = False) -> str:
-    """By the device's flags alone."""
-    if wanted != "auto":
-        return wanted
-    if device.type == "cpu":
-        return "bf16" if frozen_base and has_native_bf16(device) else "fp32"
-    return "bf16" if has_native_bf16(device) else "fp16"
-
-
-def product_dtype(x: torch.Tensor) -> torch.dtype:
-    """What autocast would multiply `x` in, for code that has to cast by itself."""
-    autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-
-
 def inference_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type != "cpu" and has_native_bf16(device) else torch.float32
 
 
 def cpu_name() -> str:
-    """With its flags, since a virtual machine may give several generations one name."""
+    """Includes the feature flags, because a virtual machine may report one name for several generations of CPU."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
     wanted = ("model", "flags", "Features", "CPU part")
@@ -107,7 +100,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    """None where we don't know it: no MFU is better than a wrong one."""
+    """None for a device that we don't know, since a wrong MFU is worse than none."""
     words = set(device_name(device).replace("-", " ").split())
     known: list[float] = [tflops for name, tflops in PEAK_TFLOPS.items() if words >= set(name.split())]
     if device.type == "xla" and chip_name() in TPUS:
@@ -134,7 +127,7 @@ def peak_resident_bytes() -> int:
 
 
 def memory_use(device: torch.device) -> dict[str, float]:
-    """In MB. On a CPU or a TPU it is the most that the whole process has had resident."""
+    """In MB. On a CPU or a TPU it is the peak resident memory of the whole process."""
     if device.type == "cuda":
         used = {
             "memory_allocated_mb": torch.cuda.memory_allocated(),
@@ -154,106 +147,97 @@ def memory_use(device: torch.device) -> dict[str, float]:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and the next step then faults every page in again."""
+    """Stop glibc from returning freed blocks to the OS, or every step pays page faults to get them back."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it accepts
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the largest value that glibc accepts
 
 
-# A run's route: the precision and the library of its matrix products.
-#
-# A GPU's route follows from its kind. A CPU's flags don't tell: one with bf16 instructions may multiply twice as fast in
-# fp32, and MKL may run at a third of oneDNN's speed. So a CPU is timed, once, and its rates are remembered.
-
-# How much faster a product must be before a route is taken. Casts and rounding make bf16 the dearer one.
-ONEDNN_MARGIN, BF16_MARGIN = 1.3, 1.5
-TIMED_WIDTHS = (128, 256, 512)  # a narrower model spends too little of a step in products for any route to matter
+def synchronize(device: torch.device) -> None:
+    if device.type == "xla":
+        xla.wait()
+    else:
+        torch.accelerator.synchronize()
 
 
-@dataclass(frozen=True)
-class Route:
-    device: str  # its type
-    asked: str  # the `precision` key that it was chosen under
-    precision: str
-    fast_bf16: bool  # whether Muon may use it
-    onednn: bool = False  # for a CPU's fp32 products, in place of torch's BLAS
-    fast_paths: bool = False
-
-    def __str__(self) -> str:
-        return self.precision + " through oneDNN" * (self.onednn and self.precision == "fp32")
-
-
-def route_by_flags(cfg: Config, device: torch.device) -> Route:
-    """What the device says of itself. A checkpoint that records no route was trained on this one."""
-    precision = choose_precision(cfg.precision, device, frozen_base=cfg.lora_rank > 0)
-    return Route(device.type, cfg.precision, precision, device.type != "meta" and has_native_bf16(device))
-
-
-def choose_route(cfg: Config, device: torch.device, width: int, checkpoint: dict[str, Any] | None = None) -> Route:
-    """For a model of that width. With the state.json of a `checkpoint`, the run keeps the route that it has."""
-    by_flags = route_by_flags(cfg, device)
-    if checkpoint is not None and "route" not in checkpoint:
-        return by_flags
-    fastest = replace(by_flags, fast_paths=True)
-    if device.type == "cpu":
-        rates = remembered_rates(width, remember=not cfg.dry_run)
-        fastest = replace(fastest, onednn=onednn_wins(rates), fast_bf16=bf16_wins(rates))
-        if cfg.precision == "auto":
-            fastest = replace(fastest, precision="bf16" if fastest.fast_bf16 else "fp32")
-    if cfg.precision == "fp32":
-        fastest = replace(fastest, fast_bf16=False)
-    if checkpoint is None:
+def choose_precision(cfg: Config, device: torch.device, dim: int, resumed: dict[str, Any] | None = None) -> str:
+    """The dtype of a run's matmuls. `resumed` is the state.json of the checkpoint that it starts from, if any."""
+    if cfg.precision != "auto":
+        return cfg.precision
+    if device.type != "cpu":
+        return "bf16" if has_native_bf16(device) else "fp16"
+    if resumed is not None and "route" not in resumed:  # older checkpoints don't record it, and followed this rule
+        return "bf16" if cfg.lora_rank and has_native_bf16(device) else "fp32"
+    speeds = cached_matmul_speeds(dim, save=not cfg.dry_run)
+    fp32_speed = speeds.get("onednn" if onednn_is_faster(speeds) else "fp32", 0)
+    fastest = "bf16" if speeds.get("bf16", 0) > BF16_MARGIN * fp32_speed else "fp32"
+    if not resumed or (resumed["route"]["device"], resumed["route"]["asked"]) != ("cpu", "auto"):
         return fastest
-
-    kept = Route(**checkpoint["route"])
-    if "fast_paths" in cfg.given:
-        kept = replace(kept, fast_paths=True)
-    if device.type != "cpu" or (kept.device, kept.asked) != ("cpu", cfg.precision):
-        return replace(fastest, fast_paths=kept.fast_paths)
-    if kept.precision != fastest.precision:
-        say(f"this run keeps {kept.precision}, though --precision={fastest.precision} is faster on this CPU")
-    return replace(kept, onednn=kept.onednn and onednn_keeps_fp32())
+    if (kept := resumed["route"]["precision"]) != fastest:
+        say(f"this run keeps {kept}, though --precision={fastest} is faster on this CPU")
+    return str(kept)
 
 
-def onednn_wins(rates: dict[str, float]) -> bool:
-    return rates.get("onednn", 0) > ONEDNN_MARGIN * rates.get("fp32", 0)
+def describe_precision(precision: str) -> str:
+    uses_onednn = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+    return precision + " through oneDNN" * (uses_onednn and precision == "fp32")
 
 
-def bf16_wins(rates: dict[str, float]) -> bool:
-    return rates.get("bf16", 0) > BF16_MARGIN * rates.get("onednn" if onednn_wins(rates) else "fp32", 0)
+def matmul_flops(cfg: Config, device: torch.device) -> float:
+    """One rank's FLOP/s in a large matmul: from the data sheet if we know the device, and otherwise measured."""
+    if device.type == "cpu":
+        speeds = cached_matmul_speeds(512, save=not cfg.dry_run)
+        return max(speeds.values()) if cfg.precision == "auto" else speeds.get(cfg.precision, speeds["fp32"])
+    precision = choose_precision(cfg, device, dim=0)
+    return (
+        (cfg.peak_tflops or 0) * 1e12 or peak_flops(device, precision) or time_matmul(4096, DTYPES[precision], device)
+    )
+
+
+def time_matmul(size: int, dtype: torch.dtype, device: torch.device, rounds: int = 4) -> float:
+    """The best FLOP/s of a square matmul."""
+    x, seconds = torch.randn(size, size).to(device, dtype), []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        (x @ x)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def onednn_is_faster(speeds: dict[str, float]) -> bool:
+    return speeds.get("onednn", 0) > ONEDNN_MARGIN * speeds.get("fp32", 0)
 
 
 @contextmanager
-def switched(owner: Any, name: str, value: Any, enabled: bool = True) -> Iterator[None]:
-    """Change a setting of the whole process for a while."""
-    before = getattr(owner, name) if enabled else None
-    if enabled:
-        setattr(owner, name, value)
+def temporarily(owner: Any, name: str, value: Any, enabled: bool = True) -> Iterator[None]:
+    """Change one of torch's global settings, and restore it afterwards."""
+    if not enabled:
+        yield
+        return
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        if enabled:
-            setattr(owner, name, before)
+        setattr(owner, name, before)
 
 
-@contextmanager
-def onednn_products(enabled: bool = True) -> Iterator[None]:
-    """torch hands fp32 products to oneDNN only with leave to round them, which oneDNN uses on few CPUs."""
-    with switched(torch.backends.mkldnn.matmul, "fp32_precision", "bf16", enabled):  # type: ignore[attr-defined]
-        yield
+def onednn_matmuls(enabled: bool = True) -> AbstractContextManager[None]:
+    """torch gives fp32 matmuls to oneDNN only if it may round them to bf16. On most CPUs, oneDNN then doesn't."""
+    return temporarily(torch.backends.mkldnn.matmul, "fp32_precision", "bf16", enabled)  # type: ignore[attr-defined]
 
 
 def onednn_keeps_fp32() -> bool:
-    """False on a CPU with AMX, for one."""
+    """False on a CPU with AMX, for example."""
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    with onednn_products():
+    with onednn_matmuls():
         return bool(torch.dist(x @ x, (x.double() @ x.double()).float()) < 1e-5 * (x @ x).norm())
 
 
 @contextmanager
-def varying_lengths(enabled: bool = True) -> Iterator[None]:
-    """cuDNN's attention plans for tens of milliseconds at each new length, so the other fused kernels serve."""
+def without_cudnn_attention(enabled: bool = True) -> Iterator[None]:
+    """cuDNN's attention takes tens of milliseconds to plan each new length, so avoid it where lengths vary."""
     before = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(before and not enabled)
     try:
@@ -263,41 +247,63 @@ def varying_lengths(enabled: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def scoring_route(device: torch.device, width: int) -> Iterator[None]:
-    """The faster library, but never another precision: a score should not depend on the CPU that gave it."""
-    with varying_lengths(), onednn_products(device.type == "cpu" and onednn_wins(remembered_rates(width))):
+def fastest_backends(device: torch.device, dim: int, lengths_vary: bool = True) -> Iterator[None]:
+    """Choose the libraries for matmuls and attention. The precision stays, so a score does not depend on the CPU."""
+    use_onednn = device.type == "cpu" and onednn_is_faster(cached_matmul_speeds(dim))
+    with without_cudnn_attention(lengths_vary), onednn_matmuls(use_onednn):
         yield
 
 
-def measure_rates(width: int, rounds: int = 12) -> dict[str, float]:
-    """FLOP/s of a projection and its two gradients on each of this CPU's routes: in turns, and the best of each."""
-    routes = {"fp32": "fp32"}
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # or it takes minutes
-        routes |= {"bf16": "bf16"} | ({"onednn": "fp32"} if onednn_keeps_fp32() else {})
-    rates, n_tokens = dict.fromkeys(routes, 0.0), 1024
-    for name in [*routes] * rounds:
-        sizes = ((n_tokens, width), (2 * width, width), (n_tokens, 2 * width))
-        x, weight, grad = (torch.ones(size, dtype=DTYPES[routes[name]]) for size in sizes)
-        with onednn_products(name == "onednn"):
+@contextmanager
+def training_backends(device: torch.device, precision: str, dim: int, lengths_vary: bool) -> Iterator[None]:
+    """All of torch's global settings that a training run changes."""
+    if device.type == "xla":
+        xla.set_precision(precision)
+    if device.type != "cuda":
+        keep_freed_memory()
+    autograd, compile_early = torch._functorch.config, "force_non_lazy_backward_lowering"
+    with (
+        fastest_backends(device, dim, lengths_vary),
+        torch.compiler.set_stance("default"),  # a failure to compile changes the stance, and this restores it
+        # Compile the backward pass together with the forward pass, where we can catch a failure. Not in torch 2.9.
+        temporarily(autograd, compile_early, True, hasattr(autograd, compile_early)),
+        # We compile block by block, so DDP already overlaps with them. This option would cut each block in two.
+        temporarily(torch._dynamo.config, "optimize_ddp", False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what we leave in fp32 is meant to be exact
+        yield
+
+
+def measure_matmul_speeds(dim: int, rounds: int = 12) -> dict[str, float]:
+    """This CPU's FLOP/s on a linear layer and its two gradients: in fp32, in fp32 through oneDNN, and in bf16."""
+    dtypes = {"fp32": torch.float32}
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # or bf16 takes minutes
+        dtypes |= {"bf16": torch.bfloat16} | ({"onednn": torch.float32} if onednn_keeps_fp32() else {})
+    speeds, n_tokens = dict.fromkeys(dtypes, 0.0), 1024
+    for name in [*dtypes] * rounds:  # in alternation, keeping the best of each
+        sizes = ((n_tokens, dim), (2 * dim, dim), (n_tokens, 2 * dim))
+        x, weight, grad = (torch.ones(size, dtype=dtypes[name]) for size in sizes)
+        with onednn_matmuls(name == "onednn"):
             started = time.perf_counter()
             _ = x @ weight.T, grad @ weight, grad.T @ x
-            rates[name] = max(rates[name], 6 * n_tokens * weight.numel() / (time.perf_counter() - started))
-    return rates
+            speeds[name] = max(speeds[name], 6 * n_tokens * weight.numel() / (time.perf_counter() - started))
+    return speeds
 
 
-def remembered_rates(width: int, remember: bool = True) -> dict[str, float]:
-    """The first measurement stands, so that a noisy machine chooses alike each time."""
-    if not (width := max((timed for timed in TIMED_WIDTHS if timed <= width), default=0)):
+def cached_matmul_speeds(dim: int, save: bool = True) -> dict[str, float]:
+    """The first measurement is cached on disk, so that a noisy machine makes the same choice every time."""
+    if not (dim := max((timed for timed in TIMED_DIMS if timed <= dim), default=0)):
         return {}
-    switches = sorted(item for item in os.environ.items() if item[0].startswith(("MKL_", "ONEDNN_", "DNNL_")))
-    machine = f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}, width {width}, {switches}"
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("MKL_", "ONEDNN_", "DNNL_")))
+    machine = f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}, width {dim}, {variables}"
     cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "nanospark"
     file = cache / f"rates_{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
     with suppress(OSError, UserError, KeyError):
         return dict(read_json(file)["rates"])
-    rates = measure_rates(width)
-    if remember and cache.is_absolute():  # which it is not for a user who has no home
-        with suppress(OSError):  # a home that is read-only costs only the measurement
+    speeds = measure_matmul_speeds(dim)
+    if save and cache.is_absolute():  # the path stays relative for a user who has no home folder
+        with suppress(OSError):  # with a read-only home, we just measure again next time
             cache.mkdir(parents=True, exist_ok=True)
-            write_json(file, {"machine": machine, "rates": rates})
-    return rates
+            write_json(file, {"machine": machine, "rates": speeds})
+    return speeds

@@ -1,7 +1,7 @@
 """--device=xla: one process drives every chip of a TPU, through PyTorch/XLA's SPMD.
 
-XLA records operations and runs none until `launch`. It compiles each new recording, which takes seconds to minutes.
-So shapes are fixed, a number that changes from step to step is a tensor, and all else is done on the host.
+XLA records operations into a graph, and runs none until `launch`. Compiling a new graph takes seconds to minutes.
+So shapes must be static, numbers that change between steps must be tensors, and everything else runs on the host.
 """
 
 import copy
@@ -22,8 +22,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 @cache
-def library() -> Any:
-    """torch_xla, with all chips as one device."""
+def import_xla() -> Any:
+    """Import torch_xla in SPMD mode, in which all chips appear as one device."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("device=xla drives every chip from one process. Launch it with python, not torchrun.")
     if os.environ.get("PJRT_DEVICE") == "CPU":  # no TPU, so nothing to ask a cloud's metadata server about
@@ -43,94 +43,81 @@ def library() -> Any:
     return torch_xla
 
 
-def start(precision: str) -> None:
-    warnings.filterwarnings("ignore", "In XLA autocast")  # of fp32, in which it is off anyway
-    # Unless it is told, a TPU rounds the inputs of fp32 products to bf16. "high" is for the router and for Muon.
+def set_precision(precision: str) -> None:
+    warnings.filterwarnings("ignore", "In XLA autocast")  # about fp32, where autocast is off anyway
+    # By default a TPU rounds the inputs of fp32 matmuls to bf16. The router and Muon need at least "high".
     logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # it warns of changing this twice in a process
-    library().backends.set_mat_mul_precision("highest" if precision == "fp32" else "high")
+    import_xla().backends.set_mat_mul_precision("highest" if precision == "fp32" else "high")
 
 
 def n_chips(device: torch.device) -> int:
-    """How many a process drives, on any kind of device."""
-    return library().runtime.global_runtime_device_count() if device.type == "xla" else 1
+    """How many chips this process drives: 1, except on XLA."""
+    return import_xla().runtime.global_runtime_device_count() if device.type == "xla" else 1
 
 
 @cache
 def chip_name() -> str:
     """Such as "TPU v6e", or "CPU"."""
-    kind = library().runtime.device_type()
-    return f"TPU {library().tpu.get_tpu_type()}" if kind == "TPU" else kind
+    kind = import_xla().runtime.device_type()
+    return f"TPU {import_xla().tpu.get_tpu_type()}" if kind == "TPU" else kind
 
 
 def launch() -> None:
     """Start what has been recorded, and do not wait for it."""
-    library().sync()
+    import_xla().sync()
 
 
 def wait() -> None:
-    library().core.xla_model.wait_device_ops()
+    import_xla().core.xla_model.wait_device_ops()
 
 
-def layout(tensor: Tensor, split: bool) -> tuple[Any, tuple[str | None, ...]]:
-    """A tensor that is `split` is cut along its first axis that the chips divide. Any other is whole on each."""
+def sharding(tensor: Tensor, split: bool) -> tuple[Any, tuple[str | None, ...]]:
+    """With `split`, shard along the first axis that divides evenly by the number of chips. Otherwise replicate."""
     count = n_chips(torch.device("xla"))
     axis = next((axis for axis, size in enumerate(tensor.shape) if split and size % count == 0), None)
-    mesh = library().distributed.spmd.Mesh(list(range(count)), (count,), ("chips",))
+    mesh = import_xla().distributed.spmd.Mesh(list(range(count)), (count,), ("chips",))
     return mesh, tuple("chips" if each == axis else None for each in range(tensor.ndim))
 
 
-def spread(tensors: Iterable[Tensor], split: bool) -> None:
-    """Weights and optimizer state, which have waited on the host until now."""
+def shard_weights(tensors: Iterable[Tensor], split: bool) -> None:
+    """Move weights and optimizer state to the chips. Until this call their values are on the host."""
     for tensor in tensors:
-        library().distributed.spmd.mark_sharding(tensor, *layout(tensor, split and tensor.ndim > 1))
+        import_xla().distributed.spmd.mark_sharding(tensor, *sharding(tensor, split and tensor.ndim > 1))
     launch()
 
 
-def to_chips(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each chip is sent its own rows. The compiler carries that split through the pass, and sums the gradients."""
-    spmd, send = library().distributed.spmd, library().core.xla_model.send_cpu_data_to_device
+def shard_batch(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Send each chip its own rows. The compiler propagates that sharding, and all-reduces the gradients."""
+    spmd, send = import_xla().distributed.spmd, import_xla().core.xla_model.send_cpu_data_to_device
     return {
-        name: send(tensor, torch.device("xla"), spmd.ShardingSpec(*layout(tensor, True)))[0]
+        name: send(tensor, torch.device("xla"), spmd.ShardingSpec(*sharding(tensor, True)))[0]
         for name, tensor in batch.items()
     }
 
 
 @torch.no_grad()
-def fetched(tensor: Tensor) -> Tensor:
-    """On the host. Parts are joined there, since XLA would compile a program to join them, each time anew."""
-    if "devices=" not in library()._XLAC._get_xla_sharding_spec(tensor):
+def fetch(tensor: Tensor) -> Tensor:
+    """Copy to the host. We join the shards there, because XLA would compile a new program to join them each time."""
+    if "devices=" not in import_xla()._XLAC._get_xla_sharding_spec(tensor):
         return tensor.cpu()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
-    for part in library().distributed.spmd.XLAShardedTensor(tensor).local_shards:
-        whole[tuple(part.indices)] = part.data  # `layout` cuts evenly, so none is padded
+    for part in import_xla().distributed.spmd.XLAShardedTensor(tensor).local_shards:
+        whole[tuple(part.indices)] = part.data  # `sharding` splits evenly, so none is padded
     return whole
 
 
 def to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """On XLA this waits, and what is then done with them compiles nothing. Other tensors stay where they are."""
+    """Copy XLA tensors to the host, where using them compiles nothing. Other tensors are returned as they are."""
     if all(value.device.type != "xla" for value in tensors.values()):
         return tensors
     launch()
-    return {name: fetched(value) for name, value in tensors.items()}
+    return {name: fetch(value) for name, value in tensors.items()}
 
 
 def on_host(model: Model) -> Model:
-    """A copy to save from, since each slice or check on the chips would be compiled. Any other model is its own."""
+    """A host copy of an XLA model for saving, since every op on the chips is compiled. Other models are not copied."""
     if next(model.parameters()).device.type != "xla":
         return model
     copies: dict[int, Tensor] = {id(buffer): buffer.cpu() for buffer in model.buffers()}
-    copies |= {id(weight): nn.Parameter(fetched(weight)) for weight in model.parameters()}
+    copies |= {id(weight): nn.Parameter(fetch(weight)) for weight in model.parameters()}
     return copy.deepcopy(model, copies)
-
-
-def varying(number: float, beside: Tensor) -> Any:
-    """The number, or on XLA a tensor. A scalar that is 0, or 1, or equal to another one, makes a different graph."""
-    return torch.tensor([number], dtype=torch.float32).to(beside.device)[0] if beside.device.type == "xla" else number
-
-
-def adamw_update(weight: Any, state: dict[str, Tensor], lr: Tensor, betas: tuple[float, float], decay: float) -> None:
-    """torch's fused AdamW has no XLA kernel, and its capturable one divides by the rate, which may be zero."""
-    step = state["step"].add_(1)
-    mean = state["exp_avg"].lerp_(weight.grad, 1 - betas[0]) / (1 - betas[0] ** step)
-    square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - betas[1]) / (1 - betas[1] ** step)
-    weight.sub_(lr * (mean / (square.sqrt() + 1e-8) + decay * weight))

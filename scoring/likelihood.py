@@ -18,10 +18,10 @@ from tqdm import tqdm
 
 from common.errors import UserError
 from corpus.records import Document
-from model import Llama
+from fused import chunk_tokens
+from model import IGNORE, Llama
 from pretrained.weights import check_outputs
-from runtime.device import scoring_route
-from runtime.loss import IGNORE, chunk_tokens, softmax_losses
+from runtime.device import fastest_backends
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, DataFolder
@@ -112,7 +112,7 @@ def log_likelihoods(model: Llama, task: Task, trees: list[Tree]) -> tuple[list[n
     n_tokens = sum(len(tree.tokens) for tree in trees)
     totals, misses = np.zeros(sum(sizes)), np.zeros(sum(sizes))
     bar = tqdm(total=n_tokens, desc=task.name, unit=" tokens", leave=False, delay=2)
-    with bar, scoring_route(device, model.shape.dim):
+    with bar, fastest_backends(device, model.config.dim):
         start = 0
         while start < len(trees):
             width = len(trees[start].tokens)
@@ -140,7 +140,7 @@ def score_batch(model: Llama, trees: list[Tree], width: int) -> tuple[np.ndarray
     scored = np.array([(row * width + node, *rest) for row, tree in enumerate(trees) for node, *rest in tree.scored])
     nodes, which = np.unique(scored[:, 0], return_inverse=True)  # the head is applied only where something is scored
     log_probabilities, is_greedy = np.zeros(len(scored)), np.zeros(len(scored), dtype=bool)
-    size = chunk_tokens(model.shape.vocab_size, device.type)
+    size = chunk_tokens(model.config.vocab_size, device.type)
     for start in range(0, len(nodes), size):
         log_shares = model.logits(hidden[nodes[start : start + size]]).float().log_softmax(dim=-1)
         mine = np.flatnonzero((start <= which) & (which < start + size))
@@ -191,7 +191,7 @@ def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_l
 def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len: int) -> dict[str, float]:
     """Each piece is some ids, and the bytes of text that they add."""
     device = model.frequencies.device
-    n_rows, size = rows_in_a_pass(seq_len, device), chunk_tokens(model.shape.vocab_size, device.type)
+    n_rows, size = rows_in_a_pass(seq_len, device), chunk_tokens(model.config.vocab_size, device.type)
     total, n_targets, n_bytes = 0.0, 0, 0
 
     def passes() -> Iterator[np.ndarray]:
@@ -205,13 +205,13 @@ def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len
         if len(pending) > 1:
             yield pending
 
-    with tqdm(unit=" tokens", leave=False, delay=2) as bar, scoring_route(device, model.shape.dim):
+    with tqdm(unit=" tokens", leave=False, delay=2) as bar, fastest_backends(device, model.config.dim):
         for ids in passes():
             width = min(seq_len, len(ids) - 1)
             padded = torch.tensor(np.pad(ids, (0, -(len(ids) - 1) % width), constant_values=IGNORE), device=device)
             hidden = model.hidden_states(padded[:-1].clamp(min=0).view(-1, width))
             chunks = zip(hidden.flatten(0, 1).split(size), padded[1:].split(size), strict=True)
-            total += float(sum(softmax_losses(model.logits(x), targets, False)[0].sum() for x, targets in chunks))
+            total += float(sum(model.validation_loss(x, targets) for x, targets in chunks))
             n_targets += len(ids) - 1
             bar.update(len(ids) - 1)
     check_outputs(torch.tensor(total))

@@ -112,7 +112,7 @@ def test_an_added_id_above_65535_goes_all_the_way_through_training(tmp_path):
     assert meta_of(folder)["dtype"] == "uint32" and {(ids[0], ids[-1]) for ids in documents_in(folder, "train")} == {
         (69_999, 70_000)
     }
-    assert load_model(train_tiny(folder, tmp_path / "run", max_steps=1, seq_len=8))[0].shape.vocab_size == 70_001
+    assert load_model(train_tiny(folder, tmp_path / "run", max_steps=1, seq_len=8))[0].config.vocab_size == 70_001
 
 
 @pytest.mark.parametrize("dies_in", ["batch_done", "finish", "move"])

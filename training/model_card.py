@@ -8,22 +8,20 @@ from typing import Any
 from common.cli import commit
 from common.hub import could_be_hub_id
 from common.model_folder import WEIGHT_FILES
-from common.shape import Shape
 from common.storage import expand, read_json, read_metrics, write_file
 from config import Config
 from corpus.sources import HUB_SOURCE
 from data import Dataset
+from objective import MODEL_KEYS, Objective
 from pretrained.forks import is_forked
-from pretrained.run_shape import SHAPE_KEYS
 from pretrained.weights import read_tensors
-from training.checkpoint import Progress
 
 # For each model_type: the hub's name for its task, and the class that opens it.
 USES = {
     "eurobert": ("fill-mask", "AutoModelForMaskedLM"),
     "t5gemma": ("text-generation", "AutoModelForSeq2SeqLM"),
 }
-ALWAYS_SHOWN = (*SHAPE_KEYS, "seq_len", "objective", "optimizer", "lr", "schedule", "max_steps", "batch_size", "seed")
+ALWAYS_SHOWN = (*MODEL_KEYS, "seq_len", "objective", "optimizer", "lr", "schedule", "max_steps", "batch_size", "seed")
 
 
 def fenced(text: str, language: str = "") -> str:
@@ -53,7 +51,8 @@ def count_stored(folder: Path) -> int:
     return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_tensors(file))
 
 
-def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, progress: Progress) -> None:
+def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any]) -> None:
+    cfg, data, shape = objective.cfg, objective.data, objective.model_config
     model = read_json(folder / "config.json")
     architecture = model["architectures"][0]
     task, loader = USES.get(model["model_type"], ("text-generation", "AutoModelForCausalLM"))
@@ -65,7 +64,7 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, pro
     header |= {"datasets": hub_data_sets(data), "base_model": hub_base(cfg)}
 
     rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
-    last = {key: value for row in rows if row["step"] == progress.step for key, value in row.items()}
+    last = {key: value for row in rows if row["step"] == progress["step"] for key, value in row.items()}
     figures = {"training loss, last step": last.get("loss")}
     figures |= {f"validation {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
     sources = [
@@ -76,21 +75,20 @@ def write_model_card(folder: Path, cfg: Config, data: Dataset, shape: Shape, pro
     defaults = Config().as_dict()
     settings = cfg.as_dict()
     if cfg.init_from:  # which overrules the config's shape
-        settings |= {key: getattr(shape, key) for key in (*SHAPE_KEYS, "n_kv_heads")}
+        settings |= {key: getattr(shape, key) for key in MODEL_KEYS}
     recipe = [
         f"{key} = {value!r}"
         for key, value in settings.items()
         if value != defaults.get(key, value) or key in ALWAYS_SHOWN
     ]
     origin = "adapted from a pretrained model" if cfg.init_from else "trained from scratch"
-    tuning = "It was tuned to chat" if data.is_chat else "It was not tuned to follow instructions by this run"
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
         f"# A {architecture}, trained with nanospark",
-        f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
+        f"This model was {origin}, on {progress['tokens']:,} tokens in {progress['step']:,} steps. "
         f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
         f"and saw {cfg.seq_len:,} tokens of context. "
-        f"{tuning}, and repeats the errors and biases of its data.",
+        f"{objective.tuning_note}, and repeats the errors and biases of its data.",
         "## Load it",
         f"It is no stock architecture. It opens only in the fork of nanospark that trained it, at commit {commit()}."
         if is_forked(folder)

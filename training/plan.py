@@ -1,196 +1,269 @@
-"""Plan a run from a budget or a size: fit the formulas of plan_rules.py to this machine, around the keys given."""
+"""Plan a run from a time budget or a model size, by fitting the formulas of common/plan_rules.py to this machine.
 
+The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows.
+"""
+
+import ast
 import bisect
 import gc
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from common import plan_rules as rules
 from common.errors import UserError, say
-from common.ownership import record_in
+from common.model_folder import checkpoints_in
+from common.ownership import not_ours
+from common.plan_rules import Keys
+from common.settings import build, known_keys
+from common.storage import write_file
 from config import Config
-from data import Dataset
-from model import Objective
-from runtime.device import choose_device, choose_precision, total_memory
-from runtime.ranks import Runtime
+from data import training_batches
+from objective import Objective
+from runtime.device import choose_precision, matmul_flops, synchronize, total_memory, training_backends
+from runtime.distributed import on_rank0, sum_over_ranks, world_size
 from tokens.data_folder import DataFolder
-from tokens.data_plan import bytes_per_token, text_bytes
-from tokens.writer import DRAFT
-from training import plan_rules as rules
-from training.assemble import plan_objective
-from training.budget import USABLE_MEMORY, count_parameters, memory_bytes
-from training.overfitting import MANY_EPOCHS
-from training.pace import Pace, Readier, estimated_pace, product_rate, timed_pace
-from training.plan_file import PLANNED_DATA_KEYS, earlier_plan, given_keys
-from training.plan_rules import Keys
+from tokens.data_plan import PLANNED_DATA_KEYS, with_data_plan
+from training.estimates import USABLE_MEMORY, Timing, estimate_timing, memory_bytes
+from training.setup import objective_for
+from training.validate import validate
 
-Recipe = Callable[[float], Keys]  # the keys for a run of so many tokens
-TOLERANCE = 0.15  # of a budget
+Recipe = Callable[[float], Keys]  # given a run's number of tokens, its keys
+TOLERANCE = 0.15  # a plan may miss its budget by this share
+HEADING = "# nanospark's plan for "
+COMMAND_ONLY_KEYS = ("budget_minutes", "params", "dry_run", "show", "stop_at_step", "max_minutes", "epochs")
 
 
-def with_data_plan(cfg: Config) -> Config:
-    """The keys that have to be chosen before the data is prepared. A folder that exists keeps its own."""
-    if not isinstance(cfg.data_dir, str) or not cfg.corpus:
-        return cfg
-    folder = Path(cfg.data_dir)
-    keys = record_in(folder / "meta.json").get("settings") or record_in(folder / DRAFT / "progress.json").get(
-        "identity"
-    )
-    if keys is None and not any(folder.glob("*.bin")):
-        n_bytes, flops = text_bytes(cfg), rules.flops_for(cfg.params or 0)
-        if cfg.budget_minutes and not cfg.params:
-            device, n_ranks = choose_device(cfg.device), int(os.environ.get("WORLD_SIZE", 1))
-            rate = n_ranks * product_rate(cfg, device) * rules.share_of_peak(256, device.type)
-            flops = 60 * cfg.budget_minutes * rate
-        keys = rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096))
-        if cfg.init_from or cfg.denoises:  # only a stream's end is planned
-            keys = {"max_tokens": keys["max_tokens"]}
-    chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
-    return replace(cfg, **chosen)
+def plan_run(cfg: Config, device: torch.device, set_up: Callable[..., Any], train_step: Callable[..., Any]) -> Config:
+    """The plan that this run already follows, or a new one. `set_up` and `train_step` are those of train.py."""
+    started, cfg = time.monotonic(), with_data_plan(cfg)
+    if (saved := on_rank0(lambda: saved_plan(cfg))) is not None:
+        return saved
+    metas = [DataFolder(path).meta for path in cfg.data_dirs]
+    n_tokens, val_tokens = sum(meta["train"]["tokens"] for meta in metas), [meta["val"]["tokens"] for meta in metas]
+    planner = Planner(cfg, metas[0]["vocab_size"], n_tokens, val_tokens, device, world_size())
+    if not cfg.budget_minutes or cfg.show:
+        return on_rank0(planner.estimated)
+    keys = on_rank0(planner.draft)
+    seconds = on_rank0(lambda: min(rules.TIMED_SHARE * planner.seconds_of(keys), 30))
+    timing = measure_timing(objective_for(planner.config(keys)), device, set_up, train_step, seconds)
+    gc.collect()  # a compiled model has reference cycles, and would otherwise keep its memory
+    spent = time.monotonic() - started + rules.IMPORT_SECONDS
+    return on_rank0(lambda: planner.measured(keys, timing, spent))
+
+
+def measure_timing(
+    objective: Objective,
+    device: torch.device,
+    set_up: Callable[..., Any],
+    train_step: Callable[..., Any],
+    seconds: float,
+) -> Timing:
+    """Train a throwaway model for about `seconds`. The real run then reuses what is compiled here."""
+    cfg, data, dim = objective.cfg, objective.data, objective.model_config.dim
+    precision = on_rank0(lambda: choose_precision(cfg, device, dim))
+
+    def timed(work: Callable[[], object]) -> float:
+        """The mean over the ranks, so that all of them make the same decisions."""
+        started = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            synchronize(device)
+        return sum_over_ranks([time.perf_counter() - started])[0] / world_size()
+
+    def run_steps(count: int) -> None:
+        for micro_batches, counts in training_batches(data, range(count), micro_batch_size, device):
+            train_step(model, optimizer, scaler, micro_batches, counts, precision)
+
+    with training_backends(device, precision, dim, objective.lengths_vary):
+        started = time.perf_counter()
+        model, optimizer, scaler, micro_batch_size = set_up(objective, device, precision)
+        start = time.perf_counter() - started
+        run_steps(3 if device.type == "cuda" else 1)  # these compile, and record CUDA graphs
+        count = max(1, round(seconds / timed(lambda: run_steps(1))))
+        step = timed(lambda: run_steps(count)) / count
+        raw_model, n_tokens = getattr(model, "module", model), micro_batch_size * world_size() * cfg.window
+        n_tokens *= 4 if count > 20 else 1
+        evaluating = min(
+            timed(lambda: validate(raw_model, data, micro_batch_size, precision, n_tokens)) for _ in range(2)
+        )
+    n_evaluated = sum(min(n_tokens, windows.n_tokens) for windows in data.val)
+    save = estimate_timing(objective, device, 1).save
+    return Timing(start, step / (cfg.batch_size * cfg.window), evaluating / n_evaluated, save)
 
 
 class Planner:
-    """For data of `n_tokens` to train on, validation splits of `val_tokens`, and a vocabulary of `vocab_size`."""
+    """For `n_tokens` of training data, validation splits of `val_tokens`, and a vocabulary of `vocab_size`."""
 
     def __init__(
         self, cfg: Config, vocab_size: int, n_tokens: float, val_tokens: list[int], device: torch.device, n_ranks: int
     ) -> None:
         self.vocab_size, self.n_tokens, self.val_tokens = vocab_size, n_tokens, val_tokens
-        self.device, self.n_ranks, self.rate = device, n_ranks, n_ranks * product_rate(cfg, device)
+        self.device, self.n_ranks, self.peak_flops = device, n_ranks, n_ranks * matmul_flops(cfg, device)
         self.given = given_keys(cfg)
         self.cfg = replace(cfg, epochs=self.given.get("epochs"))
         self.seconds = 60 * cfg.budget_minutes if cfg.budget_minutes else math.inf
-        self.steps_only = bool(cfg.init_from) or cfg.denoises
         self.length_is_given = bool(self.cfg.epochs) or "max_steps" in self.given
 
     def config(self, keys: Keys) -> Config:
         return replace(self.cfg, **keys | self.given)
 
     def objective(self, keys: Keys) -> Objective:
-        return plan_objective(self.config(keys), self.vocab_size)
+        return objective_for(self.config(keys), self.vocab_size)
 
-    def pace_of(self, keys: Keys) -> Pace:
-        return estimated_pace(self.objective(keys), self.device, self.rate)
+    def timing_of(self, keys: Keys) -> Timing:
+        return estimate_timing(self.objective(keys), self.device, self.peak_flops)
 
-    def seconds_of(self, keys: Keys, pace: Pace | None = None) -> float:
-        return (pace or self.pace_of(keys)).of_run(self.config(keys), self.val_tokens)
+    def seconds_of(self, keys: Keys, timing: Timing | None = None) -> float:
+        return (timing or self.timing_of(keys)).of_run(self.config(keys), self.val_tokens)
 
     def draft(self) -> Keys:
-        """The plan, at the pace that this machine's products promise."""
-        if self.steps_only:
-            return self.fitted(lambda tokens: {"final": "best"}, self.pace_of({}), self.seconds)
+        """A plan based on the speed of this machine's matmuls."""
+        if not self.cfg.plans_model:
+            return self.fit_steps(lambda tokens: {"final": "best"}, self.timing_of({}), self.seconds)
         shapes = rules.shapes(self.given)
         if self.cfg.params:
             return self.keys_for(self.shape_of_size(shapes, self.cfg.params))
-        # The largest that can be trained for long enough. A larger one never can where a smaller one can't.
+        # Take the largest shape that we can train for long enough. The shapes are sorted, so we can bisect.
         n_affordable = bisect.bisect(shapes, False, lo=1, key=lambda shape: not self.is_affordable(shape))
         return self.keys_for(shapes[n_affordable - 1])
 
     def shape_of_size(self, shapes: list[Keys], params: int) -> Keys:
         def size(shape: Keys) -> int:
-            return count_parameters(self.objective(self.recipe_for(shape)(rules.tokens_for(params))))
+            return self.objective(self.recipe_for(shape)(rules.tokens_for(params))).count_parameters()[0]
 
-        def misfit(shape: Keys) -> float:
+        def error(shape: Keys) -> float:
             return abs(math.log(size(shape) / params))
 
-        place = bisect.bisect(shapes, params, lo=1, key=size)
-        shape = min(shapes[place - 1 : place + 1], key=misfit)
+        index = bisect.bisect(shapes, params, lo=1, key=size)
+        shape = min(shapes[index - 1 : index + 1], key=error)
         depths = range(max(1, shape["n_layers"] - 2), shape["n_layers"] + 3)
-        shape = min((shape | {"n_layers": depth} for depth in depths), key=misfit)
-        if misfit(shape) > 0.2:
-            say(f"warning: the vocabulary and the given keys allow no size nearer to params than {size(shape):,}")
+        shape = min((shape | {"n_layers": depth} for depth in depths), key=error)
+        if error(shape) > 0.2:
+            say(f"warning: with this vocabulary and these keys, the size nearest to params is {size(shape):,}")
         return shape
 
     def is_affordable(self, shape: Keys) -> bool:
         objective = self.objective(keys := self.keys_for(shape))
-        cfg, precision = objective.cfg, choose_precision(self.cfg.precision, self.device)
+        cfg, precision = objective.cfg, choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
         memory = sum(memory_bytes(objective, 1, self.device, precision, self.n_ranks).values())
         fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(self.device)
-        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, objective.model.layers.parameters()
-        has_time_left = not self.length_is_given and tokens > 0.99 * self.most_tokens()
-        return fits and rules.can_feed(sum(weight.numel() for weight in blocks), tokens, has_time_left)
+        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, objective.meta_model.layers.parameters()
+        has_time_left = not self.length_is_given and tokens > 0.99 * self.max_tokens()
+        return fits and rules.has_enough_tokens(sum(weight.numel() for weight in blocks), tokens, has_time_left)
 
     def keys_for(self, shape: Keys) -> Keys:
-        def keys_with(settled: Keys) -> Keys:
-            keys = self.fitted(self.recipe_for(settled), self.pace_of(settled), self.seconds)
-            return self.fitted(self.recipe_for(settled), self.pace_of(keys), self.seconds)  # at its own context
+        def keys_with(fixed: Keys) -> Keys:
+            keys = self.fit_steps(self.recipe_for(fixed), self.timing_of(fixed), self.seconds)
+            return self.fit_steps(self.recipe_for(fixed), self.timing_of(keys), self.seconds)  # at the chosen seq_len
 
         eager = keys_with(shape | {"compile": False})
         return eager if self.seconds_of(eager) < rules.WORTH_COMPILING else keys_with(shape)
 
-    def recipe_for(self, settled: Keys) -> Recipe:
-        keys, val_tokens = settled | self.given, min(self.val_tokens)
-        return lambda tokens: rules.recipe(keys, tokens, self.n_tokens, val_tokens, self.n_ranks) | settled
+    def recipe_for(self, fixed: Keys) -> Recipe:
+        keys, val_tokens = fixed | self.given, min(self.val_tokens)
+        return lambda tokens: rules.recipe(keys, tokens, self.n_tokens, val_tokens, self.n_ranks) | fixed
 
-    def most_tokens(self) -> float:
+    def max_tokens(self) -> float:
         if self.cfg.epochs:
             return self.cfg.epochs * self.n_tokens
-        most = self.n_tokens * (MANY_EPOCHS if self.steps_only else rules.MOST_EPOCHS)
+        most = self.n_tokens * (rules.MOST_EPOCHS if self.cfg.plans_model else rules.MANY_EPOCHS)
         return most if self.cfg.budget_minutes else min(most, rules.tokens_for(self.cfg.params or 0))
 
-    def fitted(self, recipe: Recipe, pace: Pace, seconds: float) -> Keys:
-        """The recipe, with the most steps that end in time."""
+    def fit_steps(self, recipe: Recipe, timing: Timing, seconds: float) -> Keys:
+        """The recipe's keys, with as many steps as finish in time."""
 
         def steps_with(keys: Keys) -> int:
             cfg = self.config(keys)
-            most = self.given.get("max_steps") or max(1, round(self.most_tokens() / (cfg.batch_size * cfg.window)))
-            seconds_for = lambda steps: pace.of_run(replace(cfg, max_steps=steps), self.val_tokens)  # noqa: E731
+            most = self.given.get("max_steps") or max(1, round(self.max_tokens() / (cfg.batch_size * cfg.window)))
+            seconds_for = lambda steps: timing.of_run(replace(cfg, max_steps=steps), self.val_tokens)  # noqa: E731
             return most if self.length_is_given else max(1, bisect.bisect(range(1, most + 1), seconds, key=seconds_for))
 
-        keys = recipe(max(1, min(self.most_tokens(), seconds / pace.token)))
-        for _ in range(2):  # the batch follows the tokens, and the tokens the time that evaluating leaves
+        keys = recipe(max(1, min(self.max_tokens(), seconds / timing.token)))
+        for _ in range(2):  # the batch and the evaluations depend on the number of tokens, and the other way round
             cfg = self.config(keys)
             keys = recipe(steps_with(keys) * cfg.batch_size * cfg.window)
         return keys | {"max_steps": steps_with(keys)}
 
-    def retimed(self, keys: Keys, pace: Pace, spent: float) -> Config:
-        """The same model and batch, for as long as their real pace allows."""
-        settled = {key: keys[key] for key in rules.SIZE_KEYS if key in keys}
-        recipe: Recipe = (lambda tokens: keys) if self.steps_only else self.recipe_for(settled)
-        return self.announced(self.fitted(recipe, pace, self.seconds - spent), pace, spent)
+    def measured(self, keys: Keys, timing: Timing, spent: float) -> Config:
+        """The draft's model and batch size, for as many steps as their measured speed allows."""
+        fixed = {key: keys[key] for key in rules.SIZE_KEYS if key in keys}
+        recipe: Recipe = self.recipe_for(fixed) if self.cfg.plans_model else lambda tokens: keys
+        return self.finish(self.fit_steps(recipe, timing, self.seconds - spent), timing, spent)
 
-    def untimed(self) -> Config:
-        """Where nothing is run, or no budget has to be met."""
+    def estimated(self) -> Config:
+        """The plan without timing any steps, for when nothing is trained or there is no budget to meet."""
         keys = self.draft()
-        return self.announced(keys, self.pace_of(keys), 0)
+        return self.finish(keys, self.timing_of(keys), 0)
 
-    def announced(self, keys: Keys, pace: Pace, spent: float) -> Config:
-        cfg, seconds = self.config(keys), spent + self.seconds_of(keys, pace)
+    def finish(self, keys: Keys, timing: Timing, spent: float) -> Config:
+        cfg, seconds = self.config(keys), spent + self.seconds_of(keys, timing)
         is_late = seconds > (1 + TOLERANCE) * self.seconds
         if is_late and not self.length_is_given:
             raise UserError(
                 f"budget_minutes={cfg.budget_minutes:g} leaves no time to train: starting and evaluating take "
                 f"{seconds / 60:.1f}.\nGive more minutes, or a smaller validation split."
             )
-        chosen = ", ".join(f"{key}={value!r}" for key, value in keys.items() if key not in self.given)
-        say(f"plan, for about {seconds / 60:,.1f} minutes: {chosen}")
+        say(f"plan, for about {seconds / 60:,.1f} minutes:")
+        for subject, names in rules.PRINTED_KEYS.items():
+            if chosen := [f"{name}={getattr(cfg, name)}" for name in names if name in keys]:
+                say(f"  {subject:<11}{'  '.join(chosen)}")
         if is_late:
-            say("warning: the length that you gave does not fit into budget_minutes, and it stays")
+            say("warning: the length that you gave does not fit into budget_minutes, so the run will take longer")
         elif cfg.budget_minutes and seconds < (1 - TOLERANCE) * self.seconds:
-            epochs = self.most_tokens() / self.n_tokens
-            reason = f"past {epochs:.0f} epochs, a model would learn this text by heart. More text would use the time"
+            epochs = self.max_tokens() / self.n_tokens
+            reason = f"after {epochs:.0f} epochs, a model would only memorise this text. More text would use the time"
             say(f"this run will finish early: {'you gave its length' if self.length_is_given else reason}.")
         return replace(cfg, given=frozenset(self.given | keys))
 
 
-def planned(cfg: Config, runtime: Runtime, make_ready: Readier) -> Config:
-    """The plan that this run already follows, or a new one. All ranks get the same."""
-    started, cfg = time.monotonic(), with_data_plan(cfg)
-    if (followed := runtime.on_rank0(lambda: earlier_plan(cfg))) is not None:
-        return followed
-    metas = [DataFolder(path).meta for path in cfg.data_dirs]
-    n_tokens, val_tokens = sum(meta["train"]["tokens"] for meta in metas), [meta["val"]["tokens"] for meta in metas]
-    planner = Planner(cfg, metas[0]["vocab_size"], n_tokens, val_tokens, runtime.device, runtime.world_size)
-    if not cfg.budget_minutes or cfg.show:
-        return runtime.on_rank0(planner.untimed)
-    trial = planner.config(keys := runtime.on_rank0(planner.draft))
-    seconds = runtime.on_rank0(lambda: min(rules.TIMED_SHARE * planner.seconds_of(keys), 30))
-    pace = timed_pace(trial, Dataset(trial), runtime, make_ready, seconds)
-    gc.collect()  # a compiled model refers to itself, and would keep its memory
-    spent = time.monotonic() - started + rules.IMPORT_SECONDS
-    return runtime.on_rank0(lambda: planner.retimed(keys, pace, spent))
+def given_keys(cfg: Config) -> Keys:
+    """The keys that a plan must keep. A --budget_minutes flag overrides the run's length in a config file."""
+    overridden = {"max_steps", "epochs"} - cfg.flags if "budget_minutes" in cfg.flags else set()
+    return {key: value for key, value in cfg.as_dict().items() if key in cfg.given - overridden}
+
+
+def request_of(cfg: Config) -> str:
+    return " ".join(f"--{key}={getattr(cfg, key):g}" for key in ("budget_minutes", "params") if getattr(cfg, key))
+
+
+def save_plan(cfg: Config) -> None:
+    """Once there is a checkpoint the file stays as it is, so a key given to a resume applies to that command only."""
+    if checkpoints_in(out_dir := Path(cfg.out_dir)):
+        return
+    keys = (cfg.given | set(PLANNED_DATA_KEYS if cfg.corpus else ())) - set(COMMAND_ONLY_KEYS)
+    lines = [f"{key} = {value!r}" for key, value in cfg.as_dict().items() if key in keys]
+    usage = "# To repeat the run: python train.py THIS_FILE --out_dir=ANOTHER"
+    write_file(out_dir / "plan.py", "\n".join([HEADING + request_of(cfg), usage, "", *lines, ""]).encode())
+    say(f"the whole plan is in {out_dir / 'plan.py'}")
+
+
+def saved_plan(cfg: Config) -> Config | None:
+    """None for a run that has saved nothing yet, which we plan again."""
+    out_dir = Path(cfg.out_dir)
+    has_saved = checkpoints_in(out_dir) or (out_dir / "final").exists()
+    if not (file := out_dir / "plan.py").exists():
+        if has_saved:
+            raise UserError(f"{out_dir} holds a run that has no plan.py. Choose another --out_dir.")
+        return None
+    heading, _, text = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")
+    if not heading.startswith(HEADING):
+        raise not_ours(file, "out_dir")
+    lines = [line.partition(" = ") for line in text.split("\n") if line.strip() and not line.startswith("#")]
+    try:  # we parse the file instead of running it, because the folder may come from someone else
+        values = {key: ast.literal_eval(value) for key, _, value in lines}
+    except (ValueError, SyntaxError):
+        raise UserError(f"{file} no longer holds plain assignments. Give that file as the config instead.") from None
+    plan = build(Config, known_keys(Config, values, str(file)), {})
+    if not has_saved:
+        return None
+    if (request := heading.removeprefix(HEADING)) != request_of(cfg):
+        raise UserError(f"{out_dir} holds a run that was planned for {request}. Give that again, or another --out_dir.")
+    say(f"following {file}")
+    keys: Keys = {"epochs": None} | {key: getattr(plan, key) for key in plan.given} | given_keys(cfg)
+    return replace(cfg, **keys, given=frozenset(keys))

@@ -1,23 +1,19 @@
-"""Copy the rows of metrics.jsonl to TensorBoard and Weights & Biases. A tracker that fails never stops a run."""
+"""Copy the rows of metrics.jsonl to TensorBoard and Weights & Biases. A tracker that fails never stops the run."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from common.errors import first_line, require_extra, say
+from common.errors import first_line, say
 from common.storage import write_file
 from config import Config
-
-
-def check_trackers(cfg: Config) -> None:
-    for name in ("tensorboard", "wandb"):
-        if getattr(cfg, name):
-            require_extra(name, name)
+from runtime.distributed import rank
 
 
 def scalars(value: Any, name: str = "") -> dict[str, float]:
-    """A row with its lists and dicts spelled out.
+    """Flatten the lists and dicts in a row.
 
     >>> scalars({"loss": 2.0, "grad_norm": None, "drop_rate": [0.1, 0.2]})
     {'loss': 2.0, 'drop_rate/0': 0.1, 'drop_rate/1': 0.2}
@@ -34,14 +30,11 @@ class TensorBoard:
 
         # purge_step hides what a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(str(Path(cfg.out_dir) / "tensorboard"), purge_step=first_step + 1, flush_secs=10)
+        self.close = self.writer.close
 
     def log(self, row: dict[str, float]) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, row["step"])
-
-    def close(self) -> None:
-        self.writer.close()
+        for name in row.keys() - {"step"}:
+            self.writer.add_scalar(name, row[name], row["step"])
 
 
 class WeightsAndBiases:
@@ -49,9 +42,9 @@ class WeightsAndBiases:
         import wandb
 
         out_dir = Path(cfg.out_dir).resolve()
-        if not (id_file := out_dir / "wandb_id").exists():  # so that a resumed run is the same run there
+        if not (id_file := out_dir / "wandb_id").exists():  # so that a resumed run continues the same W&B run
             write_file(id_file, uuid.uuid4().hex[:12].encode())
-        self.run = wandb.init(
+        run = wandb.init(
             project=cfg.wandb_project,
             name=out_dir.name,
             id=id_file.read_text(),
@@ -61,34 +54,32 @@ class WeightsAndBiases:
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
-        self.run.define_metric("*", step_metric="step")  # its own counter could not go back to a checkpoint
-
-    def log(self, row: dict[str, float]) -> None:
-        self.run.log(row)
-
-    def close(self) -> None:
-        self.run.finish()
+        run.define_metric("*", step_metric="step")  # W&B's own step counter can't go back to a checkpoint
+        self.log, self.close = run.log, run.finish
 
 
 class Trackers:
-    def __init__(self, cfg: Config, first_step: int, is_rank0: bool) -> None:
+    def __init__(self, cfg: Config, first_step: int) -> None:
         self.active: dict[str, Any] = {}
-        for name, kind in (("tensorboard", TensorBoard), ("wandb", WeightsAndBiases)):
-            if is_rank0 and getattr(cfg, name):
-                self.active[name] = kind
-        self.for_each(lambda kind: kind(cfg, first_step))
+        for name, tracker_class in (("tensorboard", TensorBoard), ("wandb", WeightsAndBiases)):
+            if getattr(cfg, name) and rank() == 0:
+                with self.drop_on_error(name):
+                    self.active[name] = tracker_class(cfg, first_step)
 
-    def for_each(self, action: Callable[[Any], Any]) -> None:
-        """What `action` returns, if anything, takes the tracker's place."""
-        for name, tracker in list(self.active.items()):
-            try:
-                self.active[name] = action(tracker) or tracker
-            except Exception as error:
-                say(f"warning: {name} failed, and the run goes on without it ({first_line(error)})")
-                del self.active[name]
+    @contextmanager
+    def drop_on_error(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            say(f"warning: {name} failed, and the run goes on without it ({first_line(error)})")
+            self.active.pop(name, None)
 
     def log(self, row: dict[str, Any]) -> None:
-        self.for_each(lambda tracker: tracker.log(scalars(row)))
+        for name, tracker in list(self.active.items()):
+            with self.drop_on_error(name):
+                tracker.log(scalars(row))
 
     def close(self) -> None:
-        self.for_each(lambda tracker: tracker.close())
+        for name, tracker in list(self.active.items()):
+            with self.drop_on_error(name):
+                tracker.close()

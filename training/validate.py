@@ -1,31 +1,38 @@
-"""Loss, perplexity and bits per byte on the validation split."""
+"""Loss, perplexity and bits per byte on the validation split. Every rank takes part."""
 
 import math
 import operator
 from collections import Counter
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from data import Dataset
-from model import Objective, Sums
-from runtime.ranks import Runtime
-from runtime.xla import to_host
-from tokens.windows import Windows
-from training.checkpoint import Progress
-from training.feed import add_sums, feed
+from data import Dataset, Windows, load_batches
+from runtime import xla
+from runtime.device import DTYPES
+from runtime.distributed import means_over_ranks, world_size
 
 
-def validate(
-    objective: Objective, data: Dataset, batch_size: int, runtime: Runtime, max_tokens: int | None
+def validation_row(
+    model: Any, data: Dataset, progress: dict[str, Any], batch_size: int, precision: str
 ) -> dict[str, Any]:
-    """An evaluation row of metrics.jsonl. A mixture's figures are weighted as its training is."""
-    sources = {
-        str(windows.folder.path): score(objective, windows, batch_size, runtime, max_tokens) for windows in data.val
-    }
+    """A row of metrics.jsonl. Earlier steps are scored on a sample of eval_tokens, and the last step on everything."""
+    cfg = data.cfg
+    if progress["step"] < cfg.max_steps or not cfg.eval_tokens:
+        return validate(model, data, batch_size, precision, cfg.eval_tokens)
+    row = sample = validate(model, data, batch_size, precision, None)
+    if progress["best_val_loss"] or cfg.init_from:  # to compare with earlier steps, also score their sample
+        if any(windows.n_tokens > cfg.eval_tokens for windows in data.val):
+            sample = validate(model, data, batch_size, precision, cfg.eval_tokens)
+        row |= {f"val_sample_{key}": sample[f"val_{key}"] for key in ("loss", "sources") if f"val_{key}" in sample}
+    return row
+
+
+def validate(model: Any, data: Dataset, batch_size: int, precision: str, max_tokens: int | None) -> dict[str, Any]:
+    """The folders of a mixture are weighted as they are in training."""
+    sources = {str(each.folder.path): score(model, data, each, batch_size, precision, max_tokens) for each in data.val}
     row: dict[str, Any] = {}
     for name in next(iter(sources.values())):
         values = [scores.get(name) for scores in sources.values()]
@@ -36,44 +43,30 @@ def validate(
     return row | ({"val_sources": sources} if len(sources) > 1 else {})
 
 
-def evaluation_at(
-    progress: Progress, objective: Objective, data: Dataset, batch_size: int, runtime: Runtime
-) -> dict[str, Any]:
-    """The last step is scored on everything, and also on the sample of the earlier ones, to be compared with them."""
-    cfg, scored = objective.cfg, partial(validate, objective, data, batch_size, runtime)
-    if progress.step < cfg.max_steps or not cfg.eval_tokens:
-        return scored(cfg.eval_tokens)
-    row = scored(None)
-    if progress.best_val_loss or cfg.init_from:
-        sample = row if all(windows.n_tokens <= cfg.eval_tokens for windows in data.val) else scored(cfg.eval_tokens)
-        row |= {f"val_sample_{key}": sample[f"val_{key}"] for key in ("loss", "sources") if f"val_{key}" in sample}
-    return row
-
-
 @torch.no_grad()
 def score(
-    objective: Objective, windows: Windows, batch_size: int, runtime: Runtime, max_tokens: int | None
+    model: Any, data: Dataset, windows: Windows, batch_size: int, precision: str, max_tokens: int | None
 ) -> dict[str, float]:
-    """Mean losses over every window, or over evenly spaced ones that hold about `max_tokens`."""
+    """Mean losses over all windows, or over evenly spaced windows that add up to about `max_tokens`."""
     n_chosen = min(windows.count, math.ceil(max_tokens / windows.seq_len)) if max_tokens else windows.count
-    chosen = np.arange(n_chosen) * windows.count // n_chosen
-    stride = 16 * batch_size * runtime.world_size
+    chosen, device = np.arange(n_chosen) * windows.count // n_chosen, model.frequencies.device
+    stride = 16 * batch_size * world_size()
     groups = (chosen[start : start + stride] for start in range(0, n_chosen, stride))
-    totals: Sums = {}
+    totals: dict[str, Any] = {}
     counts: Counter[str] = Counter()
-    objective.eval()
-    # Only on a GPU does a second compilation save more than it costs.
-    with (
-        runtime.autocast(),
-        nullcontext() if runtime.device.type == "cuda" else torch.compiler.set_stance("force_eager"),
-    ):
-        for batches, group_counts in feed(windows.read, groups, batch_size, objective, runtime):
+    model.eval()
+    # Evaluation would need its own compilation, which pays off only on a GPU.
+    with nullcontext() if device.type == "cuda" else torch.compiler.set_stance("force_eager"):
+        for batches, group_counts in load_batches(data, windows.read, groups, batch_size, device):
             counts.update(group_counts)
             for batch in batches:
-                add_sums(totals, to_host(objective(batch)))
-    objective.train()
-    scores = runtime.means(totals, dict(counts))
-    if objective.cfg.denoises or windows.folder.is_chat:  # its loss is no code length of the text
-        return scores | {name.replace("accuracy", "count"): int(counts[name]) for name in scores if "accuracy" in name}
-    split = windows.folder.meta["val"]
-    return scores | {"bits_per_byte": scores["loss"] / math.log(2) * (split["tokens"] - 1) / max(split["bytes"], 1)}
+                with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
+                    sums = xla.to_host(model(**batch))
+                totals = {name: totals.get(name, 0) + value for name, value in sums.items()}
+    model.train()
+    scores = means_over_ranks(totals, dict(counts))
+    scores |= {name.replace("accuracy", "count"): int(counts[name]) for name in scores if "accuracy" in name}
+    if windows.scores_all_text:
+        split = windows.folder.meta["val"]
+        scores["bits_per_byte"] = scores["loss"] / math.log(2) * (split["tokens"] - 1) / max(split["bytes"], 1)
+    return scores

@@ -61,7 +61,7 @@ def test_an_untouched_final_is_simply_replaced_and_changed_weights_are_set_aside
     assert set(os.listdir(train_tiny(data_dir, tmp_path, max_steps=9) / "final")) == names
     put(tmp_path / "final", {"model.safetensors": "my merge"})
     assert holds(train_tiny(data_dir, tmp_path, max_steps=10) / "final", {"model.safetensors.previous": "my merge"})
-    assert load_model(tmp_path)[0].shape.dim == 32
+    assert load_model(tmp_path)[0].config.dim == 32
 
 
 def test_a_released_run_keeps_the_files_in_its_final_and_its_adapter(tmp_path, monkeypatch):
@@ -118,7 +118,7 @@ def test_extend_fills_the_folder_itself_and_keeps_a_file_that_arrives(tmp_path, 
             extend.main(arguments)
     else:
         extend.main(arguments)
-    assert load_model(out / ".model.partial" if arrives == "config.json" else out)[0].shape.n_new_tokens == 5
+    assert load_model(out / ".model.partial" if arrives == "config.json" else out)[0].config.n_new_tokens == 5
     assert holds(out, {arrives: "mine"}) and out.stat().st_ino == inode
 
 

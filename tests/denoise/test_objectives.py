@@ -178,7 +178,7 @@ def test_albert_shares_one_block_and_electra_one_table(folders):
     assert not any(name.startswith("layers.1") for name in names) and names["embed_tokens.weight"].size(1) == 8
     electra, data = opened(folders, "electra")
     model = electra.model
-    assert model.generator.embed_tokens.weight is model.embed_tokens.weight and model.generator.shape.dim == 8
+    assert model.generator.embed_tokens.weight is model.embed_tokens.weight and model.generator.config.dim == 8
     batch = electra.make_batch(data.read(np.arange(16)))
     shown, masked = electra.corrupt(batch)[0], batch["inputs"] != batch["originals"]
     assert shown[~masked].equal(batch["originals"][~masked]) and batch["may_draw"][shown[masked]].all()

@@ -42,7 +42,7 @@ def test_one_token_kernels_give_the_plain_logits_and_leave_the_model_as_it_was(f
 
 def test_sampling_is_seeded_stops_at_eos_and_never_emits_padding(finished_run):
     model, tokenizer = load_model(finished_run)
-    assert model.shape.vocab_size > tokenizer.vocab_size
+    assert model.config.vocab_size > tokenizer.vocab_size
     draws = [continuations(model, tokenizer, ["No"] * 20, 100, temperature=50, seed=seed) for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
     assert min(map(len, draws[0])) < 100 == max(map(len, draws[0]))  # also well past the context of 32

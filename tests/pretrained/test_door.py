@@ -115,4 +115,4 @@ def test_the_links_of_the_hub_cache_are_followed(base, tmp_path):
     (snapshot := tmp_path / "models--a--b/snapshots/abc").mkdir(parents=True)
     for file in base.rename(tmp_path / "models--a--b/blobs").iterdir():
         (snapshot / file.name).symlink_to(f"../../blobs/{file.name}")
-    assert load_model(snapshot)[0].shape.n_layers == 2
+    assert load_model(snapshot)[0].config.n_layers == 2

@@ -67,7 +67,7 @@ def test_qk_norm_saves_as_qwen3_and_belongs_to_the_run(tmp_path, data_dir):
 
 def test_a_context_must_fit_in_the_window(tmp_path, corpus):
     base = save_family(tmp_path / "base", "mistral")
-    assert load_model(base)[0].shape.seq_len == 64
+    assert load_model(base)[0].config.seq_len == 64
     with pytest.raises(UserError, match="sliding_window of 64"):
         adapt(base, corpus, tmp_path / "run", seq_len=65)
 

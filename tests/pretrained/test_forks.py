@@ -64,7 +64,7 @@ def test_the_training_loss_has_the_gradients_of_plain_autograd(monkeypatch, edit
     monkeypatch.setattr("runtime.loss.chunk_tokens", lambda *_: 7)
     torch.manual_seed(0)
     cfg = Config(dim=16, n_heads=2, n_layers=1)
-    fork = model.Llama(plan_objective(cfg, 50).model.shape)
+    fork = model.Llama(plan_objective(cfg, 50).model.config)
     if edit == "head":
         fork.lm_head = CappedLinear(16, 50, bias=False)
     objective = model.Objective(fork, cfg)
@@ -122,7 +122,7 @@ def test_an_edit_is_noticed_also_far_back_or_deep_down(monkeypatch, edit):
         monkeypatch.setattr(
             *((model.Llama, "__init__", init) if edit == "layer 30" else (model, "attention", windowed))
         )
-    assert (forks.fingerprint(model.Llama, plan_objective(Config(), 50).model.shape) is None) == (edit == "none")
+    assert (forks.fingerprint(model.Llama, plan_objective(Config(), 50).model.config) is None) == (edit == "none")
 
 
 def test_decoding_honours_a_changed_norm(monkeypatch, finished_run):

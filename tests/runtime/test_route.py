@@ -22,7 +22,7 @@ def machine(monkeypatch, tmp_path_factory):
 
     def move_to(rates):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        monkeypatch.setattr(route, "measure_rates", lambda width: rates)
+        monkeypatch.setattr(route, "measure_matmul_speeds", lambda width: rates)
 
     return move_to
 
@@ -54,19 +54,19 @@ def test_only_a_wide_margin_decides_and_never_the_flag(machine, monkeypatch, rat
 def test_the_first_measurement_stands_and_a_dry_run_stores_none(machine, monkeypatch):
     machine(XEON_WITH_SLOW_BF16)
     route.choose_route(Config(dry_run=True), CPU, 256)
-    monkeypatch.setattr(route, "measure_rates", lambda width: ZEN_5)
+    monkeypatch.setattr(route, "measure_matmul_speeds", lambda width: ZEN_5)
     assert route.choose_route(Config(), CPU, 256).precision == "bf16"
-    monkeypatch.setattr(route, "measure_rates", lambda width: XEON_WITH_SLOW_BF16)
+    monkeypatch.setattr(route, "measure_matmul_speeds", lambda width: XEON_WITH_SLOW_BF16)
     assert route.choose_route(Config(), CPU, 256).precision == "bf16"
 
 
 def test_onednn_is_a_route_only_where_it_keeps_fp32(monkeypatch):
-    rates = route.measure_rates(128, rounds=1)
+    rates = route.measure_matmul_speeds(128, rounds=1)
     assert rates["fp32"] > 0 and ("onednn" not in rates or route.onednn_keeps_fp32())
     real = torch.Tensor.__matmul__
     rounding = lambda a, b: real(a, b) if a.dtype != torch.float32 else real(a.bfloat16(), b.bfloat16()).float()  # noqa: E731
     monkeypatch.setattr(torch.Tensor, "__matmul__", rounding)
-    assert "onednn" not in route.measure_rates(128, rounds=1)
+    assert "onednn" not in route.measure_matmul_speeds(128, rounds=1)
 
 
 @pytest.mark.parametrize("rates", [ZEN_5, ZEN_5 | {"bf16": 0}])

@@ -64,7 +64,7 @@ def test_every_figure_equals_lm_evals(finished_run, tmp_path, files, has_bos, ca
     for task in load_tasks(map(str, files)):
         figures = {key: value for key, value in ours["tasks"][task.name].items() if key not in ("items", "chance")}
         assert figures == pytest.approx({key: theirs[task.name][key] for key in figures}, rel=1e-4)
-        trees = likelihood.grow_trees(task.questions, tokenizer, model.shape.seq_len)
+        trees = likelihood.grow_trees(task.questions, tokenizer, model.config.seq_len)
         found = likelihood.log_likelihoods(model, task, trees)[0]
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(theirs[task.name]["likelihoods"]), atol=1e-3)
 

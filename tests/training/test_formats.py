@@ -48,7 +48,7 @@ def test_the_data_folder_and_its_tokenizer(v1):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_is_finished_and_its_checkpoint_resumes_to_the_same_end(v1, name, capsys):
     train_tiny(v1 / "data", v1 / name, **SETTINGS, **RUNS[name])
-    assert "already finished" in capsys.readouterr().err and load_model(v1 / name)[0].shape.dim == 8
+    assert "already finished" in capsys.readouterr().err and load_model(v1 / name)[0].config.dim == 8
     again = shutil.copytree(v1 / name, v1 / "again")
     remove_folder(again / "final")
     train_tiny(v1 / "data", again, **SETTINGS, **RUNS[name])

@@ -78,7 +78,7 @@ def test_the_best_checkpoint_is_kept_and_each_is_a_model(tmp_path, data_dir, mon
     train_tiny(data_dir, tmp_path, eval_every=2, save_every=1, keep_checkpoints=2, max_steps=20, stop_at_step=9)
     assert saved_steps(tmp_path) == [4, 8, 9]
     assert find_model(tmp_path, []).name == "step_00000009"
-    assert all(load_model(path)[0].shape.dim == 32 for path in checkpoints_in(tmp_path))
+    assert all(load_model(path)[0].config.dim == 32 for path in checkpoints_in(tmp_path))
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut short", "missing file", "broken state"])

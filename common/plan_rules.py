@@ -1,0 +1,145 @@
+"""The formulas that turn a time budget or a model size into a run's keys. docs/planning.md explains them.
+
+The comment on a constant names its source:
+    measured    our own runs of a few minutes on a CPU, comparing model sizes and recipes
+    nanochat    its published settings, which we use for large runs
+    repeats     published runs on little text, which do best at 4 to 16 epochs with a strong weight decay
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Keys = dict[str, Any]
+
+# These decide a step's speed, so they stay fixed once real steps have been timed.
+SIZE_KEYS = ("dim", "n_layers", "n_heads", "ffn_dim", "seq_len", "batch_size", "compile")
+PRINTED_KEYS = {
+    "model": ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings"),
+    "length": ("max_steps", "batch_size", "seq_len", "compile"),
+    "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
+}
+TIMED_SHARE = 0.02  # this share of the budget goes into timing real steps
+IMPORT_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 25, 300e6  # measured on two cores
+WORTH_COMPILING = 75  # seconds of eager training, below which compiling costs more than it saves
+MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
+MOST_EPOCHS = 8  # measured, repeats
+WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
+
+
+def interpolate(x: float, points: dict[float, float]) -> float:
+    """Interpolate between the points along power laws. Beyond the points, the value stays constant.
+
+    >>> round(interpolate(10, {1: 2, 100: 8}), 6), round(interpolate(1e6, {1: 2, 100: 8}), 6)
+    (4.0, 8.0)
+    """
+    return math.exp(np.interp(math.log(max(x, 1e-9)), np.log(list(points)), np.log(list(points.values()))))
+
+
+def power_of_two(x: float) -> int:
+    return 2 ** max(0, round(math.log2(x)))
+
+
+def rounded(x: float) -> float:
+    return float(f"{x:.2g}")
+
+
+def expected_mfu(dim: int, device_type: str, compiled: bool = True) -> float:
+    """Expected MFU at this width: fitted to runs on a CPU, and on a GPU a guess from nanochat's 41% at width 768."""
+    share = 0.6 * dim / (dim + 50) if device_type == "cpu" else 0.68 * dim / (dim + 500)
+    return share * (1 if compiled else 0.6)
+
+
+def tokens_for(params: float) -> float:
+    return 12 * params  # nanochat
+
+
+def flops_for(params: float) -> float:
+    return 6 * params * tokens_for(params)
+
+
+def has_enough_tokens(block_params: int, tokens: float, has_time_left: bool) -> bool:
+    """Whether a run is long enough for blocks of that size. With time left, a larger model costs it no tokens."""
+    return tokens >= block_params * (
+        1 if has_time_left else interpolate(tokens, {1e6: 4, 1e9: 12})
+    )  # measured, nanochat
+
+
+def data_keys(flops: float, corpus_tokens: float | None) -> Keys:
+    """`corpus_tokens` is None for a streamed data set, of which we prepare no more than the run might read."""
+    tokens = tokens_for(math.sqrt(flops / flops_for(1)))
+    by_compute = interpolate(flops, {3e12: 4096, 3e13: 8192, 1e18: 32768})  # measured, nanochat
+    by_text = interpolate(corpus_tokens or math.inf, {3e4: 512, 4e6: 8192, 1e9: 32768})  # measured, nanochat
+    held_out = interpolate(tokens, {1e6: 5e4, 1e10: 5e6})  # enough to tell checkpoints apart, and quick to score
+    return {
+        "vocab_size": power_of_two(min(by_compute, by_text)),
+        "val_fraction": 1 / max(16, power_of_two((corpus_tokens or 2 * tokens) / held_out)),
+        "max_tokens": None if corpus_tokens else power_of_two(3 * tokens),
+    }
+
+
+def shapes(given: Keys) -> list[Keys]:
+    """The model shapes to choose from, smallest first. They respect the keys that the user gave."""
+    group: int = given.get("n_kv_heads") or 1
+    multiple, found = 2 * given.get("n_heads", group), []
+    for width in WIDTHS:
+        dim = given.get("dim", math.ceil(width / multiple) * multiple)
+        head_dim = 64 if dim < 768 else 128  # measured, nanochat
+        errors = {n: abs(math.log(dim / n / head_dim)) for n in range(group, dim, group) if dim % (2 * n) == 0}
+        ffn_dim = 64 * max(1, round(dim * interpolate(dim, {256: 2, 768: 8 / 3}) / 64))  # measured, nanochat's weights
+        n_layers = max(2, width // 64)  # measured, and nanochat
+        n_heads = min(errors, key=errors.__getitem__, default=group)
+        found.append({"dim": dim, "n_layers": n_layers, "n_heads": n_heads, "ffn_dim": ffn_dim})
+    return found
+
+
+def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_ranks: int) -> Keys:
+    """Every key but the shape and max_steps, for a run of `tokens`. `keys` has the shape and the user's keys."""
+    seq_len = power_of_two(interpolate(tokens, {1e6: 64, 3e6: 128, 1e9: 2048}))  # measured, nanochat
+    seq_len = keys.get("seq_len", max(2, min(seq_len, val_tokens - 1, int(corpus_tokens) - 1)))
+    # Tokens per step. The first two points are measured; the rest is nanochat, whose batch grows as tokens^0.38.
+    batch = interpolate(tokens, {4e5: 512, 2e6: 4096, 1.3e9: 2**19, 1.3e12: 2**19 * 1000**0.38})
+    batch_size = keys.get("batch_size", n_ranks * power_of_two(batch / seq_len / n_ranks))
+    steps = keys.get("max_steps", max(1, tokens / batch_size / seq_len))
+
+    def by_length(short: float, long: float) -> float:
+        return rounded(interpolate(tokens, {3e6: short, 1e9: long}))  # measured, nanochat
+
+    is_tied, is_muon = keys.get("tie_embeddings", False), keys.get("optimizer", "muon") == "muon"
+    rates = {
+        "lr": rounded(
+            (0.004 if is_muon else 0.0006) * math.sqrt(768 / keys["dim"])
+        ),  # measured; the square root is nanochat's
+        "embedding_lr": by_length(0.025, 0.005) if is_tied else by_length(0.1, 0.03),
+        "muon_lr": by_length(0.03, 0.02),
+    }
+    # How many times a weight would decay by 1/e during the run, at the peak learning rate. Measured, repeats.
+    forgetting = interpolate(tokens / corpus_tokens, {1: 0.5, 8: 8})
+    decay = rounded(min(1, forgetting / steps / (keys.get("muon_lr") or rates["muon_lr"])))
+    return {
+        "seq_len": seq_len,
+        "batch_size": batch_size,
+        "tie_embeddings": is_tied,  # this and the next five: measured
+        "alternate_signs": is_tied,
+        "embedding_std": None if is_tied else 0.1,
+        "zero_init_outputs": True,
+        "qk_norm": not keys.get("n_experts"),
+        "rope_theta": rounded(interpolate(seq_len, {256: 300, 2048: 10_000})),
+        "vocab_multiple": 64,
+        "optimizer": "muon",
+        **rates,
+        "muon_momentum": round(1 - by_length(0.15, 0.05), 3),
+        "muon_bf16": True,
+        "betas": (by_length(0.6, 0.8) if is_muon else 0.9, 0.95),
+        "muon_weight_decay": decay,
+        "weight_decay": min(decay, 0.3) if tokens > 2 * corpus_tokens else 0.0,
+        "schedule": "wsd",
+        "warmup_fraction": 0.02 if is_muon else 0.1,
+        "cooldown_fraction": 0.6,  # measured; nanochat has 0.65
+        "log_every": max(1, round(steps / 100)),
+        "eval_every": math.ceil(steps / 8),
+        "eval_tokens": power_of_two(max(2 * seq_len, tokens / 250)),
+        "save_every": 0,
+        "final": "best",
+    }

@@ -1,0 +1,121 @@
+"""This process's rank and device, and the little that ranks tell each other besides their gradients.
+
+torchrun starts one process per GPU, and gives each a rank. Without torchrun, this process is rank 0 of 1.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.errors import UserError, first_line, say
+from config import Config
+from runtime import xla
+from runtime.device import choose_device
+
+T = TypeVar("T")
+host_groups: dict[str, Any] = {}  # gloo process groups, whose messages never wait for the GPU
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+@contextmanager
+def join_ranks(cfg: Config) -> Iterator[torch.device]:
+    """Connect to the other ranks, and yield this rank's device."""
+    device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "mps" and (world_size() > 1 or cfg.fsdp):
+        raise UserError("MPS supports only one process, and no fsdp. Launch one process, or use --device=cpu.")
+    if device.type == "cuda" and world_size() == 1 and (n_gpus := torch.cuda.device_count()) > 1:
+        say(f"warning: {n_gpus - 1} of {n_gpus} GPUs sit idle. Launch with torchrun --nproc_per_node=gpu to use them.")
+    timeout = timedelta(minutes=cfg.timeout_minutes)
+    if starts_group := (world_size() > 1 or cfg.fsdp) and device.type != "xla" and not dist.is_initialized():
+        store = dist.HashStore() if world_size() == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
+        # torchrun keeps its store across restarts, and with it the addresses of the ranks that died.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
+    if world_size() > 1:
+        host_groups["quick"] = dist.new_group(backend="gloo", timeout=timeout)
+        # Preparing data can take days. If rank 0 dies meanwhile, its sockets close, which also ends the wait.
+        host_groups["slow"] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+    try:
+        yield device
+        if starts_group and world_size() > 1:  # after an error, this could wait for a rank that is gone
+            dist.destroy_process_group()
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search("(out of|allocate) memory", str(error)):
+            raise UserError(
+                "out of memory. Lower --micro_batch_size, which does not change the result, "
+                "or add --activation_checkpointing=True. --dry_run estimates the memory needed."
+            ) from None
+        if re.search("Connection (closed|reset)|Timed out waiting|Broken pipe", str(error)):
+            reason = first_line(error)[:120]
+            raise UserError(f"rank {rank()} lost another rank. Run the same command to resume. ({reason})") from None
+        raise
+    finally:
+        host_groups.clear()
+        if starts_group and world_size() == 1:
+            dist.destroy_process_group()
+
+
+def on_rank0(work: Callable[[], T]) -> T:
+    """Rank 0 calls `work` while the others wait. Every rank gets its result, or raises its error."""
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except (UserError, OSError) as error:
+            outcome[1] = error
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome, src=0, group=host_groups["slow"])
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def sum_over_ranks(numbers: list[float]) -> list[float]:
+    if world_size() == 1:
+        return numbers
+    totals = torch.tensor(numbers, dtype=torch.float64)
+    dist.all_reduce(totals, group=host_groups["quick"])
+    return totals.tolist()
+
+
+def means_over_ranks(sums: dict[str, Tensor], counts: dict[str, float]) -> dict[str, Any]:
+    """Add each sum up over the ranks, and divide it by its count. This waits for the GPU."""
+    values = list((xla.to_host(sums) if sums["loss"].device.type == "xla" else sums).values())
+    flat = sum_over_ranks(torch.cat([value.flatten().float() for value in values]).tolist())
+    means = {}
+    for name, total in zip(
+        sums, torch.tensor(flat, dtype=torch.float64).split([v.numel() for v in values]), strict=True
+    ):
+        count = counts.get(name, counts["tokens"])
+        means[name] = (total.view(sums[name].shape) / max(count, 1)).tolist() if count or name == "loss" else None
+    return means
+
+
+def pin_memory(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Only pinned memory can be copied to a GPU while it computes."""
+    if device.type != "cuda":
+        return batch
+    with torch.cuda.device(device):  # a new thread would otherwise create a CUDA context on GPU 0
+        return {name: tensor.pin_memory() for name, tensor in batch.items()}
+
+
+def to_device(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """The copy is non-blocking only on CUDA. MPS could free the source before it has been copied."""
+    if device.type == "xla":
+        return xla.shard_batch(batch)
+    return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in batch.items()}
