@@ -209,7 +209,7 @@ class Config(Settings):
         if "max_steps" in self.flags and self.epochs:
             if "epochs" in self.flags:
                 raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
-            self.epochs = None  # a flag overrules the config file
+            self.epochs = None  # a flag overrides the config file
         if self.plans and self.branch_from:
             raise UserError("branch_from can't be combined with budget_minutes or params. Give --max_steps instead.")
         if self.params and (self.init_from or self.denoises):
@@ -252,9 +252,7 @@ class Config(Settings):
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
-            raise UserError(
-                "ul2 has a rate and a span for each of its denoisers: see UL2_MIXTURE in denoise/vocabulary.py."
-            )
+            raise UserError("ul2 has its own noise rates and span lengths: see UL2_MIXTURE in denoise/vocabulary.py.")
         if self.window < 2:
             raise UserError(
                 f"objective={self.objective} needs a seq_len of {FRAMING_TOKENS[self.objective] + 2} or more."
@@ -328,7 +326,7 @@ def warn_about_unused_flags(cfg: Config) -> None:
     """Unused keys in a config file are normal, but someone who types a flag expects it to have an effect."""
     for keys, is_unused, reason in (
         (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
-        (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "init_from brings its own tokenizer"),
+        (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "the init_from model has its own tokenizer"),
         (("keep_share",), not cfg.keep_corpus, "there is no keep_corpus"),
         (("noise_rate",), not cfg.denoises, "objective=causal corrupts nothing"),
         (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),

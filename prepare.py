@@ -4,7 +4,7 @@
     python prepare.py --corpus=books/ --data_dir=data/books --vocab_size=8192
     python prepare.py --corpus='web/*.jsonl.zst' --tokenizer=tiktoken:gpt2 --data_dir=data/web
 
-Run the same command again to go on after an interruption. A finished folder is never changed.
+Run the same command again to resume after an interruption. A finished folder is never changed.
 """
 
 import shutil
@@ -57,7 +57,7 @@ def main(argv: list[str]) -> None:
 
 
 def for_kept_text(cfg: Config, main: DataFolder) -> Config:
-    """As much old text as there is new, which also bounds a stream and the time of its last evaluation."""
+    """The config that prepares keep_corpus. It reads as many tokens as the main corpus has, so a stream ends too."""
     return replace(
         cfg,
         corpus=cfg.keep_corpus,
@@ -111,7 +111,7 @@ def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
 
 
 def check_matches(cfg: Config, folder: DataFolder) -> None:
-    """A folder that the command line names, with no data flags beside it, is taken as it is."""
+    """Refuse a folder made from other text or settings. A --data_dir with no other data flags is used as it is."""
     if "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS):
         return
     recorded, recipe = folder.meta["settings"], folder.tokenizer.recipe
@@ -123,7 +123,7 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
         named = for_chat(named) if folder.is_chat else named.as_read_for(folder.tokenizer)
         differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
     else:
-        # A config file's value that the folder's own tokenizer overruled at the time is no conflict now.
+        # If the folder already had a tokenizer when it was prepared, the config file's values were ignored then too.
         asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.given}
         differing += differences(
             recipe, {k: v for k, v in asked.items() if k in cfg.flags or differences(recorded, {k: v})}
@@ -132,20 +132,23 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
         as_it_is = f", or pass --data_dir={folder.path} and no data flags to use it as it is"
         fits_model = not (cfg.init_from and named and named.vocab != folder.tokenizer.vocab)
         raise UserError(
-            f"{folder.path} was prepared from {folder.meta['corpus']}, and otherwise: {'; '.join(differing)}.\n"
+            f"{folder.path} holds tokens from {folder.meta['corpus']}, and doesn't match this command: "
+            f"{'; '.join(differing)}.\n"
             f"Choose another --data_dir{as_it_is if fits_model else ''}."
         )
 
 
 def changed_sources(meta: dict[str, Any], corpus: SplitCorpus) -> list[str]:
-    """A phrase for the corpus and for val_corpus, if it is not what it was, with the files that differ."""
+    """Describe how corpus and val_corpus differ from what the folder was made from."""
     phrases = []
     for key, identity in meta["sources"].items():
         source, before = corpus.sources.get(key), meta.get("files", {}).get(key)
         if identity == (source and source.identity()):
             continue
         if not (source and source.files and str(identity).startswith("sha256:")):
-            phrases.append(f"{key} was {'other text' if identity else 'not given'}, now {source and source.source!r}")
+            phrases.append(
+                f"{key} was {'a different source' if identity else 'not given'}, now {source and source.source!r}"
+            )
         elif before is not None:
             now = source.contents()
             changes = [f"{name} is new" for name in now if name not in before]
@@ -155,9 +158,9 @@ def changed_sources(meta: dict[str, Any], corpus: SplitCorpus) -> list[str]:
                 if now.get(name) != before[name]
             ]
             more = f" and {len(changes) - 5:,} more" * (len(changes) > 5)
-            phrases.append(f"{key} was other text: {', '.join(changes[:5]) or 'a later file differs'}{more}")
+            phrases.append(f"{key} has changed: {', '.join(changes[:5]) or 'a later file differs'}{more}")
         elif identity != source.identity_as_first_released():
-            phrases.append(f"{key} was other text: a file is new, gone or changed")
+            phrases.append(f"{key} has changed: a file is new, gone or changed")
     return phrases
 
 
@@ -181,7 +184,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         if (path := folder / f"{split}.{kind}").exists()
     ]:
         raise not_ours(taken[0], "data_dir")
-    # A hub data set may change, so a preparation that goes on reads the commit that it began with.
+    # A hub data set may change, so a resumed preparation reads the commit that it started with.
     pinned = record_in(folder / DRAFT / "progress.json").get("commits") or {}
     commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
@@ -192,8 +195,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
         engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
         encoder = partial(encode, tokenizer=tokenizer, engine=engine, max_doc_tokens=cfg.max_doc_tokens)
-    dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"  # the narrowest that holds every id
-    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, dtype, corpus.is_chat)
+    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, corpus.is_chat)
     train, tally = writer.counts["train"], Tally(tokenizer)
     if train["documents"]:
         say(f"resuming the preparation after {train['documents']:,} training documents")
@@ -211,8 +213,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
             if not writer.counts["val"]["documents"] and batch.held_out.any():
                 for_val[batch.held_out.argmax()] = True  # max_tokens must not leave this split empty
             for split, chosen in (("train", fits & ~batch.held_out), ("val", for_val)):
-                append_tokens(writer.draft / f"{split}.bin", encoded.ids_of(chosen), DTYPES[dtype])
-                writer.index(split, encoded, chosen)
+                writer.append(split, encoded, chosen)
                 tally.see(split, batch.documents, chosen)
             bar.set_postfix_str(f"{train['tokens']:,} tokens", refresh=False)
             bar.update(len(batch.documents))
@@ -222,7 +223,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
                         f"the first document alone is longer than max_tokens={max_tokens}. Raise it, "
                         "or set max_doc_tokens."
                     )
-                tally.cap = "max_tokens"
+                corpus.cap = "max_tokens"
                 return
             writer.batch_done(source, batch.n_empty)
 
@@ -236,7 +237,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
             shutil.rmtree(folder / DRAFT)
             raise corpus.empty_split_error(split, writer.counts[other]["documents"])
     writer.sync_files()
-    writer.origin["report"] = report = make_report(cfg, writer.draft, DTYPES[dtype], tokenizer, corpus, tally)
+    writer.origin["report"] = report = make_report(cfg, writer.draft, DTYPES[writer.dtype], tokenizer, corpus, tally)
     writer.finish()
 
     for split, counts in writer.counts.items():
@@ -250,25 +251,13 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
     )
 
 
-def append_tokens(path: Path, ids: np.ndarray, dtype: np.dtype) -> None:
-    """A .bin file is bare ids, end to end. Only its new part is mapped, so memory stays flat."""
-    if not len(ids):
-        return
-    with path.open("ab") as file:  # a full disk is an error here, where in a memmap it would kill the process
-        end = file.tell()
-        file.write(bytes(len(ids) * dtype.itemsize))
-    tokens = np.memmap(path, dtype, mode="r+", offset=end, shape=len(ids))
-    tokens[:] = ids
-
-
 def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer, folder: Path) -> DataFolder:
     """A data folder with no training split, for score.py."""
     tokenizer.save(folder)
     writer, engine = BinWriter(folder, tokenizer, {"sources": {}, "settings": {}}), choose_engine(tokenizer)[1]
     for documents in batches:
         encoded = encode(documents, tokenizer, engine, None)
-        append_tokens(writer.draft / "val.bin", encoded.ids, DTYPES[writer.dtype])
-        writer.index("val", encoded, np.ones(len(documents), dtype=bool))
+        writer.append("val", encoded, np.ones(len(documents), dtype=bool))
     writer.finish()
     return DataFolder(folder)
 
@@ -281,6 +270,7 @@ def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
 
 
 def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:
+    """Tokenize a batch, truncate its documents to max_doc_tokens, and add each one's BOS and EOS."""
     conversations_in(documents, expected=False)
     ids, lengths = engine([document.text for document in documents]) if documents else (np.zeros(0, int),) * 2
     n_bytes = np.array([document.n_bytes for document in documents], dtype=np.int64)
@@ -299,13 +289,13 @@ def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_
 
 
 def find_sentences(documents: list[Document], lengths: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
-    """(tokens,) True at the first token of each sentence. Only tokenizers knows where its tokens lie."""
+    """(tokens,) True at the first token of each sentence. Only the tokenizers library gives offsets."""
     starts = np.zeros(lengths.sum(), dtype=bool)
     encodings = tokenizer.text_pipeline.encode_batch(
         [document.text for document in documents], add_special_tokens=False
     )
     for document, encoding, first in zip(documents, encodings, np.cumsum(lengths) - lengths, strict=True):
-        # The joining space belongs to the sentence after it, also where it is a token of its own.
+        # The joining space belongs to the sentence after it, even if it is a token of its own.
         spaces = np.maximum(np.array(document.sentence_starts) - 1, 0)
         tokens = np.searchsorted([end for _, end in encoding.offsets], spaces, side="right")
         starts[first + tokens[tokens < len(encoding)]] = True

@@ -23,20 +23,13 @@ from common.errors import UserError, first_line, run_script, say, say_once
 from common.hub import local_or_hub_folder
 from common.model_folder import find_model
 from common.ownership import not_ours, record_in
-from common.storage import (
-    FORMAT_VERSIONS,
-    differences,
-    expand,
-    locked,
-    write_file,
-    write_json,
-)
+from common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
 from config import TOKENIZER_KEYS, Config, load_config
 from corpus.foreign_tokenizers import (
     OTHER_FILES,
     TEMPLATES,
     TokenSettings,
-    completed,
+    apply_token_settings,
     from_tiktoken,
     read_token_settings,
 )
@@ -46,7 +39,7 @@ from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
-# The names by which a role's token is known where no tokenizer_config.json says.
+# The usual names of each role's token, for a tokenizer whose tokenizer_config.json doesn't name it.
 ROLE_NAMES = {
     "eos_token": EOS_NAMES,
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>"),
@@ -59,7 +52,7 @@ ROLE_NAMES = {
 
 
 class Tokenizer:
-    """A tokenizers pipeline, with the tokens that begin and end a document."""
+    """Wraps a tokenizers.Tokenizer (`pipeline`), and knows which tokens begin and end a document."""
 
     def __init__(
         self,
@@ -71,12 +64,12 @@ class Tokenizer:
     ) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
-        if getattr(pipeline.model, "dropout", None):  # left on from someone's training, it gives other ids each time
+        if getattr(pipeline.model, "dropout", None):  # BPE dropout would give different ids on each call
             pipeline.model.dropout = None
         self.pipeline, self.settings = pipeline, settings or TokenSettings()
-        self.first_reading: Tokenizer | None = None  # of the same files, by the first release
+        self.from_json_alone: Tokenizer | None = None  # how the first release read these files, if that differs
         self.recipe = recipe or {}  # the settings that it was trained with, if it was trained here
-        self.chat_template = chat_template  # a text, or a list of names and templates
+        self.chat_template = chat_template  # one template, or a list of named templates
         self.vocab: dict[str, int] = pipeline.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1  # ids may have gaps
         added = {token.content: token.special for token in pipeline.get_added_tokens_decoder().values()}
@@ -86,16 +79,14 @@ class Tokenizer:
             guessed = {role: by_id[n] for role, n in self.settings.role_ids.items() if n in by_id} | guessed
         self.roles = guessed | {role: token for role, token in roles.items() if token in self.vocab}
         if "eos_token" not in self.roles or roles.get("eos_token", self.roles["eos_token"]) not in self.vocab:
-            raise UserError(
-                "the tokenizer has no such EOS to end a document with. Name one of its tokens with --eos_token."
-            )
+            raise UserError("can't find this tokenizer's EOS token. Name one of its tokens with --eos_token.")
         self.eos_id = self.vocab[self.roles["eos_token"]]
         stops = [*self.settings.stop_ids, *(n for n in self.settings.other_stop_ids if n in by_id)]
         stops += [self.vocab.get(self.settings.named.get("eos_token", ""), -1), self.eos_id]
         self.stop_ids = [token_id for token_id in dict.fromkeys(stops) if 0 <= token_id < self.vocab_size]
         self.special_tokens = {token for token, special in added.items() if special} | {self.roles["eos_token"]}
 
-        # Llama's tokenizers put a BOS before a text. An encoder's, which wrap it, don't count.
+        # Llama's tokenizers put a BOS before a text. BERT's [CLS] ... [SEP] around a text is not a BOS.
         probe = pipeline.encode("a")
         wrapping = [part is None for part in probe.sequence_ids]
         self.appends_tokens = bool(wrapping) and wrapping[-1]
@@ -103,27 +94,27 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers whose ids mean the same, however their files are laid out."""
+        """A hash of the vocabulary, the EOS and the BOS. It doesn't depend on how the files are laid out."""
         meaning = json.dumps([sorted(self.vocab.items()), self.eos_id, self.bos_id])
         return hashlib.sha256(meaning.encode()).hexdigest()[:16]
 
     def has_ids_of(self, other: "Tokenizer") -> bool:
-        """They may still end their documents with different tokens."""
+        """Whether the two have the same vocabulary and BOS. Their EOS may differ."""
         return (self.vocab, self.bos_id) == (other.vocab, other.bos_id)
 
     def as_read_for(self, folder: "Tokenizer") -> "Tokenizer":
-        """This one; or its first reading, if a data folder's tokenizer is that, since runs resume from there."""
-        if (first := self.first_reading) and first.has_ids_of(folder) and not self.has_ids_of(folder):
-            say_once("warning: this data folder follows tokenizer.json alone. A new one would get other ids, or a BOS.")
+        """This tokenizer, or the first release's version of it if a data folder was encoded with that version."""
+        if (first := self.from_json_alone) and first.has_ids_of(folder) and not self.has_ids_of(folder):
+            say_once("warning: this data folder is from an older release. A new one would get other ids, or a BOS.")
             return first
         return self
 
     @cached_property
     def text_pipeline(self) -> tokenizers.Tokenizer:
-        """The pipeline without its special tokens, so that text which spells one stays text."""
+        """The pipeline without its special tokens, so that their names in a text are encoded as ordinary text."""
         spec = json.loads(self.pipeline.to_str())
         model, hidden = spec["model"], self.special_tokens
-        # No word holds a space once it is split, so a name with a space in it never matches.
+        # After pre-tokenizing no word contains a space, so a token with a space in its name never matches.
         rename = lambda token: f"\0 {token}" if token in hidden else token  # noqa: E731
         # Added tokens join the model's vocabulary, so that dropping the special ones renumbers none.
         if model["type"] == "Unigram":
@@ -154,33 +145,33 @@ class Tokenizer:
         return list(self.text_pipeline.encode(text, add_special_tokens=False).ids)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The text as the start of a document. Without a BOS, an empty one is what follows an EOS."""
+        """Encode the text as the start of a document. If there is no BOS, an empty prompt becomes an EOS."""
         return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text) or [self.eos_id]
 
     def document_marks(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For texts that lie end to end: the places and the ids with which np.insert opens and closes each."""
+        """The positions and ids with which np.insert adds a BOS and an EOS to each of some concatenated texts."""
         ends = np.cumsum(lengths)
         if self.bos_id is None:
             return ends, np.full(len(ends), self.eos_id)
-        # np.insert keeps the given order at equal places, so an EOS stays before the next document's BOS.
+        # np.insert keeps the given order at equal positions, so an EOS stays before the next document's BOS.
         return np.stack([ends - lengths, ends], axis=1).ravel(), np.tile([self.bos_id, self.eos_id], len(ends))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.pipeline.decode(list(ids)))
 
     def for_generation(self) -> "Tokenizer":
-        """A tokenizer that leaves a prompt open, where this one would close it with [SEP] or </s>."""
+        """A copy that doesn't append [SEP] or </s> to a prompt."""
         generative = copy.copy(self)
         if self.appends_tokens:
             spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
             generative.pipeline, generative.appends_tokens = tokenizers.Tokenizer.from_str(json.dumps(spec)), False
         if self.bos_id is None and self.recipe and "bos_token" in self.roles:
-            # lm-eval starts an empty context with the BOS that is named, and this one was never trained.
+            # lm-eval starts an empty context with bos_token, but the model has never seen that token.
             generative.roles = self.roles | {"bos_token": self.roles["eos_token"]}
         return generative
 
     def save(self, folder: Path, context: int | None = None) -> None:
-        """`context` is that of the model beside it, at which transformers truncates."""
+        """`context` is the model's context length, at which transformers truncates."""
         settings = {
             # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -196,11 +187,11 @@ class Tokenizer:
             | ({"stop_ids": self.stop_ids} if len(self.stop_ids) > 1 else {}),
         }
         write_json(folder / "tokenizer_config.json", settings)
-        write_file(folder / "tokenizer.json", self.pipeline.to_str().encode())  # last: it marks the tokenizer as whole
+        write_file(folder / "tokenizer.json", self.pipeline.to_str().encode())  # last: it marks the save as complete
 
 
 def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
-    """From a tokenizer.json, a folder, a hub id or `tiktoken:NAME`."""
+    """Load a tokenizer.json, a folder, a hub id or `tiktoken:NAME`."""
     name, roles = str(name), {"eos_token": eos_token} if eos_token else {}
     if name.startswith("tiktoken:"):
         return Tokenizer(from_tiktoken(name.removeprefix("tiktoken:")), roles)
@@ -221,17 +212,17 @@ def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
 
     pipeline.no_truncation()
     pipeline.no_padding()
-    # What nanospark saved is whole already, and stays as it was trained.
-    if settings.ours is not None or (whole := completed(pipeline, settings, name)) is pipeline:
+    # A tokenizer.json that nanospark saved already has its settings applied.
+    if settings.ours is not None or (full := apply_token_settings(pipeline, settings, name)) is pipeline:
         return with_pipeline(pipeline)
-    tokenizer = with_pipeline(whole)
+    tokenizer = with_pipeline(full)
     with suppress(UserError):
-        tokenizer.first_reading = with_pipeline(pipeline)
+        tokenizer.from_json_alone = with_pipeline(pipeline)
     return tokenizer
 
 
 def model_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
-    """That of a model folder, a hub id, a checkpoint or a run's out_dir."""
+    """The tokenizer of a model folder, a hub id, a checkpoint or a run's out_dir."""
     return load_tokenizer(find_model(name, TOKENIZER_FILES), eos_token)
 
 
@@ -250,12 +241,12 @@ def tokenizer_for_folder(
 ) -> Tokenizer:
     """The tokenizer that `folder` has, else the named one, else a new one.
 
-    None is ever overwritten, so one that `check` refuses is not saved.
+    A saved tokenizer is never overwritten, so `check` gets to refuse a new one before it is saved.
     """
     if (folder / "tokenizer.json").exists():
         existing = load_tokenizer(folder, cfg.eos_token)
         if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
-            raise UserError(f"{folder} already has another tokenizer than the one named. Choose another --data_dir.")
+            raise UserError(f"{folder} already has a different tokenizer. Choose another --data_dir.")
         asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
         if differing := differences(existing.recipe, asked):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
@@ -279,7 +270,7 @@ def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
     roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
     tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, {key: getattr(cfg, key) for key in TOKENIZER_KEYS})
     if tokenizer.vocab_size < cfg.vocab_size:
-        say(f"warning: the text supplies only {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens asked for")
+        say(f"warning: the text is only enough for {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens")
     return tokenizer
 
 
@@ -294,7 +285,7 @@ def compression(tokenizer: Tokenizer, texts: list[str]) -> dict[str, float]:
 
 
 def limit_threads(workers: int | None) -> None:
-    """tokenizers and gigatoken read this when they first encode."""
+    """tokenizers and gigatoken read this variable when they first encode."""
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)
 
@@ -308,7 +299,7 @@ def main(argv: list[str]) -> None:
     texts, held_out = sample_texts(SplitCorpus(cfg))
     if cfg.dry_run:
         return print(
-            f"{len(texts):,} documents of {sum(map(len, texts)):,} characters are the sample; nothing was written"
+            f"would train on {len(texts):,} documents, {sum(map(len, texts)):,} characters; nothing was written"
         )
     with locked(Path(cfg.data_dir), wait=True):
         tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, texts)

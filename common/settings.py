@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from common.cli import ROOT, describe_version
 from common.errors import UserError, first_line
 
-LARGEST = 10**15  # of any number whose key states no limit
+LARGEST = 10**15  # the upper limit of a number whose key sets none
 # Keys that no longer do anything. An unfinished run may have one in its command or its plan.py, and must still resume.
 RETIRED_KEYS = ("fast_paths",)
 S = TypeVar("S", bound="Settings")
@@ -25,7 +25,7 @@ def setting(default: Any, help: str, low: float | None = None, high: float | Non
 
 
 def repeatable(help: str) -> Any:
-    """A field that collects the text of every flag of its name."""
+    """A field that may be given several times, and collects the values in a tuple."""
     return dataclasses.field(default=(), metadata={"help": help, "low": None, "high": None, "repeats": True})
 
 
@@ -86,12 +86,12 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
 
 
 def as_utf8(argument: str) -> str:
-    """Python decodes the command line by the locale; ours is UTF-8 whatever the locale says."""
+    """Read an argument as UTF-8, also under a locale for which Python has decoded it as ASCII."""
     return argument.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def read_value(text: str, kind: Any) -> Any:
-    """A flag's text stays text where the key takes text; anything else is a Python literal."""
+    """Parse a flag's value as a Python literal, unless the key takes a string."""
     if kind is str or typing.get_origin(kind) is Literal:
         return text
     if str in options_of(kind) and not text.startswith("{"):
@@ -99,11 +99,11 @@ def read_value(text: str, kind: Any) -> Any:
     try:
         return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text  # `build` then says what the key takes
+        return text  # `build` reports the wrong type
 
 
 def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
-    # An installed nanospark brings its configs/ along.
+    # An installed nanospark has its own copy of configs/.
     file = next(filter(Path.is_file, (Path(path), ROOT / "configs" / path.removeprefix("configs/"))), None)
     if file is None:
         raise UserError(f"there is no config file {path}. The ones in configs/ are a good start.")
@@ -149,7 +149,7 @@ def options_of(kind: Any) -> tuple[Any, ...]:
 
 
 def conform(value: Any, kind: Any) -> Any:
-    """`value` as the type `kind`, or TypeError. 5e8 passes as an integer, a list as a tuple."""
+    """Convert `value` to the type `kind`, or raise TypeError. 5e8 is accepted as an int, and a list as a tuple."""
     is_number = type(value) in (int, float) and abs(value) < 1e300
     for option in options_of(kind):
         origin, parts = typing.get_origin(option), typing.get_args(option)

@@ -1,7 +1,7 @@
 """An uncased BERT of 1.4M parameters, for half an hour on two cores.
 
-Against bert_small.py, it has the short rotary wavelengths and the higher rates of speedrun.py, and hides twice as many
-tokens. docs/performance.md has what each change gave.
+Compared with bert_small.py, it has the low rope_theta and the higher learning rates of speedrun.py, and masks twice as
+many tokens.
 """
 
 corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"
@@ -17,7 +17,7 @@ lowercase = True
 special_tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 objective = "bert"
-pack = False  # a row never spans two documents, whose sentences have no order
+pack = False  # one document per row, because sentence order means nothing across documents
 noise_rate = 0.3
 
 dim = 128

@@ -12,7 +12,7 @@ vocab_size = 16_384
 special_tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 objective = "bert"
-pack = False  # a row never spans two documents, whose sentences have no order
+pack = False  # one document per row, because sentence order means nothing across documents
 
 dim = 256
 ffn_dim = 768

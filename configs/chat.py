@@ -1,4 +1,4 @@
-"""Teach a model to answer. See docs/chat.md.
+"""Fine-tune a model on conversations. See docs/chat.md.
 
 python train.py configs/chat.py --init_from=MODEL --corpus=chats.jsonl --data_dir=data/chats --out_dir=out/chat
 """
@@ -11,7 +11,7 @@ seq_len = 1024
 batch_size = 4
 epochs = 2
 
-# For a model of width 128, and for LoRA. A wider model that trains in full gets less: at 2,048, a sixteenth.
+# This is the learning rate for LoRA, and for a model of width 128. Full fine-tuning scales it by 128 / width.
 lr = 1e-3
 lr_width = 128
 betas = (0.9, 0.95)

@@ -10,7 +10,7 @@ val_fraction = 0.002
 data_dir = "data/llama3_tr"
 out_dir = "out/llama3_tr_lora"
 
-# init_from decides the shape. This copy of it lets --dry_run answer before that folder exists.
+# The model's shape comes from init_from. It is repeated here so that --dry_run works before that folder exists.
 vocab_size = 136_256
 new_tokens = 8000
 dim = 4096

@@ -1,4 +1,4 @@
-"""Spark v4 with 8 experts. Each token takes two of width 256, which is the dense model's active width of 512."""
+"""Spark v4 with 8 experts. Each token goes through two of width 256, which matches the dense model's 512."""
 
 corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"
 max_docs = 500_000

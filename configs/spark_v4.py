@@ -1,4 +1,4 @@
-"""Spark v4, number for number: a LLaMA of 4,984,064 parameters on 500,000 FineWeb-Edu documents.
+"""The Spark v4 recipe: a LLaMA of 4,984,064 parameters on 500,000 FineWeb-Edu documents.
 
 Two things differ from the published run on purpose: every document ends in an EOS, and the
 validation split is made by document.

@@ -1,7 +1,6 @@
 """Spark v4's 4,984,064 parameters and its data, trained with Muon. speedrun.py has a faster recipe.
 
 The schedule follows max_steps, so --max_steps alone gives a good shorter run.
-docs/performance.md says how these values were chosen.
 """
 
 corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"

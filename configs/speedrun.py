@@ -1,4 +1,4 @@
-"""Spark v4's width, depth, context and data, with the recipe that wins the race in docs/performance.md.
+"""Spark v4's width, depth, context and data, with our fastest recipe to a given loss. See docs/performance.md.
 
 Its head is untied and its attention has QK-norm, so it has 6,033,408 parameters and is saved as a Qwen3.
 The schedule follows max_steps, so --max_steps alone gives a good shorter run.

@@ -1,1 +1,1 @@
-"""Files or a hub data set to documents."""
+"""Read documents from files or a hub data set, and train tokenizers on them."""

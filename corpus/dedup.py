@@ -1,4 +1,4 @@
-"""For --dedup: documents that came before, and training documents that copy validation text.
+"""For --dedup: find repeated documents, and training documents that copy validation text.
 
 A copy may have another header or footer, so texts are compared by spans of 64 bytes. A span is taken wherever its first
 8 bytes hash to one value in 16. That depends on the text alone, so a copy yields the same spans wherever it stands.
@@ -18,7 +18,7 @@ BOILERPLATE = 4  # a span that this many validation documents hold is no sign of
 
 
 class SeenSet:
-    """64-bit numbers at 8 bytes each, in sorted runs that are merged as they grow."""
+    """A set of 64-bit integers that takes 8 bytes for each. It is a few sorted arrays, merged as they grow."""
 
     def __init__(self) -> None:
         self.runs: list[np.ndarray] = []
@@ -30,7 +30,7 @@ class SeenSet:
         return found
 
     def add(self, numbers: np.ndarray) -> np.ndarray:
-        """True for each one that is new.
+        """Add the numbers, and return True for each one that was not in the set.
 
         >>> seen = SeenSet()
         >>> seen.add(np.array([5, 3, 5])), seen.add(np.array([3, 4]))

@@ -1,4 +1,4 @@
-"""Which files a corpus is: each once, however it is linked, and none that nanospark wrote."""
+"""List the files of a corpus. Each is listed once even if links lead to it, and nanospark's own output is left out."""
 
 import functools
 import glob
@@ -17,11 +17,11 @@ HERE = Path(__file__).resolve().parent
 
 class Listing(NamedTuple):
     files: list[Path]
-    skipped: list[Path]  # for their extension, or as links to nothing
+    skipped: list[Path]  # files with an unknown extension, and broken links
 
 
 def folders_below(root: Path) -> Iterator[Path]:
-    """Each once, so a link that loops ends. Links come last, so that a folder goes by its own name where it can."""
+    """Visit each folder once, so that a loop of links ends. Links come last, so that real names are preferred."""
     seen, pending = set(), deque([root])
     while pending:
         if (real := (folder := pending.popleft()).resolve()) not in seen:
@@ -29,8 +29,8 @@ def folders_below(root: Path) -> Iterator[Path]:
             yield folder
             try:
                 entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-            except PermissionError:  # as for the lost+found of a disk
-                say_once(f"warning: {folder} may not be read, and is left out")
+            except PermissionError:  # such as a disk's lost+found
+                say_once(f"warning: skipping {folder}: permission denied")
                 continue
             for entry in entries:
                 if entry.name[0] != "." and os.path.isdir(entry):
@@ -38,7 +38,7 @@ def folders_below(root: Path) -> Iterator[Path]:
 
 
 def matches(pattern: Path) -> list[Path]:
-    """As glob's, which would follow a loop of links under `**` until the path is too long."""
+    """Like glob.glob, whose `**` would follow a loop of links until the path is too long."""
     if "**" not in (parts := pattern.parts):
         return list(map(Path, glob.glob(str(pattern))))
     before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :] or ("*",)
@@ -49,13 +49,13 @@ def matches(pattern: Path) -> list[Path]:
 
 
 def list_files(path: Path, leave_out: Sequence[Path] = ()) -> Listing:
-    """Of a file, a folder or a glob, in the order of their names."""
+    """The files that a file name, a folder or a glob stands for, sorted by name."""
     excluded, is_folder = {other.resolve() for other in leave_out}, path.is_dir()
     is_output, is_model = functools.cache(is_our_output), functools.cache(is_our_model)
 
     def is_ours(file: Path) -> bool:
         if file.suffix in (".py", ".pyc") and path.suffix != ".py" and HERE in file.resolve().parents:
-            return True  # a user's text may lie beside this very file
+            return True  # the user has put text into this package's folder, corpus/
         return is_model(file.parent) or any(
             part.name in OUR_NAMES and is_output(part.parent) for part in (file, *file.parents)
         )
@@ -79,7 +79,7 @@ def list_files(path: Path, leave_out: Sequence[Path] = ()) -> Listing:
 
 
 def files_as_first_released(path: Path, leave_out: Sequence[Path]) -> list[Path]:
-    """What a data folder without a list of its files was made from: no linked folder, no .xz, and no .bz2."""
+    """The files that the first release read. It followed no link to a folder, and skipped .xz and .bz2."""
     if path.is_dir():
         visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
         found = [file for file in visible if kind_of(file) and file.suffix.lower() not in (".xz", ".bz2")]

@@ -1,6 +1,8 @@
-"""All that a model's files say about its tokens beside tokenizer.json: which it adds, names, lists and stops at.
+"""Read tokenizers that were made elsewhere: a Hugging Face model's, or one of tiktoken's.
 
-transformers and llama.cpp each read a part of these files. Here, whatever any of them asks for counts.
+A model folder describes its tokens in several files, of which transformers and llama.cpp each read only some.
+`read_token_settings` reads them all, and `apply_token_settings` writes what they say into the tokenizer itself.
+`from_tiktoken` converts a tiktoken encoding.
 """
 
 import json
@@ -8,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from common.errors import UserError, first_line, say_once
@@ -24,28 +25,28 @@ TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 @dataclass
 class TokenSettings:
     named: dict[str, str] = field(default_factory=dict)  # a token for each role, such as pad_token
-    listed: list[str] = field(default_factory=list)  # further control tokens
+    listed: list[str] = field(default_factory=list)  # additional special tokens
     added: dict[int, dict[str, Any]] = field(default_factory=dict)  # by id: the content, and any TOKEN_FLAGS
     role_ids: dict[str, int] = field(default_factory=dict)  # what config.json gives for BOS, EOS and padding
     stop_ids: list[int] = field(default_factory=list)
-    # Those of config.json beside a generation config's. They may be a class's default, so only control tokens count.
+    # The EOS ids in config.json. They may be just a class's default, so they count only if they are special tokens.
     other_stop_ids: list[int] = field(default_factory=list)
     adds_bos: bool | None = None
-    is_causal: bool = False  # it lies beside a model that continues text
-    chat_template: Any = None  # a text, or a list of names and templates
-    passed_on: dict[str, Any] = field(default_factory=dict)  # keys that mean something only to transformers
-    ours: dict[str, Any] | None = None  # if nanospark wrote it
+    is_causal: bool = False  # the folder holds a causal language model
+    chat_template: Any = None  # one template, or a list of named templates
+    passed_on: dict[str, Any] = field(default_factory=dict)  # keys that we only copy, for transformers
+    ours: dict[str, Any] | None = None  # the "nanospark" entry, if we wrote the files
 
 
 def read_token_settings(folder: Path) -> TokenSettings:
     files = {name: read_json(folder / name) for name in (*SETTINGS_FILES, *OTHER_FILES) if (folder / name).is_file()}
     try:
-        return interpreted(folder, *(files.get(name, {}) for name in (*SETTINGS_FILES, *OTHER_FILES)))
+        return parse_token_settings(folder, *(files.get(name, {}) for name in (*SETTINGS_FILES, *OTHER_FILES)))
     except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise UserError(f"what the files in {folder} say about its tokens is malformed: {first_line(error)}") from None
+        raise UserError(f"the tokenizer settings in {folder} are malformed: {first_line(error)}") from None
 
 
-def interpreted(folder: Path, *files: dict[str, Any]) -> TokenSettings:
+def parse_token_settings(folder: Path, *files: dict[str, Any]) -> TokenSettings:
     token_map, settings, model, generation, old_added, old_template = files
     settings = token_map | {key: value for key, value in settings.items() if value is not None}
     check_version(ours := settings.get("nanospark", {}), "tokenizer", folder / "tokenizer.json")
@@ -54,7 +55,7 @@ def interpreted(folder: Path, *files: dict[str, Any]) -> TokenSettings:
     found.named = {key: content_of(value) for key, value in settings.items() if is_role(key, value)}
     for source in (token_map, settings):
         for tokens in filter(None, map(source.get, LISTS)):
-            if isinstance(tokens, dict):  # these have names of their own
+            if isinstance(tokens, dict):  # {role: token}
                 found.named |= {role: content_of(token) for role, token in tokens.items()}
             else:
                 found.listed += [text for text in map(content_of, tokens) if text not in found.listed]
@@ -64,7 +65,7 @@ def interpreted(folder: Path, *files: dict[str, Any]) -> TokenSettings:
             f: bool(token[f]) for f in TOKEN_FLAGS if f in token
         }
     for role in ("bos_token", "eos_token", "pad_token"):
-        ids_of(generation, f"{role}_id")
+        ids_of(generation, f"{role}_id")  # only to check the type
         found.role_ids |= {role: ids[0]} if (ids := ids_of(model, f"{role}_id")) else {}
     found.other_stop_ids = ids_of(model, "eos_token_id")
     found.stop_ids = ids_of(generation, "eos_token_id") or found.other_stop_ids or ours.get("stop_ids", [])
@@ -76,7 +77,7 @@ def interpreted(folder: Path, *files: dict[str, Any]) -> TokenSettings:
 
 def content_of(token: Any) -> str:
     if not isinstance(content := token.get("content") if isinstance(token, dict) else token, str):
-        raise TypeError(f"{token!r:.60} is no token")
+        raise TypeError(f"{token!r:.60} is not a token")
     return content
 
 
@@ -92,7 +93,7 @@ def ids_of(config: dict[str, Any], key: str) -> list[int]:
 
 
 def templates_in(folder: Path, in_settings: Any) -> Any:
-    """A file of its own overrules a template of the same name in tokenizer_config.json."""
+    """The folder's chat templates. A .jinja file overrides the template of the same name in tokenizer_config.json."""
     by_name = named_templates(in_settings)
     files = {file.stem: file for file in sorted(folder.glob(f"{TEMPLATES}/*.jinja"))}
     for name, file in ({"default": folder / "chat_template.jinja"} | files).items():
@@ -110,11 +111,8 @@ def named_templates(template: Any) -> dict[str, str]:
     return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
 
 
-# Make a stranger's tokenizer.json say all that the files beside it ask for, so that it alone is the truth.
-
-
-def completed(pipeline: tokenizers.Tokenizer, settings: TokenSettings, source: object) -> tokenizers.Tokenizer:
-    """A copy, with the tokens that transformers adds on loading, and with the BOS that is meant."""
+def apply_token_settings(pipeline: Tokenizer, settings: TokenSettings, source: object) -> Tokenizer:
+    """Add the tokens that transformers would add on loading, and the BOS. Return `pipeline` if nothing changes."""
     spec, vocab = json.loads(pipeline.to_str()), pipeline.get_vocab()
     before = json.dumps(spec)
     added = {token["content"]: token for token in spec["added_tokens"]}
@@ -123,7 +121,7 @@ def completed(pipeline: tokenizers.Tokenizer, settings: TokenSettings, source: o
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special, "special": special}
         vocab[content], added[content] = token_id, {"id": token_id, "content": content, **flags}
 
-    # A pad token may be ordinary text, such as "!". Only one that is kept apart from the text becomes a control token.
+    # A pad token may be ordinary text, such as "!". It becomes special only if it is an added token, or new.
     controls = [*settings.named.values(), *settings.listed]
     for token_id, token in sorted(settings.added.items()):
         if (content := token["content"]) not in vocab:
@@ -133,7 +131,7 @@ def completed(pipeline: tokenizers.Tokenizer, settings: TokenSettings, source: o
                 )
             add(content, token_id, token.get("special", content in controls))
         elif vocab[content] != token_id and content in added:
-            say_once(f"warning: the files of {source} give {content!r} two ids. That of tokenizer.json counts.")
+            say_once(f"warning: the files of {source} give {content!r} two ids. Using the one in tokenizer.json.")
         elif content not in added and token.get("special"):
             add(content, vocab[content], True)
         if content in added:
@@ -141,21 +139,21 @@ def completed(pipeline: tokenizers.Tokenizer, settings: TokenSettings, source: o
     for content in controls:
         if content in added:
             added[content]["special"] = True
-        elif content not in vocab and content != settings.named.get("eos_token"):  # which would need a row
+        elif content not in vocab and content != settings.named.get("eos_token"):  # a new EOS would have no embedding
             add(content, max(vocab.values()) + 1, True)
     spec["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
     renumber(spec["post_processor"], vocab, source)
     if json.dumps(spec) != before:
-        pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    return with_meant_bos(pipeline, settings, source)
+        pipeline = Tokenizer.from_str(json.dumps(spec))
+    return apply_bos_setting(pipeline, settings, source)
 
 
 def renumber(processor: dict[str, Any] | None, vocab: dict[str, int], source: object) -> None:
-    """A tokenizer that was trained anew keeps its parent's ids in its template. The names there are still right."""
+    """Look up the post-processor's ids by token name. After train_new_from_iterator they can be the old tokenizer's."""
 
     def id_of(token: str) -> int:
         if token not in vocab:
-            raise UserError(f"{source} puts {token!r} around each text, and has no such token.")
+            raise UserError(f"{source} puts {token!r} around each text, but has no such token.")
         return vocab[token]
 
     for step in (processor or {}).get("processors", [processor] if processor else []):
@@ -164,20 +162,21 @@ def renumber(processor: dict[str, Any] | None, vocab: dict[str, int], source: ob
         step |= {role: [step[role][0], id_of(step[role][0])] for role in ("cls", "sep") if role in step}
 
 
-def with_meant_bos(pipeline: tokenizers.Tokenizer, settings: TokenSettings, source: object) -> tokenizers.Tokenizer:
+def apply_bos_setting(pipeline: Tokenizer, settings: TokenSettings, source: object) -> Tokenizer:
+    """Make the post-processor add the BOS that the settings ask for, and add nothing to the end of a prompt."""
     probe = pipeline.encode("a")
     is_added = [part is None for part in probe.sequence_ids] if 0 in probe.sequence_ids else [False]
     bos = probe.tokens[0] if is_added[0] else None
     if settings.is_causal and bos and is_added[1]:
         raise UserError(f"{source} starts each text with {probe.tokens[:2]}, and nanospark adds one BOS at most.")
     if settings.adds_bos is False and bos and not is_added[-1]:
-        say_once(f"warning: {source} sets add_bos_token to false, but its tokenizer.json adds {bos}. That counts.")
+        say_once(f"warning: {source} sets add_bos_token to false, but its tokenizer.json adds {bos}. Adding it.")
     if closes_prompts := is_added[-1] and (settings.is_causal or settings.adds_bos):
-        say_once(f"warning: {source} ends each text with {probe.tokens[-1]}. Here documents get an EOS, prompts none.")
+        say_once(f"warning: {source} ends each text with {probe.tokens[-1]}. We add an EOS to documents, not prompts.")
     if settings.adds_bos and not bos:
         by_id = {token_id: token for token, token_id in pipeline.get_vocab().items()}
         if not (bos := settings.named.get("bos_token") or by_id.get(settings.role_ids.get("bos_token", -1))):
-            raise UserError(f"{source} sets add_bos_token, and names no bos_token.")
+            raise UserError(f"{source} sets add_bos_token, but names no bos_token.")
     elif not closes_prompts:
         return pipeline
     mark, texts = {"SpecialToken": {"id": bos, "type_id": 0}}, [{"Sequence": {"id": x, "type_id": 0}} for x in "AB"]
@@ -187,13 +186,13 @@ def with_meant_bos(pipeline: tokenizers.Tokenizer, settings: TokenSettings, sour
         "pair": [mark, texts[0], mark, texts[1]],
         "special_tokens": {bos: {"id": bos, "ids": [pipeline.token_to_id(bos)], "tokens": [bos]}},
     }
-    return tokenizers.Tokenizer.from_str(json.dumps(json.loads(pipeline.to_str()) | {"post_processor": template}))
+    return Tokenizer.from_str(json.dumps(json.loads(pipeline.to_str()) | {"post_processor": template}))
 
 
-# Byte-level BPE in its two spellings: tiktoken's ranked byte strings, and tokenizers' merges.
+# tiktoken stores a byte-level BPE as ranked byte strings, and tokenizers as merges. The rest of this file converts.
 
 GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-# tiktoken's spelling of the same split, which runs faster there.
+# An equivalent regex, which is faster in tiktoken.
 FAST_GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 
 # A token is stored as printable characters: a printable byte stands for itself, and the rest move above 255.
@@ -203,7 +202,7 @@ _CHAR_TO_BYTE = {char: byte for byte, char in _BYTE_TO_CHAR.items()}
 
 
 def to_token(content: bytes) -> str:
-    """The printable spelling of some bytes.
+    """Bytes as the printable string that tokenizers stores.
 
     >>> to_token(b" a")
     'Ġa'
@@ -216,7 +215,7 @@ def to_bytes(token: str) -> bytes:
 
 
 def every_merge(vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins any two tokens that spell a third, lowest rank first. These are those pairs."""
+    """All pairs of tokens that concatenate to a third token, lowest rank first. tiktoken merges any such pair."""
     return [
         (token[:cut], token[cut:])
         for token in sorted(vocab, key=vocab.__getitem__)

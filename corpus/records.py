@@ -1,4 +1,8 @@
-"""One file to its documents, for every file format and layout."""
+"""Read one file as a sequence of documents.
+
+A reader for each format yields records: a line, a table cell, a JSON value or a whole text file.
+`make_document` then checks each record and turns it into a Document.
+"""
 
 import bz2
 import io
@@ -24,17 +28,9 @@ MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
 MAX_JSON_CHARS = 256 * 2**20  # a JSON array, which has to be parsed whole
 WHOLE_FILE_CHARS = 4 * 2**20  # a longer text file is read in pieces
 PIECE_CHARS = 2**16
+NOT_TEXT = "If it is text in another encoding, save it as UTF-8; if it is an archive, unpack it."
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
-# How other files begin, once each of their bytes is a character.
-SIGNATURES = {
-    r"\xff\xfe|\xfe\xff|(.\0){2}|(\0.){2}": "UTF-16 text, not UTF-8. Save it as UTF-8, or convert it with iconv",
-    r".{257}ustar *\0": "a tar archive. Unpack it, and name the folder",
-    r"PK\x03\x04": "a zip archive, or an Office file. Unpack it, or save its text as .txt or .csv",
-    r"%PDF-": "a PDF. Extract its text first, with pdftotext for one",
-    r"PAR1.*\0": "a parquet file. End its name in .parquet",
-    r"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY": "compressed. End its name in .gz, .zst, .xz or .bz2, to match",
-}
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -43,7 +39,7 @@ KINDS = {
     ".tsv": "tsv",
 }
 
-# Where a record is ("line 7"), and its text or its list of sentences.
+# Each record's position (such as "line 7"), and its text or its list of sentences.
 Records = Iterator[tuple[str, Any]]
 
 
@@ -52,7 +48,7 @@ class Document(NamedTuple):
     n_bytes: int
     key: int  # a hash of the text, so that copies of a document share a split
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
-    n_replaced: int = 0  # halves of a surrogate pair, which became U+FFFD
+    n_replaced: int = 0  # unpaired surrogates that were replaced with U+FFFD
     chat: Conversation | None = None  # then `text` is that of its messages
 
 
@@ -64,7 +60,7 @@ def kind_of(path: Path) -> str | None:
 def read_documents(
     path: Path, layout: str, field: str, needs_pieces: bool = False, separator: str = "", quoting: str = "auto"
 ) -> Iterator[Document]:
-    """`needs_pieces` cuts even a small text file, for a corpus that has no other document to hold out."""
+    """With `needs_pieces` even a small text file is cut into pieces, so that some can be held out."""
     with naming(path):
         for where, value in read_records(path, layout, field, needs_pieces, separator, quoting):
             for document in divided(value, where, separator):
@@ -74,9 +70,12 @@ def read_documents(
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong in reading becomes a message with the file's name."""
+    """Turn any error in reading `path` into a message that names the file."""
     try:
         yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end]
+        raise UserError(f"{path}: not valid UTF-8 at {near!r}. {NOT_TEXT}") from None
     except (UserError, OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
         if "too much memory for decoding" in str(error):
             error = UserError("it was compressed with zstd --long. Unpack it with zstd -d --long=31.")
@@ -84,6 +83,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
+    """The documents in one record, which is split at each `separator`."""
     if separator and isinstance(value, str) and separator in value:
         yield from (make_document(part.strip("\n"), where) for part in value.split(separator))
     elif separator and isinstance(value, list):
@@ -93,9 +93,7 @@ def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
         yield make_document(value, where)
 
 
-def read_records(
-    path: Path, layout: str, field: str, needs_pieces: bool, separator: str = "", quoting: str = "auto"
-) -> Records:
+def read_records(path: Path, layout: str, field: str, needs_pieces: bool, separator: str, quoting: str) -> Records:
     kind = kind_of(path) or ("json" if layout.endswith(("_json", "chat")) else "text")
     field = CHAT_ONLY if layout == "chat" else field
     if kind == "text" and layout == "chat":
@@ -105,9 +103,11 @@ def read_records(
         return
     with open_text(path) as file:
         if kind in ("csv", "tsv"):
-            yield from table_records(file, field, "\t" if kind == "tsv" else ",;\t", quoting)
+            yield from table_rows(
+                numbered_lines(file), field, "\t" if kind == "tsv" else ",;\t", quoting, MAX_RECORD_CHARS
+            )
         elif kind == "json":
-            yield from json_records(file, field)
+            yield from ((where, field_of(row, field, where)) for where, row in json_rows(file))
         elif layout == "docu_text":
             yield from ((f"line {number}", line.removesuffix("\n")) for number, line in numbered_lines(file))
         elif layout == "sent_text":
@@ -121,47 +121,23 @@ def read_records(
 def open_text(path: Path) -> TextIO:
     compression = COMPRESSIONS.get(path.suffix.lower())
     opener: Any = {"xz": lzma.open, "bz2": bz2.open}.get(compression or "")
-    raw = io.BufferedReader(opener(path) if opener else pyarrow.input_stream(path.open("rb"), compression), 2**20)
-    check_not_utf16(raw.peek(512)[:512].decode("latin-1"))
-    # Bad bytes become lone surrogates here, so that `check_text` can report them with their line.
-    return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
-
-
-def as_utf8(text: str, where: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{where} is not valid UTF-8. Save the file as UTF-8, or convert it with iconv.") from None
-
-
-def check_not_utf16(start: str) -> None:
-    """Nor any other known kind of file that is not UTF-8 text."""
-    for pattern, what in SIGNATURES.items():
-        if re.match(pattern, start, re.DOTALL):
-            raise UserError(f"this is {what}.")
+    raw = opener(path) if opener else pyarrow.input_stream(path.open("rb"), compression)
+    return io.TextIOWrapper(io.BufferedReader(raw, 2**20), encoding="utf-8-sig")
 
 
 def check_text(text: str, first_line_number: int) -> None:
-    """As it was read from a file, with its bad bytes."""
     if (at := text.find("\0")) >= 0:
         line = first_line_number + text.count("\n", 0, at)
-        raise UserError(
-            f"line {line} has a NUL byte, so this is binary and not text. Leave the file out, or remove them."
-        )
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            as_utf8(text, f"line {first_line_number + text.count(chr(10), 0, error.start)}")
+        raise UserError(f"line {line} has a NUL byte, so this is not UTF-8 text. {NOT_TEXT}")
 
 
 def without_halves(text: str) -> tuple[str, int]:
-    """JSON can spell half of a surrogate pair, as where a text was cut inside an emoji. Each becomes U+FFFD."""
+    """Replace unpaired surrogates with U+FFFD, and count them. JSON has them where a text was cut inside an emoji."""
     return re.subn("[\ud800-\udfff]", "\ufffd", text)
 
 
 def too_long(where: str) -> UserError:
-    return UserError(f"{where} is longer than the limit of {MAX_RECORD_CHARS:,} characters a record. Split it.")
+    return UserError(f"{where} is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it.")
 
 
 def make_document(value: Any, where: str) -> Document:
@@ -201,6 +177,7 @@ def chat_document(record: ChatRecord, where: str) -> Document:
 
 
 def field_of(row: Any, field: str, where: str) -> Any:
+    """The text or the conversation in a JSON value or a data set's row."""
     if columns := chat_columns(field, row if isinstance(row, dict) else (), where):
         return ChatRecord({column: row[column] for column in columns})
     if isinstance(row, str):
@@ -219,7 +196,7 @@ def numbered_lines(file: TextIO, first: int = 1) -> Iterator[tuple[int, str]]:
 
 
 def text_records(file: TextIO, needs_pieces: bool) -> Records:
-    """A file is one document, unless it is too long or has to supply both splits."""
+    """A text file is one document, unless it is too long or is needed for both splits."""
     rest = file.read(WHOLE_FILE_CHARS + 1)
     if len(rest) <= WHOLE_FILE_CHARS and not needs_pieces:
         size = WHOLE_FILE_CHARS
@@ -238,7 +215,7 @@ def text_records(file: TextIO, needs_pieces: bool) -> Records:
 
 
 def separated_records(file: TextIO, separator: str) -> Records:
-    """The text between separators, without the line ends around it. What is too long for one document is cut."""
+    """The text between separators, without the line breaks around it. A text that is too long is cut into pieces."""
     rest, line = "", 1
     while True:
         block = file.read(2**20)
@@ -257,7 +234,7 @@ def separated_records(file: TextIO, separator: str) -> Records:
 
 
 def piece_end(text: str, size: int) -> int:
-    """Where a piece of at most `size` characters ends: at a paragraph, else a line, else a word.
+    """Where to end a piece of at most `size` characters: after a paragraph if possible, else a line, else a word.
 
     >>> piece_end("one two three", 10), piece_end("one two\\nthree", 10), piece_end("one", 10)
     (7, 8, 3)
@@ -271,6 +248,7 @@ def piece_end(text: str, size: int) -> int:
 
 
 def sentence_records(file: TextIO) -> Records:
+    """One sentence per line, with a blank line between documents."""
     for blank, lines in itertools.groupby(numbered_lines(file), key=lambda item: item[1].isspace()):
         if blank:
             continue
@@ -283,12 +261,8 @@ def sentence_records(file: TextIO) -> Records:
         yield f"line {start}", sentences
 
 
-def json_records(file: TextIO, field: str) -> Records:
-    return ((where, field_of(row, field, where)) for where, row in json_rows(file))
-
-
 def json_rows(file: TextIO) -> Records:
-    """JSON Lines, whatever the extension, or else one array or one indented object."""
+    """The values in a JSON Lines file, or the items of a file that is one JSON array or one indented object."""
     blank_lines, start = 0, file.read(1)
     while start.isspace():
         blank_lines, start = blank_lines + (start == "\n"), file.read(1)
@@ -322,10 +296,6 @@ def parse_json(text: str, line: int) -> Any:
         raise UserError(f"line {line} has a number that is longer than the limit of 4,300 digits.") from None
 
 
-def table_records(file: TextIO, field: str, delimiters: str, quoting: str = "auto") -> Records:
-    return table_rows(numbered_lines(file), field, delimiters, quoting, MAX_RECORD_CHARS)
-
-
 def parquet_records(path: Path, field: str) -> Records:
     # A buffered read keeps memory flat even when one row group holds the whole file.
     with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
@@ -337,38 +307,18 @@ def parquet_records(path: Path, field: str) -> Records:
         yield from ((f"row {number}", value) for number, value in enumerate(values, 1))
 
 
-# Notice text that often spells a control token, as a file does that has <|endoftext|> between its documents.
-
-GENERIC = r"<\|\w+\|>"
-SAMPLE_CHARS, HEAD_CHARS = 2**18, 2**14  # of each batch, and of each document in it if there are many
-OFTEN = 3, 50_000  # at least so many, and one in so many characters
-
-
-class Markers:
-    def __init__(self, special_tokens: Iterable[str]) -> None:
-        others = sorted(token for token in special_tokens if len(token) > 3 and not re.fullmatch(GENERIC, token))
-        self.pattern = re.compile("|".join([GENERIC, *map(re.escape, others)]))
-        self.counts: Counter[str] = Counter()
-        self.n_chars = 0
-
-    def see(self, texts: list[str]) -> None:
-        head = max(HEAD_CHARS, SAMPLE_CHARS // max(len(texts), 1))
-        stride = sum(min(len(text), head) for text in texts) // (SAMPLE_CHARS + 1) + 1
-        sample = "\n".join(text[:head] for text in texts[::stride])
-        self.counts.update(self.pattern.findall(sample))
-        self.n_chars += len(sample)
-
-    def warnings(self) -> list[str]:
-        return [
-            f"the text often spells {token}, which stays ordinary text and is not that token. "
-            f"If it divides documents, give --separator='{token}'."
-            for token, count in self.counts.most_common(1)
-            if count >= OFTEN[0] and count * OFTEN[1] >= self.n_chars
-        ]
+def marker_warnings(texts: list[str], special_tokens: Iterable[str]) -> list[str]:
+    """Warn if a special token, such as <|endoftext|>, occurs at least 3 times and once per 50,000 characters."""
+    names = [r"<\|\w+\|>", *(re.escape(token) for token in sorted(special_tokens) if len(token) > 3)]
+    sample = "\n".join(text[: 2**18] for text in texts[:: len(texts) // 256 + 1])
+    return [
+        f"the text often contains {token}, which is encoded as ordinary text and not as that special token. "
+        f"If it separates documents, give --separator='{token}'."
+        for token, count in Counter(re.findall("|".join(names), sample)).most_common(1)
+        if count >= max(3, len(sample) / 50_000)
+    ]
 
 
 def warn_of_markers(texts: list[str], special_tokens: Iterable[str]) -> None:
-    markers = Markers(special_tokens)
-    markers.see(texts)
-    for warning in markers.warnings():
+    for warning in marker_warnings(texts, special_tokens):
         say(f"warning: {warning}")

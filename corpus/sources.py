@@ -1,4 +1,4 @@
-"""Files or a hub data set to a stream of documents, split into training and validation."""
+"""Read a corpus as a stream of documents, and split it into training and validation."""
 
 import hashlib
 import itertools
@@ -30,7 +30,7 @@ HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@
 class Batch(NamedTuple):
     documents: list[Document]
     held_out: np.ndarray  # (documents,) True for validation
-    n_empty: int  # records left out for having no text
+    n_empty: int  # records that were skipped because they have no text
 
     def only(self, chosen: np.ndarray) -> "Batch":
         return Batch(list(itertools.compress(self.documents, chosen)), self.held_out[chosen], self.n_empty)
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 class Corpus:
     """A file, a folder, a glob, or a hub data set as `owner/name[:subset[:split]][@revision]`.
 
-    The prefix `hf:` hands a name to the datasets library even where it is a local folder.
+    The prefix `hf:` passes a name to the datasets library even if it is a local folder.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Corpus:
     ) -> None:
         self.source, self.layout, self.field, self.leave_out = source, layout, field, leave_out
         self.separator, self.quoting = separator, quoting
-        self.files, self.skipped = find_listing(source, leave_out)  # none for a hub data set
+        self.files, self.skipped = find_listing(source, leave_out)  # both empty for a hub data set
         self.commit: str | None = None  # of a hub data set, once it is pinned
 
     def documents(self, needs_split: bool = False) -> Iterator[Document]:
@@ -65,7 +65,7 @@ class Corpus:
             yield from read_documents(path, self.layout, self.field, alone, self.separator, self.quoting)
 
     def pin(self, commit: str | None = None) -> str | None:
-        """Read a hub data set at that commit from now on, or at its newest."""
+        """From now on, read a hub data set at `commit`, or else at the commit that is newest now."""
         if not self.files and (parts := HUB_SOURCE.fullmatch(self.source.removeprefix("hf:"))):
             self.commit = commit or commit_of(parts["name"], parts["revision"])
         return self.commit
@@ -75,7 +75,7 @@ class Corpus:
         return list(map(quick_digest, self.files))
 
     def identity(self) -> str:
-        """Names the content, not the path, so that a moved corpus is still the same corpus."""
+        """A hash of the files' content, so that a corpus is still recognised after it has moved."""
         return identity_of(self.digests) if self.files else self.source
 
     def identity_as_first_released(self) -> str:
@@ -84,7 +84,7 @@ class Corpus:
         return identity_of(list(map(quick_digest, files_as_first_released(expand(self.source), self.leave_out))))
 
     def contents(self) -> dict[str, str]:
-        """A short digest for each of the first files, by its name below the folder that they share."""
+        """A short hash of each file, by relative path, so that an error can say which file has changed."""
         root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
         pairs = zip(self.files[:MAX_LISTED_FILES], self.digests, strict=False)
         return {os.path.relpath(file, root): digest.hex()[:8] for file, digest in pairs}
@@ -95,12 +95,8 @@ def identity_of(digests: list[bytes]) -> str:
 
 
 def corpus_for(source: str, cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
-    """Read as the settings of any command say."""
+    """`cfg` is the settings of any command that reads text."""
     return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting)
-
-
-def find_files(source: str, leave_out: Sequence[Path]) -> list[Path]:
-    return find_listing(source, leave_out).files
 
 
 def find_listing(source: str, leave_out: Sequence[Path]) -> Listing:
@@ -130,7 +126,7 @@ def stream_from_hub(source: str, field: str, separator: str = "", commit: str | 
 
 
 def batched(documents: Iterable[Document], max_docs: int | None = None) -> Iterator[tuple[list[Document], int]]:
-    """Batches of documents that have text, each with the count of empty ones among them."""
+    """Batches of non-empty documents, each with the number of empty documents that were skipped."""
     batch: list[Document] = []
     n_bytes = n_empty = n_docs = 0
     for document in documents:
@@ -166,7 +162,7 @@ def conversations_in(documents: list[Document], expected: bool = True) -> list[C
 
 
 class SplitCorpus:
-    """The training and the validation documents that a config names."""
+    """The training and validation documents of a config."""
 
     def __init__(self, cfg: Config) -> None:
         if not cfg.corpus:
@@ -178,7 +174,7 @@ class SplitCorpus:
         self.val = corpus_for(cfg.val_corpus, cfg) if cfg.val_corpus else None
         self.train = corpus_for(cfg.corpus, cfg, own + (self.val.files if self.val else []))
         self.sources = {"corpus": self.train} | ({"val_corpus": self.val} if self.val else {})
-        self.cap = ""  # max_docs, once that has ended the reading
+        self.cap = ""  # "max_docs" or "max_tokens", if that limit was reached before the end of the corpus
         self.dropped: dict[str, int] = {}  # by dedup
 
     @cached_property
@@ -212,8 +208,9 @@ class SplitCorpus:
                 held_out = (draws < self.cfg.val_fraction) | (draws == always_held_out)
             yield Batch(documents, held_out, n_empty)
         try:
-            self.cap = "max_docs" * any(document.text for document in source)
-        except UserError:  # what lies past the cap need not be readable
+            if any(document.text for document in source):
+                self.cap = "max_docs"
+        except UserError:  # text past the limit doesn't have to be readable
             self.cap = "max_docs"
 
     @cached_property
@@ -251,7 +248,6 @@ class SplitCorpus:
         if n_other == 0 or self.val:
             return UserError(f"the corpus {self.cfg.corpus} is empty: it has no document with text.")
         return UserError(
-            f"{self.cfg.corpus} is too small to split: its {n_other} document(s) leave no training tokens beside the "
-            "validation tokens needed. Add text, give --val_corpus, "
-            "or read a document a line with --corpus_format=docu_text."
+            f"{self.cfg.corpus} is too small to split: its {n_other} document(s) are needed for validation. "
+            "Add text, give --val_corpus, or read one document per line with --corpus_format=docu_text."
         )

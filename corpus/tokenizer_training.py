@@ -1,4 +1,4 @@
-"""Train a byte-level BPE, WordPiece or Unigram tokenizer on a capped, seeded sample."""
+"""Train a byte-level BPE, WordPiece or Unigram tokenizer on a random sample of a corpus."""
 
 import heapq
 import json
@@ -18,9 +18,12 @@ HELD_OUT_BYTES = 2**20
 
 
 def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
-    """Distinct training documents, drawn without replacement under both caps, and some held-out text."""
+    """A sample of distinct training documents, within tokenizer_docs and tokenizer_mb, and some validation text.
+
+    Each document gets a seeded random number, and those with the lowest numbers are kept.
+    """
     cfg, budget = corpus.cfg, int(corpus.cfg.tokenizer_mb * 1e6)
-    kept: list[tuple[float, int, str]] = []  # a heap with the highest draw, which goes first, on top
+    kept: list[tuple[float, int, str]] = []  # a heap of (-random number, cost, text)
     draws_kept: set[float] = set()
     held_out: list[str] = []
     cost = bytes_read = held_out_bytes = 0
@@ -41,7 +44,7 @@ def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
                 cutoff, cost = -negated, cost - size
                 draws_kept.remove(cutoff)
             bytes_read += document.n_bytes
-        # A hub data set would be downloaded twice, and max_tokens promises to bound the reading.
+        # Stop early where reading everything would download a data set twice, or go far past max_tokens.
         if (not corpus.train.files and cutoff <= 1) or (cfg.max_tokens and bytes_read > 4 * cfg.max_tokens):
             break
     if not kept:
@@ -60,7 +63,7 @@ def memory_cost(document: Document) -> int:
 
 
 def in_pieces(texts: list[str]) -> Iterator[str]:
-    """tokenizers holds many bytes for each character of the text that it is splitting."""
+    """Cut long texts, because tokenizers needs many bytes of memory per character of the text that it is splitting."""
     for text in texts:
         start = 0
         while start < len(text):
@@ -70,7 +73,7 @@ def in_pieces(texts: list[str]) -> Iterator[str]:
 
 
 def special_tokens_for(cfg: Config) -> list[str]:
-    """The user's special tokens, in their order, and then what the kind of tokenizer can't do without."""
+    """The user's special tokens in their order, followed by an EOS and an unknown token if those are missing."""
     defaults = {
         "bpe": ["<|endoftext|>"],
         "wordpiece": ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
@@ -81,7 +84,7 @@ def special_tokens_for(cfg: Config) -> list[str]:
         tokens += [token for token in defaults if token in EOS_NAMES]
     tokens += [token for token in defaults if "unk" in token.lower()]
     if short := [token for token in tokens if len(token) < 2]:
-        raise UserError(f"the special token {short[0]!r} would take the place of ordinary text. Give it a longer name.")
+        raise UserError(f"the special token {short[0]!r} would replace an ordinary character. Give it a longer name.")
     return list(dict.fromkeys(tokens))
 
 
@@ -150,11 +153,11 @@ def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokeniz
     trainer = trainers.UnigramTrainer(
         vocab_size=cfg.vocab_size, special_tokens=specials, unk_token="<unk>", show_progress=False
     )
-    # Line ends stand alone, or a piece such as ".\nThe" would hide where a word and a sentence begin.
+    # Split at line breaks, or a token such as ".\nThe" would hide where a word and a sentence begin.
     splitter = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex("\n+"), "isolated")])
     pieces = json.loads(fit(models.Unigram(), splitter, trainer, texts).to_str())["model"]["vocab"]
-    # The trainer sums in hash order, and spaces its rarest characters' scores in that order too.
-    # Coarser scores make the result repeat from run to run.
+    # The trainer's scores depend on hash order: in their last digits, and for the rarest characters.
+    # Rounding and clamping them makes training reproducible.
     scores = {piece: score for piece, score in pieces if piece not in specials}
     floor = min(scores.values()) + 1e-4 * sum(len(piece) == 1 for piece in scores)
     scored = sorted(
@@ -166,7 +169,7 @@ def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokeniz
 
 
 def with_common_characters(texts: list[str], limit: int) -> tuple[list[str], list[str]]:
-    """The texts with all but their `limit` commonest characters blanked, and those characters."""
+    """Replace all but the `limit` most frequent characters with spaces. Return the texts and the kept characters."""
     counts = np.zeros(0x110000, dtype=np.int64)
     for text in texts:
         np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32), 1)

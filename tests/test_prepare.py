@@ -29,7 +29,9 @@ def test_every_document_is_kept_whole_in_one_split_with_one_eos(tmp_path, capsys
         val_fraction=0.2,
     )
     train, val = texts_of(folder, "train"), texts_of(folder, "val")
-    assert sorted(train + val) == sorted(texts * 2) and not set(train) & set(val) and 20 < len(val) < 70
+    assert sorted(train + val) == sorted(texts * 2)
+    assert not set(train) & set(val)
+    assert 20 < len(val) < 70
     assert "2 empty documents" in capsys.readouterr().err
     oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     oracle.encode_special_tokens = True
@@ -65,7 +67,8 @@ def test_limits(tmp_path, corpus, data_dir):
         documents_in(data_dir, "train"),
         documents_in(prepared(corpus, tmp_path / "tokens", max_tokens=500, **common), "train"),
     )
-    assert kept == whole[: len(kept)] and sum(map(len, kept)) <= 500 < sum(map(len, whole[: len(kept) + 1]))
+    assert kept == whole[: len(kept)]
+    assert sum(map(len, kept)) <= 500 < sum(map(len, whole[: len(kept) + 1]))
     cut = prepared(corpus, tmp_path / "cut", max_doc_tokens=30, **common)
     assert documents_in(cut, "train") == [[*ids[:-1][:29], 0] for ids in whole]
 
@@ -109,9 +112,8 @@ def test_an_added_id_above_65535_goes_all_the_way_through_training(tmp_path):
         tmp_path / "data",
         tokenizer=tmp_path,
     )
-    assert meta_of(folder)["dtype"] == "uint32" and {(ids[0], ids[-1]) for ids in documents_in(folder, "train")} == {
-        (69_999, 70_000)
-    }
+    assert meta_of(folder)["dtype"] == "uint32"
+    assert {(ids[0], ids[-1]) for ids in documents_in(folder, "train")} == {(69_999, 70_000)}
     assert load_model(train_tiny(folder, tmp_path / "run", max_steps=1, seq_len=8))[0].shape.vocab_size == 70_001
 
 
@@ -146,7 +148,7 @@ def test_a_finished_folder_is_reused_or_refused_and_never_changed(tmp_path, corp
     prepared(shutil.copy(corpus, tmp_path / "moved.jsonl"), data_dir, **same)
     prepare.main(["configs/spark_v4.py", f"--data_dir={data_dir}"])
     for source, changes, named in [
-        (write_jsonl(tmp_path / "other.jsonl", ["other"]), {}, "corpus was"),
+        (write_jsonl(tmp_path / "other.jsonl", ["other"]), {}, "corpus has changed"),
         (corpus, {"vocab_size": 400}, "vocab_size was 320, now 400"),
         (corpus, {"max_docs": 5}, "max_docs was None, now 5"),
     ]:

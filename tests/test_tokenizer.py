@@ -59,7 +59,8 @@ def assert_engine_agrees(tokenizer, engine, texts):
     expected = [encoding.ids for encoding in oracle.encode_batch(texts, add_special_tokens=False)]
     name, encode = choose_engine(tokenizer, engine)
     ids, lengths = encode(texts)
-    assert name == engine and lengths.tolist() == list(map(len, expected))
+    assert name == engine
+    assert lengths.tolist() == list(map(len, expected))
     assert ids.tolist() == [token for row in expected for token in row]
 
 
@@ -119,7 +120,8 @@ def test_a_tiktoken_encoding_leaves_a_working_tokenizer_json(tmp_path, monkeypat
         folder = train_tiny(folder, tmp_path / "run", max_steps=1) / "final"
     texts, theirs = odd_texts(1500), AutoTokenizer.from_pretrained(folder)
     assert theirs(texts, split_special_tokens=True).input_ids == encoding.encode_ordinary_batch(texts)
-    assert theirs.eos_token_id == encoding.eot_token and choose_engine(load_tokenizer(folder))[0] != "tokenizers"
+    assert theirs.eos_token_id == encoding.eot_token
+    assert choose_engine(load_tokenizer(folder))[0] != "tokenizers"
 
 
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
@@ -135,10 +137,13 @@ def test_each_kind_trains_repeatably_and_opens_in_transformers(tmp_path, corpus,
         tokenizer_script.main(flags(data_dir=tmp_path / name, **settings))
     assert "bytes per token" in capsys.readouterr().out
     ours, theirs = load_tokenizer(tmp_path / "one"), AutoTokenizer.from_pretrained(tmp_path / "one")
-    assert ours.fingerprint == load_tokenizer(tmp_path / "two").fingerprint and ours.vocab_size <= 300
+    assert ours.fingerprint == load_tokenizer(tmp_path / "two").fingerprint
+    assert ours.vocab_size <= 300
     text = "Öğrenci çalışıyor İstanbul 학생은 공부한다"
-    assert theirs.encode(text, add_special_tokens=False) == ours.encode(text) and theirs.eos_token_id == ours.eos_id
-    assert ours.decode(ours.encode(text)) == text and ours.encode("O\u0308") == ours.encode("Ö")
+    assert theirs.encode(text, add_special_tokens=False) == ours.encode(text)
+    assert theirs.eos_token_id == ours.eos_id
+    assert ours.decode(ours.encode(text)) == text
+    assert ours.encode("O\u0308") == ours.encode("Ö")
     spelled = ours.encode(f"cat <mine> {ours.roles['eos_token']}")
     assert not {ours.vocab["cat"], ours.vocab["<mine>"], ours.eos_id} & set(spelled)
 
@@ -152,7 +157,9 @@ def test_the_sample_is_capped_seeded_distinct_and_without_validation_text(tmp_pa
     texts = make_documents(300)
     source = str(write_jsonl(tmp_path / "a.jsonl", texts * 2))
     sample, held_out = sample_texts(SplitCorpus(Config(corpus=source, tokenizer_docs=50)))
-    assert len(set(sample)) == len(sample) == 50 and held_out and not set(sample) & set(held_out)
+    assert len(set(sample)) == len(sample) == 50
+    assert held_out
+    assert not set(sample) & set(held_out)
     assert max(map(texts.index, sample)) > 200
     assert sample == sample_texts(SplitCorpus(Config(corpus=source, tokenizer_docs=50)))[0]
     assert (
@@ -166,5 +173,6 @@ def test_xlm_roberta_gives_uint32_and_keeps_special_spellings_as_text(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [f"{text} </s> <s>" for text in make_documents(20)])
     folder = prepared(source, tmp_path / "data", tokenizer="FacebookAI/xlm-roberta-base")
     documents = documents_in(folder, "train")
-    assert meta_of(folder)["dtype"] == "uint32" and max(map(max, documents)) > 65_535
+    assert meta_of(folder)["dtype"] == "uint32"
+    assert max(map(max, documents)) > 65_535
     assert all(ids.count(2) == 1 and 0 not in ids for ids in documents)

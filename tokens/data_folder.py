@@ -1,6 +1,6 @@
-"""The prepared data folder: what its files are called, and the checks that they are whole.
+"""Open a prepared data folder, and check that its files are complete.
 
-train.bin, val.bin    token ids, little-endian, with nothing around them
+train.bin, val.bin    token ids, little-endian, with no header
 SPLIT.docs            uint64: where each document ends, in tokens
 SPLIT.sentences       uint64: where each sentence starts, if the corpus marks sentences
 SPLIT.answers         uint64: where each of the assistant's turns starts and ends, if the documents are conversations
@@ -26,11 +26,12 @@ COUNTS = ("documents", "tokens", "bytes", "sentences")
 
 
 def dtype_name(tokenizer: Tokenizer) -> str:
+    """The narrowest type that holds every token id."""
     return "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
 
 
 def file_sizes(split: str, counts: dict[str, int], dtype: str) -> dict[str, int]:
-    """The bytes that each of a split's files holds, given its counts."""
+    """The size in bytes that each of a split's files must have."""
     return {
         f"{split}.bin": counts["tokens"] * DTYPES[dtype].itemsize,
         f"{split}.docs": counts["documents"] * OFFSET.itemsize,
@@ -78,7 +79,7 @@ class DataFolder:
             self.tokenizer = load_tokenizer(self.path, self.meta["eos_token"])
         except KeyError as key:
             raise UserError(
-                f"{path}/meta.json is damaged or not nanospark's (at {key}). Prepare the folder again."
+                f"{path}/meta.json is damaged or not from nanospark: it lacks {key}. Prepare the folder again."
             ) from None
         for name, expected in sizes:
             found = (self.path / name).stat().st_size if (self.path / name).exists() else 0
@@ -93,7 +94,7 @@ class DataFolder:
             )
 
     def identity(self) -> str:
-        """Names the content, so that a run resumes after its data has moved."""
+        """A hash of the tokens, so that a run still resumes after its data folder has moved."""
         return "-".join(self.meta[split]["sha256"][:12] for split in SPLITS)
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""Encode many texts at once. tokenizers is the truth; a faster library runs only where it gives the same ids."""
+"""Encode batches of text. The tokenizers library defines the ids; a faster one is used only if it gives the same."""
 
 import importlib.util
 import itertools
@@ -15,10 +15,10 @@ from common.errors import UserError
 from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
 from tokenizer import Tokenizer
 
-# Texts to all of their ids, end to end, and the number of ids of each text.
+# Takes texts. Returns their concatenated ids, (tokens,), and the number of ids in each text, (texts,).
 Engine = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
 
-# Splits that have been compared across the libraries' regex dialects: Llama 3's, Qwen 2's, cl100k's and o200k's.
+# Pre-tokenizer regexes that are tested to match alike in tokenizers and tiktoken: Llama 3, Qwen 2, cl100k and o200k.
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -51,7 +51,7 @@ def choose_engine(tokenizer: Tokenizer, wanted: str = "auto", workers: int | Non
     pattern = split_pattern(spec) if wanted != "tokenizers" else None
     ranks = equivalent_ranks(spec) if pattern else None
     if pattern and ranks:
-        ids = np.array([spec["model"]["vocab"][token] for token in ranks], dtype=np.uint32)  # of each rank
+        ids = np.array([spec["model"]["vocab"][token] for token in ranks], dtype=np.uint32)  # the token id of each rank
         by_tiktoken = tiktoken_engine(tokenizer, pattern, ranks, workers)
         if has_gigatoken and wanted != "tiktoken" and pattern == FAST_GPT2_PATTERN:
             return "gigatoken", with_ids(gigatoken_engine(spec, ranks, by_tiktoken), ids)
@@ -82,9 +82,9 @@ def split_pattern(spec: dict[str, Any]) -> str | None:
 def equivalent_ranks(spec: dict[str, Any]) -> dict[str, int] | None:
     """Ranks under which tiktoken merges as this BPE does, or None if there are none.
 
-    tiktoken joins any two neighbours that spell a token, and BPE only the listed pairs. They agree if
+    tiktoken merges any two neighbours that form a token, and BPE only the listed pairs. They agree if
     every such pair is listed, or if the merges build each token from its own bytes: then no unlisted
-    pair that spells a token ever comes to stand side by side.
+    pair that forms a token is ever adjacent.
     """
     vocab, merges = spec["model"]["vocab"], [(left, right) for left, right in spec["model"]["merges"]]
     tokens = [to_token(bytes([byte])) for byte in range(256)]
@@ -148,8 +148,8 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
 
     splitter, agreed = pre_tokenizers.ByteLevel(add_prefix_space=False), np.zeros(0x110000, dtype=bool)
 
-    def splits_alike(code: int) -> bool:
-        """gigatoken may know a newer Unicode than tokenizers, and so take a new character for a letter."""
+    def splits_the_same(code: int) -> bool:
+        """gigatoken may know a newer Unicode than tokenizers, and so treat a new character as a letter."""
         probe = f"a{chr(code)}1{chr(code)}!{chr(code)}"
         theirs = [to_token(piece) for piece in gigatoken.pretokenizer(probe.encode())]
         agreed[code] = theirs == [piece for piece, _ in splitter.pre_tokenize_str(probe)]
@@ -158,7 +158,7 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         codes = np.frombuffer("".join(text for text in texts if not text.isascii()).encode("utf-32-le"), "<u4")
         codes = codes[codes > 127]
-        if not all(map(splits_alike, np.unique(codes[~agreed[codes]]).tolist())):
+        if not all(map(splits_the_same, np.unique(codes[~agreed[codes]]).tolist())):
             return fallback(texts)
         rows = encoder.encode_batch(texts)
         return awkward.to_numpy(awkward.flatten(rows)), awkward.to_numpy(awkward.num(rows))

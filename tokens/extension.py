@@ -1,7 +1,8 @@
-"""Go on training an existing BPE tokenizer on new text, and append what it learns as real merges.
+"""Add tokens to an existing tokenizer by training it further on new text.
 
-The new merges rank after all the old ones. They only join tokens that the old tokenizer would have
-left side by side, so no text in any language gets longer.
+A BPE gets new merges, which rank after all the old ones. They only join tokens that the old tokenizer would have
+left side by side, so no text in any language gets longer. WordPiece and Unigram have no merges: they get the
+characters that they lack, and then the sequences of old tokens that BPE would merge first.
 """
 
 import itertools
@@ -18,24 +19,24 @@ from common.errors import UserError
 from corpus.tokenizer_training import fit, in_pieces
 from tokenizer import Tokenizer
 
-# To tokenizers' trainer each old token is one character, which lets it merge tokens as it would letters.
+# We write each old token as one Unicode character, so that the BPE trainer merges tokens as it would letters.
 FIRST_CHARACTER = 0x10000
 MAX_OLD_TOKENS = 0x110000 - FIRST_CHARACTER
 SPACE = ord(" ")
 
 
 def extend_tokenizer(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:
-    """`base` with up to `n_tokens` more, numbered after all of its own."""
+    """The BPE `base` with up to `n_tokens` new tokens, whose ids follow the old ones."""
     spec = json.loads(base.pipeline.to_str())
     reserved = {token["content"] for token in spec["added_tokens"]}
-    # Llama 3 numbers its special tokens from the end of the BPE's vocabulary. Inside it, they keep their ids.
+    # Llama 3 numbers its special tokens from the end of the BPE's vocabulary. Moved into it, they keep their ids.
     vocab = spec["model"]["vocab"] = dict(base.vocab)
     free_ids = iter(range(base.vocab_size, base.vocab_size + n_tokens))
 
     characters = missing_characters(base, texts, n_tokens // 2, min_frequency)  # the other half is left for merges
     vocab.update(zip(characters, free_ids, strict=False))
     so_far = rebuilt(base, spec) if characters else base
-    # Some merges spell a token that exists already, so more are learned than tokens are wanted.
+    # Some merges produce a token that already exists, so learn more merges than we need tokens.
     for left, right in learn_merges(so_far, texts, 2 * n_tokens + 100, min_frequency):
         if len(vocab) == len(base.vocab) + n_tokens:
             break
@@ -53,7 +54,7 @@ def rebuilt(base: Tokenizer, spec: dict[str, Any]) -> Tokenizer:
 
 
 def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_frequency: int) -> list[str]:
-    """The commonest of those that a tokenizer such as Llama 2's spells in bytes, which no merge can join."""
+    """Frequent characters that a byte-fallback tokenizer such as Llama 2's encodes as bytes, which can't be merged."""
     if not base.pipeline.model.byte_fallback:
         return []
     frequent = frequent_characters(base, texts, min_frequency)
@@ -61,7 +62,7 @@ def missing_characters(base: Tokenizer, texts: list[str], limit: int, min_freque
 
 
 def frequent_characters(base: Tokenizer, texts: list[str], min_frequency: int) -> list[str]:
-    """After normalising, and the commonest first."""
+    """The characters of the normalised texts, the most frequent first."""
     normalizer = base.pipeline.normalizer
     counts: Counter[str] = Counter()
     for piece in in_pieces(texts):
@@ -77,7 +78,7 @@ def check_extendable(base: Tokenizer) -> None:
     model: Any = base.pipeline.model
     if not has_merges(base) and (base.settings.ours is None or "unk_token" not in base.roles):
         raise UserError(
-            f"this model's tokenizer is {type(model).__name__}. Of those from elsewhere, only a BPE can be extended."
+            f"this model's tokenizer is {type(model).__name__}. Unless nanospark trained it, it must be a BPE."
         )
     if has_merges(base) and (model.continuing_subword_prefix or model.end_of_word_suffix):
         raise UserError("this model's BPE marks the inside or the end of a word, and extending that is not supported.")
@@ -105,7 +106,7 @@ def as_characters(base: Tokenizer, texts: list[str]) -> Iterator[str]:
     for token, token_id in base.vocab.items():
         starts_word[token_id] = token.startswith("▁")  # Llama 2's tokenizer has no other sign of a word
         if has_merges(base) and base.pipeline.model.byte_fallback and len(token) == 6 and token.startswith("<0x"):
-            codes[token_id] = SPACE  # two of these names, joined, would spell no text
+            codes[token_id] = SPACE  # byte tokens can't be merged: <0xC3><0xB6> is not text
     codes[list(base.pipeline.get_added_tokens_decoder())] = SPACE
     pieces = in_pieces(texts)
     while batch := list(itertools.islice(pieces, 64)):
@@ -116,18 +117,13 @@ def as_characters(base: Tokenizer, texts: list[str]) -> Iterator[str]:
 
 
 def old_pieces(base: Tokenizer, extended: Tokenizer) -> list[list[int]]:
-    """For each new token, the ids that the old tokenizer spells it with."""
+    """For each new token, the ids that the old tokenizer encodes it as."""
     tokens = map(extended.pipeline.id_to_token, range(base.vocab_size, extended.vocab_size))
     return [[piece.id for piece in base.pipeline.model.tokenize(token)] for token in tokens]
 
 
-# Add tokens to a WordPiece or a Unigram tokenizer, which has a list of pieces and no merges.
-#
-# The new pieces are the characters that it lacks, and then the runs of old pieces that BPE would join first.
-
-
 def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:
-    """`base` with up to `n_tokens` more, numbered after all of its own."""
+    """The WordPiece or Unigram `base` with up to `n_tokens` new tokens, whose ids follow the old ones."""
     spec = json.loads(base.pipeline.to_str())
     model, is_unigram = spec["model"], spec["model"]["type"] == "Unigram"
     prefix = model.get("continuing_subword_prefix", "")
@@ -144,15 +140,15 @@ def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequenc
             if len(scores) < len(base.vocab) + n_tokens // 2:  # the other half is left for longer pieces
                 scores.setdefault(piece, rarest)
     for left, right in learn_merges(so_far(), texts, 2 * n_tokens + 100, min_frequency):
-        # In these, each old piece still has its prefix.
+        # Remove the "##" of every old token but the first.
         left, right = (part[:1] + part[1:].replace(prefix, "") for part in (left, right))
         if len(scores) < len(base.vocab) + n_tokens and left in scores and right in scores:
-            # No more frequent than its rarer half, and still likelier than the two apart.
+            # Give it the score of its rarer half, which beats the sum of the two log-probabilities.
             scores.setdefault(left + right.removeprefix(prefix), min(scores[left], scores[right]))
     return so_far()
 
 
 def unknown_characters(base: Tokenizer, texts: list[str], min_frequency: int) -> list[str]:
-    """The commonest first. Each is tried at the start of a word, and inside one."""
+    """Characters that become the unknown token at the start of a word or inside one, the most frequent first."""
     unknown = base.vocab[base.roles["unk_token"]]
     return [letter for letter in frequent_characters(base, texts, min_frequency) if unknown in base.encode(2 * letter)]

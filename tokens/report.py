@@ -1,4 +1,4 @@
-"""The report that ends a preparation and stays in meta.json, with a warning for whatever would mislead."""
+"""Statistics and warnings about prepared data. They are printed at the end, and stored in meta.json."""
 
 from array import array
 from collections import Counter
@@ -10,31 +10,39 @@ import numpy as np
 from common.errors import say
 from common.shuffle import hash64
 from config import Config
-from corpus.records import Document, Markers
+from corpus.records import Document, marker_warnings
 from corpus.sources import SplitCorpus
 from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, SPLITS
 
-# The shares, and the size, from which each gets a warning.
+# Thresholds for warnings.
 MANY_SKIPPED, MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.1, 0.1, 0.01, 10_000
+
+# val_overlap compares spans of 32 tokens. It hashes a sample of val.bin at every position and all of train.bin at
+# every eighth, so it finds every shared run of 39 tokens.
+STRIDE, SPAN = 8, 32
+PIECE, N_PIECES = 4096, 64  # the sample: up to 64 evenly spaced pieces of 4,096 tokens
+MULTIPLIERS = hash64(np.arange(STRIDE)) | np.uint64(1)
+FILTER_BITS = np.uint64(23)
 
 
 class Tally:
-    """What the report needs of the text itself, at 8 bytes a document."""
+    """Collects what the report needs to know about the text. It keeps 8 bytes per document."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.keys = {split: array("Q") for split in SPLITS}
-        self.markers, self.n_replaced = Markers(tokenizer.special_tokens), 0
-        self.cap = ""  # the key that ended the reading
+        self.special_tokens, self.n_replaced = tokenizer.special_tokens, 0
+        self.marker_warnings: list[str] = []
 
     def see(self, split: str, documents: list[Document], chosen: np.ndarray) -> None:
         documents = [documents[row] for row in np.flatnonzero(chosen).tolist()]
         self.keys[split].extend([document.key for document in documents])
         self.n_replaced += sum(document.n_replaced for document in documents)
-        self.markers.see([document.text for document in documents])
+        if split == "train" and len(self.keys[split]) == len(documents):  # the first batch is sample enough
+            self.marker_warnings = marker_warnings([document.text for document in documents], self.special_tokens)
 
     def duplicates(self) -> tuple[dict[str, float], np.ndarray]:
-        """Documents that repeat another of either split; and for each validation document, whether training has it."""
+        """Count the repeated documents, and mark the validation documents that are also in training."""
         train, val = (np.frombuffer(self.keys[split], np.uint64) for split in SPLITS)
         train.sort()
         is_copied = train[np.searchsorted(train, val).clip(max=len(train) - 1)] == val
@@ -44,7 +52,7 @@ class Tally:
 
 
 def document_lengths(path: Path) -> dict[str, int]:
-    """In tokens. The median is that of the first million documents."""
+    """The shortest, median and longest length in tokens. The median is that of the first million documents."""
     shortest, longest, end, median = 2**63, 0, 0, 0
     with path.open("rb") as file:
         while len(ends := np.fromfile(file, OFFSET, 2**20).astype(np.int64)):
@@ -56,7 +64,7 @@ def document_lengths(path: Path) -> dict[str, int]:
 
 def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[str]:
     unknown = tokenizer.roles.get("unk_token")
-    if unknown is None or unknown == tokenizer.roles["eos_token"]:  # as in GPT-2's, which needs none
+    if unknown is None or unknown == tokenizer.roles["eos_token"]:  # GPT-2 names its EOS as the unknown token
         return []
     ids = np.fromfile(folder / "train.bin", dtype, count=2**22)
     if (share := np.mean(ids == tokenizer.vocab[unknown])) <= MANY_UNKNOWN:
@@ -68,7 +76,7 @@ def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[
 
 
 def report_on_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer, is_copied: Any = None) -> dict[str, Any]:
-    """What the token files alone can tell."""
+    """The part of the report that needs only the token files."""
     ends = np.fromfile(folder / "val.docs", OFFSET).astype(np.int64)
     overlap = val_overlap(folder, dtype, ends, np.zeros(len(ends), bool) if is_copied is None else is_copied)
     warnings = []
@@ -110,12 +118,12 @@ def make_report(
 ) -> dict[str, Any]:
     duplicates, is_copied = tally.duplicates()
     files, tokens = report_on_files(corpus), report_on_tokens(folder, dtype, tokenizer, is_copied)
-    warnings, caps = files.pop("warnings") + tokens.pop("warnings"), list(filter(None, [tally.cap or corpus.cap]))
-    # A config that caps its own stream means to, and so does a plan or a keep_corpus, whose cap nobody gave.
+    warnings, caps = files.pop("warnings") + tokens.pop("warnings"), [corpus.cap] if corpus.cap else []
+    # No warning if a config limits its own hub data set, or if we chose the limit for a plan or a keep_corpus.
     if caps and caps[0] in cfg.given and (corpus.train.files or "corpus" in cfg.flags):
         origin = "" if caps[0] in cfg.flags else "the config's "
         warnings.append(
-            f"{origin}{caps[0]}={getattr(cfg, caps[0]):,} ended the reading before the corpus did. "
+            f"{origin}{caps[0]}={getattr(cfg, caps[0]):,} was reached before the end of the corpus. "
             f"--{caps[0]}=None reads all of it."
         )
     if any(lengths["longest"] == cfg.max_doc_tokens for lengths in tokens["document_tokens"].values()):
@@ -126,8 +134,8 @@ def make_report(
             "--dedup=True drops them."
         )
     if tally.n_replaced:
-        warnings.append(f"{tally.n_replaced:,} half character(s), such as \\ud83d in JSON, became U+FFFD.")
-    warnings += tally.markers.warnings()
+        warnings.append(f"{tally.n_replaced:,} unpaired surrogate(s), such as \\ud83d, were replaced with U+FFFD.")
+    warnings += tally.marker_warnings
     counts = {"documents": sum(map(len, tally.keys.values())), **duplicates, "replaced_characters": tally.n_replaced}
     return files | counts | tokens | {"caps_hit": caps, "dropped": corpus.dropped, "warnings": warnings}
 
@@ -138,9 +146,7 @@ def say_report(report: dict[str, Any]) -> None:
     for split, lengths in report["document_tokens"].items():
         say(f"tokens in a {split} document: " + ", ".join(f"{name} {length:,}" for name, length in lengths.items()))
     if "duplicates" in report:
-        say(
-            f"exact duplicates: {report['duplicates']:,} documents; caps hit: {', '.join(report['caps_hit']) or 'none'}"
-        )
+        say(f"duplicate documents: {report['duplicates']:,}; limits reached: {', '.join(report['caps_hit']) or 'none'}")
     if report.get("dropped"):
         say("dropped by dedup: " + ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in report["dropped"].items()))
     say(f"validation text that also occurs in training: {report['val_overlap']:.1%}")
@@ -152,18 +158,8 @@ def say_warnings(report: dict[str, Any], where: str = "") -> None:
         say(f"warning: {where}{warning}")
 
 
-# How much of the validation split also occurs in training, by spans of 32 tokens.
-#
-# A sample of val.bin is hashed at every place, and all of train.bin at every eighth, so any shared run of 39 is found.
-
-STRIDE, SPAN = 8, 32
-PIECE, N_PIECES = 4096, 64  # the sample
-MULTIPLIERS = hash64(np.arange(STRIDE)) | np.uint64(1)
-FILTER_BITS = np.uint64(23)
-
-
 def span_hashes(ids: np.ndarray) -> np.ndarray:
-    """Of the spans that start at 0, STRIDE, 2 x STRIDE and so on."""
+    """Hash the spans that start at 0, STRIDE, 2 x STRIDE and so on."""
     if len(ids) < SPAN:
         return np.zeros(0, np.uint64)
     words = ids[: len(ids) // STRIDE * STRIDE].view(np.uint64).reshape(len(ids) // STRIDE, -1)
@@ -174,7 +170,7 @@ def span_hashes(ids: np.ndarray) -> np.ndarray:
 
 
 def val_overlap(folder: Path, dtype: np.dtype, ends: np.ndarray, is_copied: np.ndarray) -> float:
-    """From 0 to 1. A document counts whole, however short, if it `is_copied`; `ends` is where each one ends."""
+    """The share of validation tokens that also occur in training. A document that `is_copied` counts in full."""
     n_pieces = -(-int(ends[-1]) // PIECE)
     firsts = np.unique(np.arange(N_PIECES) * n_pieces // N_PIECES) * PIECE
     pieces = [np.fromfile(folder / "val.bin", dtype, PIECE, offset=first * dtype.itemsize) for first in firsts.tolist()]
@@ -186,7 +182,7 @@ def val_overlap(folder: Path, dtype: np.dtype, ends: np.ndarray, is_copied: np.n
     distinct, which = np.unique(hashes, return_inverse=True)
 
     found, maybe = np.zeros(len(distinct), dtype=bool), np.zeros(2 ** int(FILTER_BITS), dtype=bool)
-    maybe[distinct >> (np.uint64(64) - FILTER_BITS)] = True  # which spares most spans the search
+    maybe[distinct >> (np.uint64(64) - FILTER_BITS)] = True  # a Bloom filter, so that few spans need the binary search
     train, size = folder / "train.bin", 2**19
     for start in range(0, train.stat().st_size // dtype.itemsize if len(distinct) else 0, size):
         spans = span_hashes(np.fromfile(train, dtype, size + SPAN - STRIDE, offset=start * dtype.itemsize))

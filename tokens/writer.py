@@ -1,4 +1,8 @@
-"""A data folder while it is written: its indexes, and the progress from which an interrupted preparation goes on."""
+"""Write a data folder, or make one out of existing train.bin and val.bin files such as nanoGPT's.
+
+BinWriter writes into a hidden draft folder and saves its progress there, so that an interrupted preparation can
+resume. The files are moved into place when they are complete.
+"""
 
 import time
 from pathlib import Path
@@ -19,9 +23,9 @@ SECONDS_BETWEEN_SAVES = 1.0
 
 
 class Encoded(NamedTuple):
-    """A batch of documents, each closed by its EOS."""
+    """A batch of documents, each ending in its EOS."""
 
-    ids: np.ndarray  # (tokens,) all documents, end to end
+    ids: np.ndarray  # (tokens,) all documents, concatenated
     lengths: np.ndarray  # (documents,) in tokens
     n_bytes: np.ndarray  # (documents,) of text
     sentence_starts: np.ndarray | None  # (tokens,) True where a sentence starts
@@ -32,32 +36,32 @@ class Encoded(NamedTuple):
 
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the settings that the first release did not record."""
     return {key: getattr(Config, key) for key in LATER_CORPUS_KEYS} | settings
 
 
 class BinWriter:
-    def __init__(
-        self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], dtype: str = "", is_chat: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], is_chat: bool = False) -> None:
+        """`origin` goes into meta.json, and says which text and settings the folder is made from."""
         self.draft, self.tokenizer, self.origin = folder / DRAFT, tokenizer, origin
-        self.dtype = dtype or dtype_name(tokenizer)
+        self.dtype = dtype_name(tokenizer)
         self.counts = {split: dict.fromkeys(COUNTS + ("answers",) * is_chat, 0) for split in SPLITS}
         self.batches_done = {"corpus": 0, "val_corpus": 0}
         self.n_empty = 0
         self.identity = origin["sources"] | origin["settings"] | {"tokenizer": tokenizer.fingerprint}
         if (self.draft / "progress.json").exists():
-            self.take_up(read_json(self.draft / "progress.json"))
+            self.resume(read_json(self.draft / "progress.json"))
         self.draft.mkdir(exist_ok=True)
         self.files = {}
         for split in SPLITS:
             for name, size in file_sizes(split, self.counts[split], self.dtype).items():
                 self.files[name] = file = (self.draft / name).open("ab")
                 if file.tell() < size:
-                    raise UserError(f"{self.draft / name} has lost bytes. Delete {self.draft} to start again.")
-                file.truncate(size)  # drops what was written after the last save of the progress
+                    raise UserError(f"{self.draft / name} is shorter than it was. Delete {self.draft} to start again.")
+                file.truncate(size)  # drop whatever was written after the progress was last saved
         self.saved_at = time.monotonic()
 
-    def take_up(self, progress: dict[str, Any]) -> None:
+    def resume(self, progress: dict[str, Any]) -> None:
         check_version(progress, "data folder", self.draft / "progress.json")
         if differing := differences(with_defaults(progress["identity"]), self.identity):
             raise UserError(
@@ -66,8 +70,8 @@ class BinWriter:
             )
         self.counts, self.batches_done, self.n_empty = progress["counts"], progress["batches_done"], progress["n_empty"]
 
-    def index(self, split: str, batch: Encoded, chosen: np.ndarray) -> None:
-        """Record the batch's `chosen` documents, whose ids have been added to the split's .bin file."""
+    def append(self, split: str, batch: Encoded, chosen: np.ndarray) -> None:
+        """Append the batch's `chosen` documents to the split's .bin file and its indexes."""
         if not chosen.any():
             return
         counts = self.counts[split]
@@ -75,6 +79,7 @@ class BinWriter:
         starts = np.flatnonzero(
             [] if batch.sentence_starts is None else batch.sentence_starts[np.repeat(chosen, batch.lengths)]
         )
+        self.files[f"{split}.bin"].write(batch.ids_of(chosen).astype(DTYPES[self.dtype]).data)
         self.files[f"{split}.docs"].write((counts["tokens"] + ends).astype(OFFSET).data)
         self.files[f"{split}.sentences"].write((counts["tokens"] + starts).astype(OFFSET).data)
         if batch.scored is not None:
@@ -104,13 +109,13 @@ class BinWriter:
         self.sync_files()
         for file in self.files.values():
             file.close()
-        origin = self.origin | {"dtype": self.dtype, "empty_documents": self.n_empty}
+        origin = self.origin | {"empty_documents": self.n_empty}
         write_json(self.draft / "meta.json", make_meta(self.draft, self.tokenizer, self.counts, origin))
         move_into_place(self.draft.parent)
 
 
 def move_into_place(folder: Path) -> None:
-    """Finish a draft that is whole. This can itself be interrupted and run again."""
+    """Move a complete draft into its folder. This too can be interrupted and run again."""
     draft = folder / DRAFT
     if not (draft / "meta.json").exists():
         return
@@ -121,10 +126,8 @@ def move_into_place(folder: Path) -> None:
     move_in(draft, folder, last="meta.json")
 
 
-# Make a data folder of bare train.bin and val.bin files, such as nanoGPT's, without changing them.
-
-
 def adopt(folder: Path, tokenizer: Tokenizer) -> None:
+    """Add the indexes, the tokenizer and meta.json to a folder's train.bin and val.bin, which are not changed."""
     scanned = {split: scan(folder / f"{split}.bin", tokenizer) for split in SPLITS}
     indexes = {folder / f"{split}.docs": ends.astype(OFFSET).tobytes() for split, (_, ends) in scanned.items()}
     for path, content in indexes.items():
@@ -147,7 +150,7 @@ def adopt(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def scan(path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], np.ndarray]:
-    """A file's counts, and where its documents end."""
+    """Count the documents, tokens and bytes of a .bin file, and find where each document ends."""
     dtype = DTYPES[dtype_name(tokenizer)]
     size = path.stat().st_size if path.exists() else 0
     if size == 0 or size % dtype.itemsize:
@@ -157,8 +160,8 @@ def scan(path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], np.ndarray]:
         while len(ids := np.fromfile(file, dtype, count=2**22)):
             if ids.max() >= tokenizer.vocab_size:
                 raise UserError(
-                    f"{path} holds id {ids.max()}, past this tokenizer's {tokenizer.vocab_size:,} tokens. "
-                    "Name the right one."
+                    f"{path} holds id {ids.max()}, but this tokenizer has only {tokenizer.vocab_size:,} tokens. "
+                    "Name the tokenizer that encoded it."
                 )
             ends.append(n_tokens + np.flatnonzero(ids == tokenizer.eos_id) + 1)
             n_tokens, n_bytes = n_tokens + len(ids), n_bytes + int(tokenizer.token_bytes[ids].sum())

@@ -84,7 +84,8 @@ def test_a_huge_text_file_is_read_in_pieces_that_lose_nothing(tmp_path, monkeypa
     monkeypatch.setattr(records, "WHOLE_FILE_CHARS", 5000)
     (tmp_path / "a.txt").write_text(unit * 6000, encoding="utf-8")
     pieces = texts_in(tmp_path / "a.txt")
-    assert "".join(pieces) == unit * 6000 and max(map(len, pieces)) <= 1024
+    assert "".join(pieces) == unit * 6000
+    assert max(map(len, pieces)) <= 1024
 
 
 @pytest.mark.parametrize(
@@ -97,10 +98,10 @@ def test_a_huge_text_file_is_read_in_pieces_that_lose_nothing(tmp_path, monkeypa
         ("a.csv", b"id;body\n1;a", "line 1 has no column 'text'; it has 'id', 'body'"),
         ("a.csv", b'text\n"a\nb"\nc, d', "line 4 has 2 cells"),
         ("a.csv", b'text\nfine\n"never closed\nmore', "line 3 has a stray quote"),
-        ("a.csv", "text\nfine\ncafé".encode("cp1252"), "line 3 is not valid UTF-8"),
-        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "line 3 is not valid UTF-8"),
-        ("a.txt", "text".encode("utf-16"), "UTF-16"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "UTF-16"),
+        ("a.csv", "text\nfine\ncafé\n".encode("cp1252"), "not valid UTF-8 at .*caf"),
+        ("a.txt", "one\ntwo\ncafé\n".encode("cp1252"), "not valid UTF-8 at .*caf"),
+        ("a.txt", "text".encode("utf-16"), "save it as UTF-8"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "save it as UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "' + b"x" * 2000 + b'"}', "line 2 is longer than the limit"),
         ("a.txt.gz", gzip.compress(b"some text" * 99)[:30], "truncated"),
         ("a.parquet", b"not parquet at all", "parquet"),

@@ -68,7 +68,7 @@ def test_a_folder_of_the_first_release_still_matches_its_corpus(linked, tmp_path
     with pytest.raises(UserError, match="dedup was False"):
         prepared(linked, data, dedup=True)
     (linked / "a.txt").write_text("changed")
-    with pytest.raises(UserError, match="corpus was other text"):
+    with pytest.raises(UserError, match="corpus has changed"):
         prepared(linked, data)
 
 
@@ -86,7 +86,8 @@ def test_runs_inside_the_corpus_are_not_part_of_it_and_a_change_is_named(tmp_pat
 
 def test_our_own_source_is_no_part_of_a_corpus_that_lies_beside_it():
     ours = [file for listed in (*list_files(ROOT / "corpus"), *list_files(ROOT / "corpus/**")) for file in listed]
-    assert not [file for file in ours if file.suffix in (".py", ".pyc")] and list_files(ROOT / "corpus/*.py").files
+    assert not [file for file in ours if file.suffix in (".py", ".pyc")]
+    assert list_files(ROOT / "corpus/*.py").files
 
 
 def test_tables_and_compressions_that_are_read(tmp_path):
@@ -96,7 +97,8 @@ def test_tables_and_compressions_that_are_read(tmp_path):
     assert texts_in(INPUTS / "quotes.tsv", quoting="none")[::3] == ['"I came home late, he said.', 'And then I slept."']
     assert len(texts_in(INPUTS / "quotes.tsv", quoting="csv")) == 2
     (tmp_path / "x.jsonl.bz2").write_bytes(bz2.compress(b'{"Text": "one"}\n'))
-    assert texts_in(tmp_path) == ["one"] and texts_in(INPUTS / "x.jsonl.xz")
+    assert texts_in(tmp_path) == ["one"]
+    assert texts_in(INPUTS / "x.jsonl.xz")
     code = ["def f():\n\treturn 1", 'say "hi"\n\nbye']
     with (tmp_path / "code.tsv").open("w") as file:
         csv.writer(file, delimiter="\t").writerows([["id", "text"], *enumerate(code)])
@@ -107,7 +109,8 @@ def test_text_that_only_looks_odd_is_read_as_it_is(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(recipe := "x" * 256 + "mustard")
     (tmp_path / "b.csv").write_text('"Last, First",text\nDoe,  indented\n')
     (tmp_path / "c.tsv").write_text('text\n"One\ntwo."\n')
-    assert texts_in(tmp_path) == [recipe, "  indented", "One\ntwo."] and "--quoting=none" in capsys.readouterr().err
+    assert texts_in(tmp_path) == [recipe, "  indented", "One\ntwo."]
+    assert "--quoting=none" in capsys.readouterr().err
 
 
 def test_a_folder_that_may_not_be_read_is_named_and_passed_over(linked, monkeypatch, capsys):
@@ -117,12 +120,13 @@ def test_a_folder_that_may_not_be_read_is_named_and_passed_over(linked, monkeypa
         return real(path)
 
     monkeypatch.setattr(os, "scandir", scandir)
-    assert len(Corpus(str(linked)).files) == 2 and "more may not be read" in capsys.readouterr().err
+    assert len(Corpus(str(linked)).files) == 2
+    assert "more: permission denied" in capsys.readouterr().err
 
 
 def test_markers_are_noticed_in_a_few_long_documents(capsys):
     warn_of_markers([("word " * 2000 + "<|endoftext|>") * 300] * 2, [])
-    assert "often spells" in capsys.readouterr().err
+    assert "often contains" in capsys.readouterr().err
 
 
 def tar_gz():
@@ -137,20 +141,18 @@ def tar_gz():
         ("quotes.tsv", None, "line 2 joins 4 lines.*--quoting=none"),
         ("one-column.csv", None, "line 2 has 2 cells.*--quoting=none"),
         ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "stray quote.*--quoting=none"),
-        ("a.csv", b"My export\n\nid,text\n1,a\n", "header is in line 3.*Delete the lines above"),
+        ("a.csv", b"My export\n\nid,text\n1,a\n", "header in line 1 has no column 'text'; it has 'My export'"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8" + struct.pack("<I", 1 | 2 << 3)[:3] + b"hi", "zstd -d --long=31"),
-        ("a.tar.gz", tar_gz(), "a tar archive"),
-        ("a.txt", gzip.compress(b"text"), "compressed"),
-        ("a.docx", b"PK\x03\x04more", "zip archive"),
-        ("a.pdf", b"%PDF-1.7\n", "a PDF"),
+        ("a.tar.gz", tar_gz(), "unpack it"),
+        ("a.txt", gzip.compress(b"text"), "unpack it"),
         ("a.txt", b"some text\n" * 999 + b"\0", "line 1000 has a NUL"),
-        ("a.jsonl", b'{"text": "caf\xe9"}', "line 1 is not valid UTF-8"),
-        ("a.json", b'[\n"caf\xe9"]', "line 2 is not valid UTF-8"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "not valid UTF-8 at .*caf"),
+        ("a.json", b'[\n"caf\xe9"]', "not valid UTF-8 at .*caf"),
         ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deep"),
         ("a.jsonl", b'{"text": "a", "b": ' + b"1" * 5000 + b"}", "4,300 digits"),
         ("a.txt.xz", (INPUTS / "x.jsonl.xz").read_bytes()[:50], "ended before"),
     ],
-    ids=range(15),
+    ids=range(13),
 )
 def test_what_is_not_read_is_named_with_a_remedy(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content or (INPUTS / name).read_bytes())
@@ -161,14 +163,16 @@ def test_what_is_not_read_is_named_with_a_remedy(tmp_path, name, content, messag
 def test_half_an_emoji_is_replaced_and_counted(tmp_path, corpus, capsys):
     assert texts_in(INPUTS / "half-emoji.jsonl") == ["fine", "cut tweet \ufffd"]
     data = prepared(corpus, tmp_path, val_corpus=INPUTS / "half-emoji.jsonl", vocab_size=300)
-    assert meta_of(data)["report"]["replaced_characters"] == 1 and "U+FFFD" in capsys.readouterr().err
+    assert meta_of(data)["report"]["replaced_characters"] == 1
+    assert "U+FFFD" in capsys.readouterr().err
 
 
 def test_markers_get_a_warning_and_a_separator_divides_at_them(tmp_path, capsys):
     prepared(INPUTS / "stories.txt", tmp_path / "whole", vocab_size=300)
     assert "--separator='<|endoftext|>'" in capsys.readouterr().err
     data = prepared(INPUTS / "stories.txt", tmp_path / "divided", vocab_size=300, separator="<|endoftext|>")
-    assert meta_of(data)["report"]["documents"] == 20 and "often spells" not in capsys.readouterr().err
+    assert meta_of(data)["report"]["documents"] == 20
+    assert "often contains" not in capsys.readouterr().err
 
 
 def test_a_separator_is_found_across_the_blocks_of_a_long_file_and_inside_records(tmp_path):
@@ -202,21 +206,16 @@ def test_task_files_cost_the_same_each(tmp_path, monkeypatch):
         (tmp_path / f"{number}.jsonl").write_text('{"sentence_good": "a", "sentence_bad": "b"}')
     monkeypatch.setattr(type(tmp_path), "__eq__", lambda one, other: calls.append(1) or real(one, other))
     (task,) = load_tasks([str(tmp_path)])
-    assert len(task.questions) == 300 and len(calls) < 300 * 30
+    assert len(task.questions) == 300
+    assert len(calls) < 300 * 30
 
 
-@pytest.mark.parametrize("n_failures", [3, 99])
-def test_a_busy_hub_is_waited_for_and_then_says_how_to_go_on(monkeypatch, n_failures):
-    answers = iter([503] * n_failures + [200])
-
+def test_a_busy_hub_says_to_run_the_command_again(monkeypatch):
     class Busy(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(next(answers))
+            self.send_response(503)
             self.end_headers()
-            self.wfile.write(b'{"id": "some/set", "sha": "abc"}')
 
-    assert sum(hub.WAITS) > 120
-    monkeypatch.setattr(hub, "WAITS", (0.01,) * 4)
     with http.server.HTTPServer(("127.0.0.1", 0), Busy) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         from huggingface_hub import HfApi
@@ -224,16 +223,13 @@ def test_a_busy_hub_is_waited_for_and_then_says_how_to_go_on(monkeypatch, n_fail
         monkeypatch.setattr(
             "huggingface_hub.dataset_info", HfApi(f"http://127.0.0.1:{server.server_port}").dataset_info
         )
-        if n_failures == 3:
-            assert hub.commit_of("some/set") == "abc"
-        else:
-            with pytest.raises(UserError, match="Run the same command again"):
-                hub.commit_of("some/set")
+        with pytest.raises(UserError, match="run the same command again"):
+            hub.commit_of("some/set")
         server.shutdown()
 
 
-def test_a_stream_outlasts_a_break_and_a_resume_reads_the_commit_that_it_began_with(tmp_path, data_dir, monkeypatch):
-    versions, newest, breaks = {"old": make_documents(60), "new": make_documents(60, seed=1)}, ["old"], [25]
+def test_after_a_broken_stream_the_same_command_resumes_at_the_same_commit(tmp_path, data_dir, monkeypatch):
+    versions, newest, breaks = {"old": make_documents(60), "new": make_documents(60, seed=1)}, ["old"], [45]
 
     class Rows:
         info, column_names = SimpleNamespace(builder_name="json"), ["text"]
@@ -249,17 +245,17 @@ def test_a_stream_outlasts_a_break_and_a_resume_reads_the_commit_that_it_began_w
 
     monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha=newest[0]))
     monkeypatch.setattr("datasets.load_dataset", Rows)
-    monkeypatch.setattr(hub, "WAITS", (0,))
     monkeypatch.setattr("corpus.sources.BATCH_DOCS", 10)
     monkeypatch.setattr(bin_writer, "SECONDS_BETWEEN_SAVES", -1)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(bin_writer.BinWriter, "finish", lambda _: 1 / 0)
+    with pytest.raises(UserError, match="run the command again"):
         prepared("some/set", tmp_path / "data", tokenizer=data_dir)
     newest[0] = "new"
     streamed = prepared("some/set", tmp_path / "data", tokenizer=data_dir)
     local = prepared(write_jsonl(tmp_path / "a.jsonl", versions["old"]), tmp_path / "local", tokenizer=data_dir)
-    assert documents_in(streamed, "train") == documents_in(local, "train") and not breaks
-    assert meta_of(streamed)["commits"] == {"corpus": "old"} and meta_of(streamed)["report"]["duplicates"] == 0
+    assert documents_in(streamed, "train") == documents_in(local, "train")
+    assert not breaks
+    assert meta_of(streamed)["commits"] == {"corpus": "old"}
+    assert meta_of(streamed)["report"]["duplicates"] == 0
 
 
 def test_no_other_column_of_a_parquet_stream_is_read(tmp_path, monkeypatch):

@@ -41,11 +41,13 @@ def test_duplicates_and_a_leak_behind_another_footer_are_warned_of_repeated_and_
     own, held_out = fresh(30, 0), fresh(30, 1)
     training = [*own * 3, *(f"Page {n}. {text} The end." for n, text in enumerate(held_out[:15]))]
     report = report_of(tmp_path, training, held_out)
-    assert report["duplicates"] == 60 and report["val_overlap"] == pytest.approx(0.5, abs=0.03)
+    assert report["duplicates"] == 60
+    assert report["val_overlap"] == pytest.approx(0.5, abs=0.03)
     capsys.readouterr()
     train_tiny(tmp_path / "data", tmp_path / "run", max_steps=1)
     said = capsys.readouterr().err
-    assert len(report["warnings"]) == 2 and all(warning in said for warning in report["warnings"])
+    assert len(report["warnings"]) == 2
+    assert all(warning in said for warning in report["warnings"])
 
     report = report_of(tmp_path, training, held_out, "clean", dedup=True)
     tokenizer = load_tokenizer(tmp_path / "clean")
@@ -57,9 +59,8 @@ def test_dedup_finds_short_and_buried_copies_and_spares_a_shared_footer(tmp_path
     held_out = [*(text + FOOTER for text in fresh(9, 1, 20)), "A short one.", *fresh(1, 2)]
     copies = ["A short one.", " ".join([*fresh(4, 3), held_out[-1], *fresh(4, 4)]), held_out[-1][:300]]
     report = report_of(tmp_path, [*(text + FOOTER for text in fresh(20, 0, 20)), *copies], held_out, dedup=True)
-    assert (
-        report["dropped"]["copies_of_validation_text"] == 3 and meta_of(tmp_path / "data")["train"]["documents"] == 20
-    )
+    assert report["dropped"]["copies_of_validation_text"] == 3
+    assert meta_of(tmp_path / "data")["train"]["documents"] == 20
 
 
 def test_dedup_also_guards_a_split_that_is_drawn(tmp_path):
@@ -70,7 +71,8 @@ def test_dedup_also_guards_a_split_that_is_drawn(tmp_path):
         meta_of(prepared(source, tmp_path / str(dedup), vocab_size=300, dedup=dedup))["report"]["val_overlap"]
         for dedup in (False, True)
     ]
-    assert overlaps[0] > 0.9 and overlaps[1] == 0
+    assert overlaps[0] > 0.9
+    assert overlaps[1] == 0
 
 
 @pytest.mark.parametrize("dtype", ["<u2", "<u4"])
@@ -114,7 +116,8 @@ def test_skipped_files_a_configs_cap_and_a_small_split_are_named(tmp_path):
 
 
 def shown(capsys, data, out, **settings):
-    assert train.main(tiny_flags(data, out, show=3, **settings)) == 0 and not out.exists()
+    assert train.main(tiny_flags(data, out, show=3, **settings)) == 0
+    assert not out.exists()
     rows = capsys.readouterr().out.split("\n\nrow ")[1:]
     return [dict(line[2:].split(": ", 1) for line in row.splitlines()[1:]) for row in rows]
 
@@ -126,9 +129,8 @@ def test_show_prints_ends_padding_and_what_is_scored(tmp_path, capsys):
     assert len(rows) == 3
     for row in rows:
         text, n_padding = re.fullmatch(r"(.*)⟦<\|endoftext\|>⟧⟦(\d+) padding⟧", row["input"]).groups()
-        assert text.replace("↵", "\n") in texts and row["scored"].endswith(
-            f"as text⟦<|endoftext|>⟧⟦{int(n_padding) + 1} not scored⟧"
-        )
+        assert text.replace("↵", "\n") in texts
+        assert row["scored"].endswith(f"as text⟦<|endoftext|>⟧⟦{int(n_padding) + 1} not scored⟧")
 
 
 @pytest.mark.parametrize(
