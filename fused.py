@@ -52,7 +52,8 @@ def chunked_loss(
     losses, hidden_grads = [], []
     grads: dict[Tensor, Tensor] = {}
     for x, *rest in chunks:
-        loss = loss_fn(x.requires_grad_(), *rest)
+        x = x.requires_grad_().view_as(x)  # a view, because torch's FlopCounterMode fails on autograd.grad of a leaf
+        loss = loss_fn(x, *rest)
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):  # as in any backward pass
             x_grad, *chunk_grads = torch.autograd.grad(loss, [x, *trainable], allow_unused=True)
         losses.append(loss.detach())
