@@ -1,9 +1,9 @@
-"""An epoch of configs/chat.py beside TRL's SFTTrainer, on the same conversations. It needs `pip install trl`.
+"""Compare one epoch of configs/chat.py with TRL's SFTTrainer, on the same conversations. Needs `pip install trl`.
 
     python -m benchmarks.chat_tuning HuggingFaceTB/SmolLM2-135M train.jsonl val.jsonl --conversations=100
 
-Only conversations that fit the context are taken, since the two cut longer ones differently. score.py measures every
-result. Other flags go to every entrant.
+We use only conversations that fit in the context, because the two trainers truncate longer ones differently.
+score.py computes every validation loss. Other flags are passed to every trainer.
 """
 
 import argparse
@@ -26,11 +26,11 @@ ENTRANTS = {
 }
 
 
-def copy_fitting(source: Path, copy: Path, template: Template, seq_len: int, most: int | None) -> tuple[int, int, int]:
-    """Returns the numbers of conversations, of their tokens, and of the scored ones."""
+def copy_fitting(source: Path, copy: Path, template: Template, seq_len: int, limit: int | None) -> tuple[int, int, int]:
+    """Copy the conversations that fit in seq_len. Returns how many there are, their tokens, and their scored tokens."""
     chats = [json.loads(line)["messages"] for line in source.read_bytes().splitlines()]
     masks = [scored for _, scored in template.encode([Conversation(chat, str(source), 0) for chat in chats])]
-    kept = [(chat, mask) for chat, mask in zip(chats, masks, strict=True) if len(mask) <= seq_len][:most]
+    kept = [(chat, mask) for chat, mask in zip(chats, masks, strict=True) if len(mask) <= seq_len][:limit]
     copy.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat, _ in kept))
     return len(kept), sum(len(mask) for _, mask in kept), sum(int(mask.sum()) for _, mask in kept)
 
@@ -42,7 +42,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("train", type=Path)
     parser.add_argument("val", type=Path)
-    parser.add_argument("--conversations", type=int, help="the most to train on; a quarter as many validate")
+    parser.add_argument(
+        "--conversations", type=int, help="train on at most this many, and validate on a quarter as many"
+    )
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
     args, flags = parser.parse_known_args()
     cfg, template = load_config(["configs/chat.py", *flags]), Template(for_chat(model_tokenizer(args.model)))
@@ -57,14 +59,14 @@ def main() -> None:
             run = Path(folder, f"run_{number}")
             # Without packing, a step gets as many conversations as the packed rows hold.
             n_rows = cfg.batch_size * (cfg.seq_len * n_chats / n_tokens if "unpacked" in name else 1)
-            cadence = ["--epochs=1", "--log_every=1", "--eval_every=0", f"--batch_size={round(n_rows)}"]
-            python(*ENTRANTS[name], *flags, *cadence, f"--out_dir={run}")
+            step_flags = ["--epochs=1", "--log_every=1", "--eval_every=0", f"--batch_size={round(n_rows)}"]
+            python(*ENTRANTS[name], *flags, *step_flags, f"--out_dir={run}")
             first, *_, last = rows_of(run, "seconds")
             seconds = (last["seconds"] - first["seconds"]) * last["step"] / (last["step"] - 1)
             loss = json.loads(python("score.py", run / "final", f"--corpus={val}").splitlines()[-1])["loss"]
             speeds = [f"{n_scored / each:,.0f}" for each in (seconds, last["seconds"])]
             table.append([name, *speeds, f"{last['peak_memory_mb']:,.0f}", f"{loss:.3f}"])
-    print_table(["Entrant", "Scored tokens a second", "With the first step", "Peak MB", "Validation loss"], table)
+    print_table(["Run", "Scored tokens/s", "Including the first step", "Peak MB", "Validation loss"], table)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running a command, and reporting a median with its spread."""
+"""Helpers for the benchmarks: run a command, read its log, and print a Markdown table."""
 
 import itertools
 import statistics
@@ -43,21 +43,26 @@ def timed_run(
     env: dict[str, str] | None = None,
     stop_early: bool = False,
 ) -> Timing:
-    """Run train.py or a peer on scratch/data, and take the median of its intervals after two of warm-up.
+    """Run train.py or another trainer on scratch/data. The speed is the median over intervals of `interval` steps.
 
-    With `stop_early`, train.py does the same steps but writes no final/.
+    The first two intervals are warm-up. With `stop_early`, train.py runs the same steps but writes no final/.
     """
     with tempfile.TemporaryDirectory(dir=scratch) as run:
         n_steps = (n_intervals + 2) * interval
-        cadence = [f"--max_steps={n_steps + stop_early}", f"--log_every={interval}", "--eval_every=0", "--save_every=0"]
-        cadence += [f"--stop_at_step={n_steps}"] if stop_early else []
-        python(*command, *cadence, f"--data_dir={scratch / 'data'}", f"--out_dir={run}", env=env)
+        step_flags = [
+            f"--max_steps={n_steps + stop_early}",
+            f"--log_every={interval}",
+            "--eval_every=0",
+            "--save_every=0",
+        ]
+        step_flags += [f"--stop_at_step={n_steps}"] if stop_early else []
+        python(*command, *step_flags, f"--data_dir={scratch / 'data'}", f"--out_dir={run}", env=env)
         rows = rows_of(Path(run), "seconds")[1:]
     speeds = [(b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in itertools.pairwise(rows)]
     return Timing(statistics.median(speeds), rows[-1]["peak_memory_mb"])
 
 
-def spread(values: Sequence[float], style: str = ",.0f") -> str:
+def median_and_range(values: Sequence[float], style: str = ",.0f") -> str:
     middle = format(statistics.median(values), style)
     return f"{middle} ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else middle
 

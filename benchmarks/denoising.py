@@ -1,12 +1,13 @@
-"""Finished denoising runs beside a model that is blind to context, on the same validation targets.
+"""Compare finished denoising runs with baselines that ignore the context, on the same validation targets.
 
     python -m benchmarks.denoising out/bert_small out/t5_small
 
-The blind model knows each token's frequency in train.bin, and for an encoder also the one token that stands in the
-target's place. Only tokens of the text count: sentinels and EOS are too easy. A blind detector of replaced tokens
-knows how often each token was a replacement in training batches. A blind judge of sentence order knows the first and
-the last token of each segment, and how often each stood there in swapped rows. A second judge shows how much there is
-to learn: it picks the order in which neighbouring sentences share more rare tokens.
+The baseline for the loss knows each token's frequency in train.bin and, for an encoder, the input token at the
+target's position. Only tokens of the text count, because sentinels and EOS are too easy.
+The baseline for ELECTRA's detection knows how often each token was a replacement in training batches.
+The baseline for sentence order knows each segment's first and last token, and how often those occur in swapped rows.
+A second one ("by overlap") shows how much there is to learn: it picks the order in which neighbouring sentences
+share more rare tokens.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,85 +26,91 @@ from benchmarks.common import print_table, rows_of
 from common.model_folder import TRAINED, checkpoints_in
 from common.storage import read_json
 from config import Config
-from data import Dataset
+from data import Batch, Dataset, split_over_ranks
 from lora import trainable
-from model import Batch
+from objective import Objective
 from pretrained.weights import fill, read_tensors
-from runtime.ranks import Runtime
-from train import join_ranks
-from training.assemble import build_objective
-from training.budget import choose_micro_batch
-from training.feed import make_micro_batches
+from training.estimates import choose_micro_batch
+from training.setup import build_model, objective_for
 
-ROWS = 32
-BLIND_ROWS = 16_384  # of training text, from which the blind detector and the blind judge learn
-COMMON_NATS = 5  # a token that is less surprising than this says nothing by recurring
-PRIOR = 20  # occurrences at the overall rate that each token's own rate starts from
+CPU, BATCH_SIZE = torch.device("cpu"), 32
+BASELINE_ROWS = 16_384  # the baselines for detection and sentence order are fitted to this many training rows
+COMMON_NATS = 5  # a token that is less surprising than this is too common for its repetition to mean anything
+PRIOR = 20  # smoothing: each token's count starts with this many occurrences at the overall rate
 
 
-def batches(objective: Any, read: Any, count: int) -> Iterator[Batch]:
-    for start in range(0, count, ROWS):
-        yield objective.make_batch(read(np.arange(start, min(start + ROWS, count))))
+def batches(data: Dataset, read: Any, count: int) -> Iterator[Batch]:
+    for start in range(0, count, BATCH_SIZE):
+        yield data.make_batch(read(np.arange(start, min(start + BATCH_SIZE, count))))
 
 
-def blind_probabilities(batch: Batch, is_text: np.ndarray, frequency: np.ndarray, objective: Any) -> np.ndarray:
+def baseline_probabilities(batch: Batch, is_text: np.ndarray, frequency: np.ndarray, data: Any) -> np.ndarray:
     targets = batch["targets"].numpy()[is_text]
-    if objective.cfg.has_decoder:
+    if data.cfg.has_decoder:
         return frequency[targets]
-    # A token that is shown unmasked is the target itself, or with equal odds one drawn evenly from the vocabulary.
-    shown, even = batch["inputs"].gather(1, batch["places"]).numpy()[is_text], 1 / len(objective.vocabulary.ordinary)
+    # An unmasked input is the target itself or, with equal probability, a uniformly random token.
+    shown, even = batch["inputs"].gather(1, batch["places"]).numpy()[is_text], 1 / len(data.vocabulary.ordinary)
     given_shown = frequency[targets] * ((shown == targets) + even) / (frequency[shown] + even)
-    return np.where(shown == objective.vocabulary.ids["mask"], frequency[targets], given_shown)
+    return np.where(shown == data.vocabulary.ids["mask"], frequency[targets], given_shown)
 
 
 def token_counts(data: Dataset) -> np.ndarray:
-    """(V,) in train.bin, and one more each, so that none is zero."""
+    """(V,) each token's count in train.bin, plus one so that none is zero."""
     folder = data.folders[0]
     return np.bincount(np.fromfile(folder.path / "train.bin", folder.dtype), minlength=data.tokenizer.vocab_size) + 1
 
 
-def token_losses(objective: Any, data: Dataset) -> tuple[float, float]:
-    ordinary = objective.vocabulary.is_ordinary
+def token_losses(model: Any, data: Any) -> tuple[float, float]:
+    """The mean validation loss of the model and of the baseline, on the targets that are ordinary text."""
+    ordinary = data.vocabulary.is_ordinary
     counts = token_counts(data) * ordinary
-    seen: list[Any] = []
-    objective.token_losses.register_forward_hook(lambda module, inputs, scores: seen.append(scores.losses.numpy()))
-    ours, blind = [], []
-    for batch in batches(objective, data.val[0].read, data.val[0].count):
-        objective(batch)
-        is_text = (batch["targets"].numpy() >= 0) & ordinary[batch["targets"].numpy().clip(min=0)]
-        ours.append(seen.pop()[is_text])
-        blind.append(-np.log(blind_probabilities(batch, is_text, counts / counts.sum(), objective)))
-    return float(np.concatenate(ours).mean()), float(np.concatenate(blind).mean())
+    chunks, loss_fn = [], model.loss
+
+    def recording_loss(*arguments: Any) -> Any:
+        """The model returns only sums, so we record each token's loss here, one chunk of tokens at a time."""
+        losses, *rest = loss_fn(*arguments)
+        chunks.append(losses.numpy())
+        return losses, *rest
+
+    ours, baseline = [], []
+    with patch.object(model, "loss", recording_loss):
+        for batch in batches(data, data.val[0].read, data.val[0].count):
+            chunks.clear()
+            model(**batch)
+            is_text = (batch["targets"].numpy() >= 0) & ordinary[batch["targets"].numpy().clip(min=0)]
+            ours.append(np.concatenate(chunks)[is_text.ravel()])
+            baseline.append(-np.log(baseline_probabilities(batch, is_text, counts / counts.sum(), data)))
+    return float(np.concatenate(ours).mean()), float(np.concatenate(baseline).mean())
 
 
-def blind_detection_loss(objective: Any, data: Dataset) -> float:
+def baseline_detection_loss(model: Any, data: Dataset) -> float:
     def tally(read: Any, count: int) -> np.ndarray:
         """(V, 2) how often each token was shown as an original, and as a replacement."""
         table = np.zeros((data.tokenizer.vocab_size, 2))
-        for batch in batches(objective, read, count):
-            shown, judged = objective.corrupt(batch)[0], batch["judged"]
+        for batch in batches(data, read, count):
+            shown, judged = model.corrupt(batch)[0], batch["judged"]
             np.add.at(table, (shown[judged].numpy(), (shown != batch["originals"])[judged].int().numpy()), 1)
         return table
 
-    learned, held_out = tally(data.read, BLIND_ROWS), tally(data.val[0].read, data.val[0].count)
+    learned, held_out = tally(data.read, BASELINE_ROWS), tally(data.val[0].read, data.val[0].count)
     learned += PRIOR * learned.sum(axis=0) / learned.sum()
     return -(held_out * np.log(learned / learned.sum(axis=1, keepdims=True))).sum() / held_out.sum()
 
 
-def blind_order_accuracy(objective: Any, data: Dataset) -> tuple[float, int]:
-    """By naive Bayes, and the number of validation rows that are asked for their order."""
+def baseline_order_accuracy(data: Any) -> tuple[float, int]:
+    """The accuracy of naive Bayes, and the number of validation rows that have a sentence order label."""
 
     def edges(read: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         tokens, labels = [], []
-        for batch in batches(objective, read, count):
+        for batch in batches(data, read, count):
             inputs, asked = batch["inputs"], batch["swapped"] >= 0
-            middle = (inputs == objective.vocabulary.ids["sep"]).int().argmax(dim=1)
+            middle = (inputs == data.vocabulary.ids["sep"]).int().argmax(dim=1)
             places = torch.stack([torch.ones_like(middle), middle - 1, middle + 1, batch["lengths"] - 2], dim=1)
             tokens.append(inputs[asked].gather(1, places[asked]).numpy())
             labels.append(batch["swapped"][asked].numpy())
         return np.concatenate(tokens), np.concatenate(labels)  # (rows, 4) and (rows,)
 
-    tokens, labels = edges(data.read, BLIND_ROWS)
+    tokens, labels = edges(data.read, BASELINE_ROWS)
     table = np.full((2, 4, data.tokenizer.vocab_size), PRIOR / 2)
     np.add.at(table, (labels[:, None], np.arange(4), tokens), 1)
     tokens, labels = edges(data.val[0].read, data.val[0].count)
@@ -111,7 +119,7 @@ def blind_order_accuracy(objective: Any, data: Dataset) -> tuple[float, int]:
 
 
 def overlap_order_accuracy(data: Dataset) -> float:
-    """On the validation rows that have two whole sentences, with no token hidden. A tie counts half."""
+    """Measured on the validation rows that have two whole sentences, without masking. A tie counts half."""
     counts, chance = token_counts(data), np.random.default_rng(0)
     rarity = (np.log(counts.sum() / counts) - COMMON_NATS).clip(min=0)
 
@@ -128,13 +136,16 @@ def overlap_order_accuracy(data: Dataset) -> float:
     return float(1 + np.sign(np.round(leads, 9)).mean()) / 2
 
 
-def batch_share(objective: Any, data: Dataset, run: Path, runtime: Runtime) -> float:
-    """The time to read and corrupt a step's batches, against the run's own step."""
-    cfg, times = objective.cfg, []
-    size = choose_micro_batch(objective, runtime.device, runtime.precision, 1)
+def batch_share(objective: Objective, run: Path) -> float:
+    """The time to read and corrupt a step's batches, as a share of the time that a step took in the run."""
+    cfg, data, times = objective.cfg, objective.data, []
+    micro_batch_size = choose_micro_batch(objective, CPU, "fp32", world_size=1)
     for step in range(50):
         started = time.perf_counter()
-        make_micro_batches(data.read, step * cfg.batch_size + np.arange(cfg.batch_size), size, objective, runtime)
+        samples = split_over_ranks(step * cfg.batch_size + np.arange(cfg.batch_size), 0, 1, micro_batch_size)
+        rows = data.read(samples)
+        for part in zip(*(np.split(field, len(samples) // micro_batch_size) for field in rows), strict=True):
+            data.count(data.make_batch(type(rows)(*part)))
         times.append(time.perf_counter() - started)
     first, *_, last = rows_of(run, "seconds")
     return statistics.median(times) * (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
@@ -143,25 +154,25 @@ def batch_share(objective: Any, data: Dataset, run: Path, runtime: Runtime) -> f
 @torch.no_grad()
 def measure(run: Path) -> list[str]:
     cfg = Config(**read_json(run / "run.json")["config"] | {"device": "cpu", "precision": "fp32"})
-    data, runtime = Dataset(cfg), join_ranks(cfg)
-    objective = build_objective(cfg, data.tokenizer, runtime).eval()
-    fill(trainable(objective.model), read_tensors(checkpoints_in(run)[0] / TRAINED))
+    objective = objective_for(cfg)
+    data, model = objective.data, build_model(objective, CPU, "fp32").eval()
+    fill(trainable(model), read_tensors(checkpoints_in(run)[0] / TRAINED))
     last, other = rows_of(run, "val_loss")[-1], ""
     if cfg.objective == "electra":
-        other = f"detection loss {last['val_detection_loss']:.4f}, blind {blind_detection_loss(objective, data):.4f}"
+        other = f"detection loss {last['val_detection_loss']:.4f}, baseline {baseline_detection_loss(model, data):.4f}"
     elif "val_sop_accuracy" in last:
-        blind, n_rows = blind_order_accuracy(objective, data)
-        other = f"sentence order {last['val_sop_accuracy']:.1%} of {n_rows:,} rows, blind {blind:.1%}"
+        baseline, n_rows = baseline_order_accuracy(data)
+        other = f"sentence order {last['val_sop_accuracy']:.1%} of {n_rows:,} rows, baseline {baseline:.1%}"
         other += f", by overlap {overlap_order_accuracy(data):.1%}, chance 50% ± {50 / n_rows**0.5:.1f}"
-    losses = [f"{loss:.3f}" for loss in token_losses(objective, data)]
+    losses = [f"{loss:.3f}" for loss in token_losses(model, data)]
     seconds = rows_of(run, "seconds")[-1]["seconds"]
-    return [run.name, *losses, other, f"{seconds:.0f}", f"{batch_share(objective, data, run, runtime):.1%}"]
+    return [run.name, *losses, other, f"{seconds:.0f}", f"{batch_share(objective, run):.1%}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path)
-    header = ["Run", "Loss", "Blind", "Other part", "Seconds", "Making batches"]
+    header = ["Run", "Loss", "Baseline loss", "Second task", "Seconds", "Share of a step spent on batches"]
     print_table(header, [measure(run) for run in parser.parse_args().runs])
 
 

@@ -1,9 +1,8 @@
-"""The MoE's tokens a second beside the dense model, transformers' Mixtral, and itself with 64 experts.
+"""Compare the tokens/s of spark_moe.py with the dense model, with 64 experts, and with transformers' Mixtral.
 
     python -m benchmarks.experts --batch_size=16
 
-Entrants take turns; after the first round, Mixtral runs only at its best setting.
-Other flags go to all of them.
+The runs alternate. After the first round, Mixtral runs only at its fastest setting. Other flags are passed to all runs.
 """
 
 import argparse
@@ -13,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import print_table, spread, timed_run
-from tokens.synthetic import write_synthetic_data
+from bench import write_synthetic_data
+from benchmarks.common import median_and_range, print_table, timed_run
 
 OURS = ["train.py", "configs/spark_moe.py"]
 MIXTRAL = ["-m", "benchmarks.peer_trainer", "configs/spark_moe.py"]
@@ -30,7 +29,7 @@ def main() -> None:
     parser.add_argument("--peer_micro_batch", type=int, default=4)
     args, flags = parser.parse_known_args()
     peer = [*MIXTRAL, f"--micro_batch_size={args.peer_micro_batch}"]
-    # Each entrant's command, and Mixtral's kernel.
+    # Each run's command and, for Mixtral, its experts_implementation.
     entrants = {
         "8 experts": (OURS, ""),
         "Dense": (["train.py", "configs/spark_v4.py"], ""),
@@ -57,9 +56,9 @@ def main() -> None:
             entrants = {name: entrant for name, entrant in entrants.items() if name == best or not entrant[1]}
     base = statistics.median(speeds["8 experts"])
     print_table(
-        ["Entrant", "Tokens a second", "8 experts against it"],
+        ["Run", "Tokens/s", "8 experts / this"],
         (
-            [name, spread(values), f"{base / statistics.median(values):.2f}"]
+            [name, median_and_range(values), f"{base / statistics.median(values):.2f}"]
             for name, values in speeds.items()
             if values
         ),

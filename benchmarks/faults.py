@@ -1,10 +1,10 @@
-"""Kill a run with SIGKILL at seeded random moments, and compare its end with an unbroken run's.
+"""Kill a run with SIGKILL at seeded random moments, and check that it ends exactly like an uninterrupted run.
 
     python -m benchmarks.faults --kills=50
 
-Each kill falls a random time after the run has gone a few steps past the last kill. The run saves every
-other step, so many kills fall inside a save. Every checkpoint that a kill leaves must equal the unbroken
-run's for that step, byte for byte, and so must final/ and the losses in metrics.jsonl.
+Each kill comes a random time after the run has saved a new checkpoint. The run saves every other step, so many kills
+interrupt a save. Every checkpoint that is left must equal the uninterrupted run's for that step, byte for byte, and so
+must final/ and the losses in metrics.jsonl.
 """
 
 import argparse
@@ -18,9 +18,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench import write_synthetic_data
 from benchmarks.common import ROOT, print_table, rows_of
 from common.model_folder import checkpoints_in
-from tokens.synthetic import write_synthetic_data
 
 MODEL = [
     "--dim=64",
@@ -31,12 +31,12 @@ MODEL = [
     "--batch_size=4",
     "--compile=False",
 ]
-CADENCE = ["--log_every=1", "--eval_every=7", "--save_every=2", "--device=cpu"]
+STEP_FLAGS = ["--log_every=1", "--eval_every=7", "--save_every=2", "--device=cpu"]
 STEPS_PER_KILL = 10
 
 
 def launch(flags: list[str], n_ranks: int) -> list[subprocess.Popen[bytes]]:
-    """The ranks are started as torchrun starts them, but directly, so that a kill reaches them."""
+    """Start the ranks ourselves, with torchrun's environment variables, so that we can kill them directly."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     env = os.environ | {
@@ -62,36 +62,38 @@ def same_tensors(folder: Path, other: Path) -> bool:
 
 
 def trial(scratch: Path, n_ranks: int, optimizer: str, n_kills: int, seed: int) -> tuple[int, int, bool]:
-    """How many kills left an identical checkpoint, how many fell inside a save, and whether the end is identical."""
+    """How many kills left an identical checkpoint, how many came during a save, and if the result is identical."""
     flags = [
         *MODEL,
-        *CADENCE,
+        *STEP_FLAGS,
         f"--optimizer={optimizer}",
         f"--data_dir={scratch / 'data'}",
         f"--max_steps={STEPS_PER_KILL * (n_kills + 2)}",
     ]
-    unbroken, broken = scratch / f"unbroken_{n_ranks}_{optimizer}", scratch / f"broken_{n_ranks}_{optimizer}"
-    finish([*flags, f"--out_dir={unbroken}", "--keep_checkpoints=100000"], n_ranks)
-    step_seconds = rows_of(unbroken, "loss")[-1]["seconds"] / len(rows_of(unbroken, "loss"))
-    chance, identical, in_save = random.Random(seed), 0, 0
+    uninterrupted, killed = scratch / f"uninterrupted_{n_ranks}_{optimizer}", scratch / f"killed_{n_ranks}_{optimizer}"
+    finish([*flags, f"--out_dir={uninterrupted}", "--keep_checkpoints=100000"], n_ranks)
+    step_seconds = rows_of(uninterrupted, "loss")[-1]["seconds"] / len(rows_of(uninterrupted, "loss"))
+    rng, identical, in_save = random.Random(seed), 0, 0
     for _ in range(n_kills):
-        last = checkpoints_in(broken)[:1]
-        ranks = launch([*flags, f"--out_dir={broken}"], n_ranks)
-        while checkpoints_in(broken)[:1] == last and all(rank.poll() is None for rank in ranks):
+        last = checkpoints_in(killed)[:1]
+        ranks = launch([*flags, f"--out_dir={killed}"], n_ranks)
+        while checkpoints_in(killed)[:1] == last and all(rank.poll() is None for rank in ranks):
             time.sleep(0.002)
-        time.sleep(chance.uniform(0, 6 * step_seconds))
-        for rank in chance.sample(ranks, n_ranks):
+        time.sleep(rng.uniform(0, 6 * step_seconds))
+        for rank in rng.sample(ranks, n_ranks):
             rank.kill()
         if -signal.SIGKILL not in [rank.wait() for rank in ranks]:
             sys.exit("the run ended before it could be killed")
-        in_save += any(broken.glob("checkpoints/.step_*"))
-        identical += all(same_tensors(left, unbroken / "checkpoints" / left.name) for left in checkpoints_in(broken))
-    finish([*flags, f"--out_dir={broken}"], n_ranks)
+        in_save += any(killed.glob("checkpoints/.step_*"))
+        identical += all(
+            same_tensors(left, uninterrupted / "checkpoints" / left.name) for left in checkpoints_in(killed)
+        )
+    finish([*flags, f"--out_dir={killed}"], n_ranks)
     logs = [
         [(row["step"], row.get("loss"), row.get("val_loss")) for row in rows_of(run, "step")]
-        for run in (broken, unbroken)
+        for run in (killed, uninterrupted)
     ]
-    return identical, in_save, same_tensors(broken / "final", unbroken / "final") and logs[0] == logs[1]
+    return identical, in_save, same_tensors(killed / "final", uninterrupted / "final") and logs[0] == logs[1]
 
 
 def main() -> int:
@@ -105,7 +107,7 @@ def main() -> int:
         write_synthetic_data(Path(folder) / "data", 512, 3000, 200)  # an epoch is 23 steps
         results = {n: trial(Path(folder), n, args.optimizer, args.kills, args.seed) for n in args.ranks}
     print_table(
-        ["Ranks", "Kills with identical checkpoints", "Kills inside a save", "Identical end"],
+        ["Ranks", "Kills with identical checkpoints", "Kills during a save", "Identical final model and losses"],
         (
             [n, f"{identical} of {args.kills}", in_save, same_end]
             for n, (identical, in_save, same_end) in results.items()

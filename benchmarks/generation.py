@@ -1,4 +1,4 @@
-"""Greedy generation at batch 1, beside transformers' `generate`, in turns.
+"""Compare the speed of greedy generation at batch size 1 with transformers' `generate`. The two alternate.
 
 python -m benchmarks.generation out/spark_v4
 """
@@ -10,7 +10,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.common import print_table, spread
+from benchmarks.common import median_and_range, print_table
 from common.model_folder import find_model
 from generate import generate
 from pretrained.models import load_model
@@ -36,7 +36,7 @@ def main() -> None:
         done = peer.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=args.tokens, do_sample=False)
         return [token for token in done[0, len(prompt) :].tolist() if token != tokenizer.eos_id]
 
-    print(f"the same tokens: {ours() == theirs()}")  # which also warms both up
+    print(f"the same tokens: {ours() == theirs()}")  # this also warms both up
     entrants = {"transformers": theirs, "nanospark": ours}
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(args.rounds):
@@ -44,8 +44,10 @@ def main() -> None:
             started = time.perf_counter()
             speeds[name].append(len(entrant()) / (time.perf_counter() - started))
     base = statistics.median(speeds["transformers"])
-    rows = ([name, spread(values), f"{statistics.median(values) / base:.2f}"] for name, values in speeds.items())
-    print_table(["Entrant", "Tokens a second", "Ratio"], rows)
+    rows = (
+        [name, median_and_range(values), f"{statistics.median(values) / base:.2f}"] for name, values in speeds.items()
+    )
+    print_table(["Run", "Tokens/s", "Ratio"], rows)
 
 
 if __name__ == "__main__":

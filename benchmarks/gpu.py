@@ -1,9 +1,9 @@
-"""The GPU tests and benchmarks in one command, which prints the tables for docs/performance.md.
+"""Run all the GPU checks and benchmarks with one command, and print their results as tables.
 
     python -m benchmarks.gpu
 
-It needs no network, no corpus and no test runner, and passes over peers that are not installed. A check that fails
-gets its row, and the rest go on. Without a GPU it runs on the CPU at toy size, and compiles only if given --all.
+It needs no network, corpus or pytest, and skips other trainers that are not installed. A failed check is reported in
+its row, and the others still run. Without a GPU it runs tiny models on the CPU, and compiles only if given --all.
 """
 
 import json
@@ -24,15 +24,15 @@ from generate import generate
 from pretrained.models import load_model
 from runtime.device import choose_device, device_name, has_native_bf16, inference_dtype
 from scoring.likelihood import score_corpus
-from training.budget import USABLE_MEMORY
+from training.estimates import USABLE_MEMORY
 
 ON_GPU = torch.cuda.is_available()
 TOY = ["--dim=32", "--ffn_dim=64", "--n_layers=2", "--n_heads=2", "--seq_len=32", "--batch_size=4", "--compile=False"]
 TEXT = [f"--corpus={sysconfig.get_path('stdlib')}/a*.py", "--max_doc_tokens=300", "--vocab_size=512"]
-# A gradient's error as a share of its norm. A zero gradient is off by 1, and a wrong one by about as much. Rounding can
+# Limits on a gradient's relative error. A zero gradient is off by 1, and a wrong one by about as much. Rounding can
 # also flip a router's choice or a generator's sample, which moves a gradient further than the rounding itself does.
 EXACT, ROUNDED, WITH_CHOICES = 1e-3, 0.08, 0.35
-Check = tuple[str, Callable[[], tuple[float, str]], float]  # its name, its error with a note, and the most allowed
+Check = tuple[str, Callable[[], tuple[float, str]], float]  # name, function that gives (error, note), limit
 
 
 def gradient_checks(scratch: Path) -> Iterator[Check]:
@@ -49,7 +49,7 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
         "experts in 16 bits": ([*fast, "--n_experts=4"], 0, WITH_CHOICES),
         "empty experts": ([*fast, *few_tokens], 0, WITH_CHOICES),
         "LoRA": ([*fast, f"--init_from={scratch / 'base'}", "--lora_rank=4"], 0, ROUNDED),
-        # With one GPU, FSDP is what makes NCCL run.
+        # On a single GPU, this is the case that exercises NCCL.
         "FSDP": ([*(fast if has_bf16 else [*toy, "--precision=fp32"]), "--fsdp=True"], n_ranks, ROUNDED),
     }
     if n_ranks > 1:
@@ -65,18 +65,18 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
 
 
 def other_checks(scratch: Path) -> Iterator[Check]:
-    """What a gradient does not show: the optimizers, a resume, inference and the memory estimate."""
+    """Checks of what gradients don't show: the optimizers, a resume, inference and the memory estimate."""
     device, base = choose_device("auto"), scratch / "base"
 
     def final_loss(name: str, flags: list[str], n_ranks: int = 0) -> tuple[float, str]:
         for stop in (5, None):
-            train_with([*learning(scratch, name), *flags, f"--stop_at_step={stop}"], n_ranks)
+            train_with([*training_flags(scratch, name), *flags, f"--stop_at_step={stop}"], n_ranks)
         found, expected = (rows_of(run, "loss")[-1]["loss"] for run in (scratch / name, base))
         return abs(found - expected), f"{found:.3f} against {expected:.3f}"
 
     @torch.no_grad()
     def sampling() -> tuple[float, str]:
-        """How far below the likeliest token, by the CPU's fp32, any token of a greedy batch lies."""
+        """Decode greedily on the device. The error is how far a chosen token's fp32 logit is below the best one."""
         plain, (model, tokenizer) = load_model(base)[0], load_model(base, device, inference_dtype(device))
         prompts = [tokenizer.encode_prompt(text) for text in ("import", "def __init__(self")]
         steps, gaps = list(generate(model, tokenizer, prompts, 12, temperature=0)), []
@@ -104,16 +104,16 @@ def other_checks(scratch: Path) -> Iterator[Check]:
             partial(final_loss, "fsdp", sharded, min(2, torch.cuda.device_count())),
             0.02,
         )
-    room = 1 / USABLE_MEMORY if ON_GPU else 2  # a toy on a CPU is all process, whose size depends on torch's build
+    limit = 1 / USABLE_MEMORY if ON_GPU else 2  # on a CPU, a toy run's memory is mostly torch itself
     for name, flags in memory.SHAPES.items() if ON_GPU else [("toy", " ".join(TOY))]:
-        yield f"Memory against its estimate: {name}", partial(estimate, flags.split()), room
+        yield f"Memory against its estimate: {name}", partial(estimate, flags.split()), limit
     yield "Sampling: logits below the best", sampling, 0.1
     yield "Scoring: loss", scoring, 0.02
 
 
-def learning(scratch: Path, name: str) -> list[str]:
-    places = [f"--data_dir={scratch / 'data'}", f"--out_dir={scratch / name}"]
-    return [*TOY, *TEXT, *places, "--max_steps=12", "--optimizer=muon", "--lr=0.01"]
+def training_flags(scratch: Path, name: str) -> list[str]:
+    folders = [f"--data_dir={scratch / 'data'}", f"--out_dir={scratch / name}"]
+    return [*TOY, *TEXT, *folders, "--max_steps=12", "--optimizer=muon", "--lr=0.01"]
 
 
 def cause_of(failure: BaseException) -> str:
@@ -130,21 +130,20 @@ def outcome(name: str, measure: Callable[[], tuple[float, str]], limit: float) -
 
 
 def check_training(scratch: Path) -> bool:
-    train_with([*learning(scratch, "base"), *PLAIN])
+    train_with([*training_flags(scratch, "base"), *PLAIN])
     rows = [outcome(*check) for check in [*gradient_checks(scratch), *other_checks(scratch)]]
     print_table(["Test", "Error", "Limit", "Result", "Note"], rows)
     return all(row[3] == "passed" for row in rows)
 
 
 def bench_row(config: str, flags: list[str]) -> list[str]:
-    name = f"{config}{', without the fast paths' * ('--fast_paths=False' in flags)}"
     try:
         result = json.loads(python("bench.py", f"configs/{config}.py", *flags).splitlines()[-1])
     except SystemExit as failure:
-        return [name, "FAILED", "", "", cause_of(failure)]
+        return [config, "FAILED", "", "", cause_of(failure)]
     mfu = "unknown" if result["mfu"] is None else f"{result['mfu']:.1%}"
     return [
-        name,
+        config,
         f"{result['tokens_per_s']:,.0f}",
         mfu,
         f"{result['peak_memory_mb']:,.0f}",
@@ -167,8 +166,8 @@ def main() -> int:
 
     configs = {"spark_v4": ["--steps=40"], "gpt2_small": ["--batch_size=64", "--steps=20"]}
     configs = configs if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--steps=2"]}
-    rows = [bench_row(name, [*flags, f"--fast_paths={on}"]) for name, flags in configs.items() for on in (True, False)]
-    print_table(["Config", "Tokens a second", "MFU", "Peak MB", "Seconds to compile"], rows)
+    rows = [bench_row(name, flags) for name, flags in configs.items()]
+    print_table(["Config", "Tokens/s", "MFU", "Peak MB", "Seconds to compile"], rows)
     return 0 if passed and all(row[1] != "FAILED" for row in rows) else 1
 
 

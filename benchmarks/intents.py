@@ -1,9 +1,10 @@
-"""Does pretraining pay? transformers fine-tunes an encoder on a few examples a class, beside one with random weights.
+"""Measure what pretraining gains: transformers fine-tunes an encoder, and one with random weights, on a few examples.
 
     python -m benchmarks.intents out/bert_laptop/final train.jsonl val.jsonl
 
-A line has `text` and `label`. Each seed draws its own examples, which both sides get. Each side takes the rate that
-does best for it, at the first seed, on training lines that were not drawn. The validation lines choose nothing.
+Each line has a `text` and a `label`. Each seed draws its own examples, and both models get the same ones. Each model
+uses the learning rate that does best at the first seed, on training lines that were not drawn. Nothing is tuned on the
+validation lines.
 """
 
 import argparse
@@ -24,7 +25,7 @@ BATCH, N_TO_CHOOSE_ON = 32, 1500
 
 
 def draw(examples: list[Example], per_class: int, seed: int) -> tuple[list[Example], list[Example]]:
-    """The few to learn from, and the rest."""
+    """Split into `per_class` training examples of each class, and the rest."""
     few: list[Example] = []
     rest: list[Example] = []
     n_taken = dict.fromkeys((label for _, label in examples), 0)
@@ -96,7 +97,9 @@ def main() -> None:
         scores = [accuracy(model, val, tokenizer) for model in models]
         each, rates = ", ".join(f"{s:.1%}" for s in scores), ", ".join(f"{lr:g}: {s:.1%}" for lr, s in tried.items())
         rows.append([name, f"{statistics.mean(scores):.1%}", each, f"{best:g}", rates])
-    print_table(["Weights", f"Accuracy on {len(val):,} lines", "Each seed", "Rate", "Rates tried"], rows)
+    print_table(
+        ["Weights", f"Accuracy on {len(val):,} lines", "Each seed", "Learning rate", "Learning rates tried"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""The loader's start-up time and resident memory, on small and large token files.
+"""Measure the data loader's start-up time and resident memory, on small and large token files.
 
 python -m benchmarks.loader --gigabytes 1 10
 """
 
 import argparse
 import json
-import resource
 import tempfile
 import time
 from pathlib import Path
@@ -15,16 +14,14 @@ import numpy as np
 from benchmarks.common import print_table, python
 from config import Config
 from data import Dataset
-from tokens.synthetic import write_synthetic_data
+from runtime.device import peak_resident_bytes
 
 BATCHES, BATCH_SIZE = 2000, 256
 
 
 def grow(folder: Path, n_bytes: int) -> None:
-    """Repeat train.bin until it has `n_bytes`, really written, since holes would cost nothing to read."""
-    block = np.fromfile(
-        folder / "train.bin", np.uint16, count=2**20
-    ).tobytes()  # small: a child inherits our peak memory
+    """Repeat train.bin until it has `n_bytes`. A sparse file would be unrealistically fast to read."""
+    block = np.fromfile(folder / "train.bin", np.uint16, count=2**20).tobytes()
     with (folder / "train.bin").open("ab") as file:
         while file.tell() < n_bytes:
             file.write(block)
@@ -37,11 +34,11 @@ def measure(folder: str) -> list[str]:
     started = time.perf_counter()
     data = Dataset(Config(data_dir=folder))
     data.read(np.arange(BATCH_SIZE))
-    ready, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    ready, before = time.perf_counter(), peak_resident_bytes()
     for batch in range(1, BATCHES + 1):
         data.read(batch * BATCH_SIZE + np.arange(BATCH_SIZE))
-    each, after = (time.perf_counter() - ready) / BATCHES, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [f"{1e3 * (ready - started):.0f}", f"{before / 1e3:.0f}", f"{after / 1e3:.0f}", f"{1e3 * each:.1f}"]
+    each, after = (time.perf_counter() - ready) / BATCHES, peak_resident_bytes()
+    return [f"{1e3 * (ready - started):.0f}", f"{before / 1e6:.0f}", f"{after / 1e6:.0f}", f"{1e3 * each:.1f}"]
 
 
 def main() -> None:
@@ -52,6 +49,8 @@ def main() -> None:
     if args.measure:
         print(json.dumps(measure(args.measure)))
         return
+    from bench import write_synthetic_data  # imported here, so that it adds nothing to the measured memory
+
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "data"
@@ -60,7 +59,7 @@ def main() -> None:
             grow(folder, int(size * 1e9))
             rows.append([f"{size:g} GB", *json.loads(python("-m", "benchmarks.loader", f"--measure={folder}"))])
     print_table(
-        ["train.bin", "ms to the first batch", "Resident MB then", f"After {BATCHES:,} batches", "ms a batch"], rows
+        ["train.bin", "ms to the first batch", "Resident MB then", f"After {BATCHES:,} batches", "ms per batch"], rows
     )
 
 

@@ -1,10 +1,10 @@
-"""A LoRA step beside transformers with peft: the same rank, targets, precision and batch, in turns.
+"""Compare a LoRA step with transformers and peft, at the same rank, targets, precision and batch. The runs alternate.
 
     python -m benchmarks.lora_step configs/smollm2_tr_lora.py --init_from=out/smollm2_tr_base
     python -m benchmarks.lora_step configs/llama3_tr_lora.py --random_base --entrants nanospark
 
-Other flags go to every entrant. peft can't train the new tokens' rows beside LoRA, so it does a little less work.
---random_base writes a model of the config's shape in place of init_from; for 8B that takes 16 GB of disk.
+Other flags are passed to every trainer. peft can't train new tokens' rows together with LoRA, so it does a little less.
+--random_base writes a random model of the config's shape and uses it as init_from. For 8B, that takes 16 GB of disk.
 """
 
 import argparse
@@ -13,15 +13,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from benchmarks.common import Timing, print_table, spread, timed_run
+from bench import write_synthetic_data
+from benchmarks.common import Timing, median_and_range, print_table, timed_run
 from config import Config, load_config
-from model import Llama, initial_weights
+from objective import Objective
 from pretrained.models import save_model
-from pretrained.run_shape import shape_for
 from tokenizer import load_tokenizer, model_tokenizer
-from tokens.synthetic import write_synthetic_data
 
 PEER = ["-m", "benchmarks.peer_trainer"]
 ENTRANTS = {
@@ -33,12 +30,11 @@ ENTRANTS = {
 
 def write_random_base(cfg: Config, scratch: Path) -> Path:
     write_synthetic_data(scratch / "data", cfg.vocab_size, 2**20, cfg.seq_len + 1)
-    with torch.device("meta"):
-        model = Llama(shape_for(replace(cfg, init_from="", dry_run=True), cfg.vocab_size))
-    model.norm.bfloat16()
+    # As in a dry run, the model is built from the config's own keys, and new_tokens of its vocabulary count as new.
+    objective = Objective(replace(cfg, init_from="", lora_rank=0, dry_run=True), cfg.vocab_size)
     (scratch / "base").mkdir()
-    weights = ((name, weight.bfloat16()) for name, weight in initial_weights(model, cfg))
-    save_model(model, load_tokenizer(scratch / "data"), scratch / "base", weights=weights)
+    weights = ((name, weight.bfloat16()) for name, weight in objective.random_weights(objective.meta_model))
+    save_model(objective.model_config, weights, load_tokenizer(scratch / "data"), scratch / "base")
     return scratch / "base"
 
 
@@ -65,14 +61,17 @@ def main() -> None:
             for name, rounds in timings.items():
                 script, compiled = ENTRANTS[name]
                 command = [*script, args.config, compiled, *flags]
-                # Stopped early, since a merged 8B model would take 33 GB more of disk.
+                # We stop before final/ is written, because a merged 8B model would take another 33 GB of disk.
                 rounds.append(timed_run(command, scratch, args.intervals, 1, stop_early=script is not PEER))
     speeds = {name: [timing.tokens_per_s for timing in rounds] for name, rounds in timings.items()}
     base = statistics.median(speeds[args.entrants[0]])
     peaks = {name: max(timing.peak_memory_mb for timing in rounds) for name, rounds in timings.items()}
     print_table(
-        ["Entrant", "Tokens a second", "Ratio", "Peak MB"],
-        ([name, spread(v), f"{statistics.median(v) / base:.2f}", f"{peaks[name]:,.0f}"] for name, v in speeds.items()),
+        ["Run", "Tokens/s", "Ratio", "Peak MB"],
+        (
+            [name, median_and_range(v), f"{statistics.median(v) / base:.2f}", f"{peaks[name]:,.0f}"]
+            for name, v in speeds.items()
+        ),
     )
 
 

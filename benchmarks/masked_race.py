@@ -1,10 +1,10 @@
-"""Time to a masked-token loss: an encoder's config against transformers' BERT of the same size.
+"""Compare the time to a masked-token loss: an encoder's config against transformers' BERT of the same size.
 
     python -m benchmarks.masked_race configs/bert_laptop.py --data_dir=data/books_bert
 
-BERT has its usual recipe: 15% masked, dropout, AdamW with a linear decay, and batches of 32. Where it ends is the line.
-The config then runs for each of --steps in turn, until one ends below the line. Both are scored on the same
-validation targets, 15% of the tokens, whatever share the config hides in training. Other flags are train.py's.
+BERT has its usual recipe: 15% masked, dropout, AdamW with a linear decay, and batches of 32. Its final loss is the
+target. The config is then trained for each of --steps, until a run reaches the target. Both are scored on the same
+validation targets with 15% masked, whatever share the config masks in training. Other flags are passed to train.py.
 """
 
 import argparse
@@ -21,34 +21,30 @@ import transformers
 
 from benchmarks.common import print_table, python, rows_of
 from config import Config, load_config
-from data import Dataset
+from model import IGNORE
 from runtime.device import choose_device, keep_freed_memory
-from runtime.loss import IGNORE
-from training.assemble import plan_objective
-from training.budget import count_parameters
+from training.setup import objective_for
 
 BATCH = 32
 
 
 def train_bert(cfg: Config, n_steps: int, lr: float) -> tuple[int, float, float]:
-    """Its parameters, its seconds of training, and its validation loss."""
-    data, device = Dataset(cfg), choose_device(cfg.device)
-    masking: Any = plan_objective(cfg, data.tokenizer.vocab_size)
-    masking.start(data.tokenizer)
+    """Returns the number of parameters, the seconds of training, and the validation loss."""
+    data, device = objective_for(cfg).data, choose_device(cfg.device)
     torch.manual_seed(cfg.seed)
-    shape = transformers.BertConfig(
+    config = transformers.BertConfig(
         vocab_size=data.tokenizer.vocab_size,
         hidden_size=cfg.dim,
         num_hidden_layers=cfg.n_layers,
         num_attention_heads=cfg.n_heads,
-        intermediate_size=cfg.ffn_dim * 3 // 2,  # two matrices, for SwiGLU's three
+        intermediate_size=cfg.ffn_dim * 3 // 2,  # so that its two matrices have as many weights as SwiGLU's three
         max_position_embeddings=cfg.seq_len,
-        pad_token_id=masking.vocabulary.ids["pad"],
+        pad_token_id=data.vocabulary.ids["pad"],
     )
-    model = transformers.BertForMaskedLM(shape).to(device)
+    model = transformers.BertForMaskedLM(config).to(device)
 
     def loss_on(rows: Any) -> tuple[torch.Tensor, int]:
-        batch = {name: tensor.to(device) for name, tensor in masking.make_batch(rows).items()}
+        batch = {name: tensor.to(device) for name, tensor in data.make_batch(rows).items()}
         labels = torch.full_like(batch["inputs"], IGNORE).scatter(1, batch["places"], batch["targets"])
         is_real = torch.arange(cfg.seq_len, device=device) < batch["lengths"][:, None]
         return model(batch["inputs"], is_real, labels=labels).loss, int((labels != IGNORE).sum())
@@ -83,19 +79,19 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     cfg = load_config(flags)
     keep_freed_memory()
-    size, bert_seconds, line = train_bert(replace(cfg, noise_rate=None), options.bert_steps, options.bert_lr)
-    rows = [["BERT", f"{size:,}", options.bert_steps, f"{line:.3f}", f"{bert_seconds:.0f}", ""]]
-    size = count_parameters(plan_objective(cfg, Dataset(cfg).tokenizer.vocab_size))
+    size, bert_seconds, target = train_bert(replace(cfg, noise_rate=None), options.bert_steps, options.bert_lr)
+    rows = [["BERT", f"{size:,}", options.bert_steps, f"{target:.3f}", f"{bert_seconds:.0f}", ""]]
+    size = objective_for(cfg).count_parameters()[0]
     for steps in options.steps:
         with tempfile.TemporaryDirectory() as run:
             python("train.py", *flags, f"--max_steps={steps}", "--eval_every=0", f"--out_dir={run}")
             loss = json.loads(python("score.py", run, f"--corpus={cfg.data_dir}").splitlines()[-1])["loss"]
             seconds = rows_of(Path(run), "seconds")[-1]["seconds"]
-        sooner = f"{bert_seconds / seconds:.1f}" if loss <= line else "not there"
+        sooner = f"{bert_seconds / seconds:.1f}" if loss <= target else "target not reached"
         rows.append(["nanospark", f"{size:,}", steps, f"{loss:.3f}", f"{seconds:.0f}", sooner])
-        if loss <= line:
+        if loss <= target:
             break
-    print_table(["Model", "Parameters", "Steps", "Loss", "Seconds", "Times sooner"], rows)
+    print_table(["Model", "Parameters", "Steps", "Loss", "Seconds", "Speed-up"], rows)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Masking a batch, beside transformers' DataCollatorForLanguageModeling on the same rows.
+"""Compare the time to mask a batch with transformers' DataCollatorForLanguageModeling, on the same rows.
 
     python -m benchmarks.masking configs/bert_small.py --data_dir=data/bert_small
 
-The collator gets its fastest input: rows that are framed already, as arrays, with their special tokens marked.
-Ours also frames the rows, and for whole words also swaps sentences.
+The collator gets its fastest input: arrays that already have [CLS] and [SEP], with their special tokens marked.
+Our time also includes adding those tokens and, with whole-word masking, swapping sentences.
 """
 
 import statistics
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
-from benchmarks.common import print_table, spread
+from benchmarks.common import median_and_range, print_table
 from config import load_config
 from data import Dataset
 from denoise.batches import BATCH_MAKERS
@@ -25,7 +25,7 @@ from runtime.device import keep_freed_memory
 
 
 def main(argv: list[str]) -> None:
-    keep_freed_memory()  # as in training; it serves both sides
+    keep_freed_memory()  # as in training; both sides benefit
     table = []
     for job, objective in (("Tokens", "roberta"), ("Whole words", "bert")):
         cfg = replace(load_config(argv, __doc__), objective=objective, pack=True)  # type: ignore[arg-type]
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
         rounds = [[200 * timeit.timeit(entrant, number=5) for entrant in entrants] for _ in range(6)]
         theirs, ours = zip(*rounds[1:], strict=True)
         ratio = statistics.median(theirs) / statistics.median(ours)
-        table.append([job, spread(theirs, ".1f"), spread(ours, ".1f"), f"{ratio:.1f}"])
+        table.append([job, median_and_range(theirs, ".1f"), median_and_range(ours, ".1f"), f"{ratio:.1f}"])
     print_table(["Job", "Collator, ms", "nanospark, ms", "Times faster"], table)
 
 

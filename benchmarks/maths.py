@@ -1,4 +1,4 @@
-"""Ask a chat model questions in Alpaca's layout, whose answers end in `#### N` as GSM8K's do.
+"""Count a chat model's correct answers to maths questions in Alpaca's format, with answers that end in `#### N`.
 
 python -m benchmarks.maths out/chat unseen.jsonl
 """
@@ -35,14 +35,14 @@ def main() -> None:
     n_stopped = n_formatted = n_right = 0
     for record in records:
         chat.turns.clear()
-        pieces = list(chat.answer(record["instruction"], args.max_new_tokens, args.temperature))  # a token each
+        pieces = list(chat.answer(record["instruction"], args.max_new_tokens, args.temperature))  # one per token
         print(json.dumps({"question": record["instruction"], "answer": "".join(pieces)}), flush=True)
         if len(pieces) < args.max_new_tokens:
             n_stopped += 1
             if (number := final_number("".join(pieces))) is not None:
                 n_formatted += 1
                 n_right += number == final_number(record["output"])
-    header = ["Questions", "End by themselves", "And in the format", "And right"]
+    header = ["Questions", "Stopped in time", "Also ended in #### N", "Also correct"]
     print_table(header, [[len(records), n_stopped, n_formatted, n_right]])
 
 

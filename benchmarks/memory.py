@@ -1,6 +1,6 @@
-"""The memory that --dry_run predicts, beside the peak that bench.py measures, on three shapes.
+"""Compare the memory that --dry_run predicts with the peak that bench.py measures, for three models.
 
-python -m benchmarks.memory [FLAGS FOR ALL SHAPES]
+python -m benchmarks.memory [FLAGS FOR ALL THREE]
 """
 
 import json
@@ -12,8 +12,9 @@ from benchmarks.common import print_table, python
 SHAPES = {
     "Spark v4, micro-batch 16": "configs/spark_v4.py --batch_size=16 --micro_batch_size=16",
     "124M, micro-batch 1": "configs/gpt2_small.py --batch_size=1",
-    "28M, grouped queries, Muon, recomputed": "--dim=512 --ffn_dim=1536 --n_layers=8 --n_kv_heads=2 --vocab_size=8192 "
-    "--batch_size=2 --micro_batch_size=2 --seq_len=1024 --optimizer=muon --activation_checkpointing=True",
+    "28M, GQA, Muon, activation checkpointing": "--dim=512 --ffn_dim=1536 --n_layers=8 --n_kv_heads=2 "
+    "--vocab_size=8192 --batch_size=2 --micro_batch_size=2 --seq_len=1024 "
+    "--optimizer=muon --activation_checkpointing=True",
 }
 
 

@@ -1,4 +1,4 @@
-"""What the peers share: our token files as a data set, and a log in the form of metrics.jsonl."""
+"""Helpers for the peers, the other trainers that we compare with: our token files as a Dataset, and a log like ours."""
 
 import json
 import time
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from config import Config
-from runtime.device import BF16_MARGIN, choose_device, choose_precision, peak_resident_bytes, cached_matmul_speeds
+from runtime.device import BF16_MARGIN, cached_matmul_speeds, choose_device, choose_precision, peak_resident_bytes
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:
@@ -22,12 +22,12 @@ def peer_precision(cfg: Config) -> str:
 
 
 def peer_precisions(cfg: Config) -> list[str]:
-    """Those that may be a peer's fastest, the likeliest first. On a CPU its fp32 is torch's default BLAS."""
+    """The precisions in which a peer may be fastest, the likeliest first. On a CPU, its fp32 does not use oneDNN."""
     device = choose_device(cfg.device)
     if device.type != "cpu" or cfg.precision != "auto":
-        return [choose_precision(cfg.precision, device)]
-    rates = cached_matmul_speeds(512)
-    gain = rates.get("bf16", 0) / rates["fp32"]
+        return [choose_precision(cfg, device, cfg.dim)]
+    speeds = cached_matmul_speeds(512)
+    gain = speeds.get("bf16", 0) / speeds["fp32"]
     return ["fp32"] if gain < 0.7 else ["bf16", "fp32"] if gain > BF16_MARGIN else ["fp32", "bf16"]
 
 
@@ -43,7 +43,7 @@ class Blocks(torch.utils.data.Dataset[torch.Tensor]):
 
 
 class PeerLog:
-    """Training seconds at each log step, with evaluation left out as train.py leaves it out."""
+    """Logs the seconds of training at each log step. As in train.py, they exclude evaluation."""
 
     def __init__(self, cfg: Config) -> None:
         self.cfg, self.path = cfg, Path(cfg.out_dir) / "metrics.jsonl"
@@ -58,7 +58,7 @@ class PeerLog:
         self.began += seconds
 
     def step_done(self, step: int, n_rows: int | None = None) -> None:
-        """`n_rows` is the batch that a step really took, where that may not be the config's."""
+        """`n_rows` is the step's real batch size, in case that differs from the config's."""
         if step % self.cfg.log_every and step != self.cfg.max_steps:
             return
         if torch.cuda.is_available():

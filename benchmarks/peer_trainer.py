@@ -2,8 +2,8 @@
 
     python -m benchmarks.peer_trainer CONFIG --data_dir=DIR --out_dir=DIR --compile=False
 
-It takes train.py's keys and writes a metrics.jsonl like train.py's, so one reader serves both.
-With n_experts it trains a Mixtral, by the kernel that the variable EXPERTS_IMPLEMENTATION names.
+It takes train.py's keys and writes a metrics.jsonl like train.py's, so the same code reads both.
+With n_experts it trains a Mixtral, with the kernel that the environment variable EXPERTS_IMPLEMENTATION names.
 With lora_rank it adapts init_from with peft.
 """
 
@@ -106,7 +106,7 @@ def fresh_model(cfg: Config) -> Any:
 
 
 def main(cfg: Config) -> None:
-    # train.py takes one GPU. Left alone, the Trainer would take all, and with each another batch.
+    # train.py uses one GPU. By default the Trainer would use all of them, and multiply the batch size.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     set_seed(cfg.seed)
     model = adapted_model(cfg) if cfg.lora_rank else fresh_model(cfg)
@@ -124,7 +124,7 @@ def main(cfg: Config) -> None:
         weight_decay=cfg.weight_decay,
         max_grad_norm=cfg.grad_clip,
         lr_scheduler_type="cosine",
-        warmup_steps=cfg.warmup,
+        warmup_steps=round(cfg.warmup_fraction * cfg.max_steps) if cfg.warmup_steps is None else cfg.warmup_steps,
         bf16=precision == "bf16",
         fp16=precision == "fp16",
         use_cpu=not on_gpu,

@@ -18,7 +18,7 @@ from trl import SFTConfig, SFTTrainer
 from benchmarks.peer_common import PeerLog, peer_precision
 from config import Config, load_config
 
-# It writes what chat.template.CHATML does, and marks the answers as TRL needs.
+# Renders the same text as our ChatML template, with the generation tags by which TRL finds the answers.
 MARKED_CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}{% if message.role == 'assistant' %}"
     "{% generation %}{{ message.content + '<|im_end|>' }}{% endgeneration %}"

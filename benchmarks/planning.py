@@ -1,9 +1,9 @@
-"""A plan against shapes picked by hand under spark_v4_fast.py's recipe, in the same minutes and on the same split.
+"""Compare a plan with fixed model sizes that use spark_v4_fast.py's recipe, given the same minutes and data.
 
     python -m benchmarks.planning --out_dir=out/planning --minutes=2 --corpus=books/ --val_corpus=held_out.txt
 
 Every run starts with an empty compiler cache, and its time is that of the whole command once the data is prepared.
-Finished runs in out_dir are kept. Other flags go to all runs.
+Finished runs in out_dir are kept. Other flags are passed to all runs.
 """
 
 import argparse
@@ -22,8 +22,8 @@ UNPLANNED += ["--muon_weight_decay=0", "--vocab_multiple=1", "--seq_len=256", "-
 UNPLANNED += ["--eval_every=250", "--eval_tokens=16384"]
 
 
-def hand_picked(shape: str) -> list[str]:
-    """The budget chooses its steps, and whether compiling pays."""
+def fixed_shape(shape: str) -> list[str]:
+    """The plan then chooses only the number of steps, and whether to compile."""
     dim, n_layers = map(int, shape.split("x"))
     keys = [f"--dim={dim}", f"--n_layers={n_layers}", f"--n_heads={dim // 32}", f"--ffn_dim={2 * dim}"]
     return ["configs/spark_v4_fast.py", *UNPLANNED, *keys]
@@ -54,7 +54,9 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     out_dir, flags = args.out_dir.resolve(), ["--val_fraction=0.0625", *flags, f"--budget_minutes={args.minutes}"]
     rows = [measure("plan", flags, out_dir / "plan_data", out_dir / "plan")]
-    rows += [measure("by hand", hand_picked(shape) + flags, out_dir / "data", out_dir / shape) for shape in args.shapes]
+    rows += [
+        measure("fixed size", fixed_shape(shape) + flags, out_dir / "data", out_dir / shape) for shape in args.shapes
+    ]
     print_table(["Run", "Width x layers", "Vocabulary", "Context", "Tokens", "Seconds", "Bits per byte"], rows)
 
 

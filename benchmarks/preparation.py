@@ -1,4 +1,4 @@
-"""Time whole prepare.py commands, with the tokenizer given, beside the reference pipeline.
+"""Time whole prepare.py commands, with the tokenizer given, against the `datasets` pipeline of peer_datasets.py.
 
     python -m benchmarks.preparation corpus.parquet --copies 4 40
 
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import ROOT, print_table, python, spread
+from benchmarks.common import ROOT, median_and_range, print_table, python
 
 
 def timed(arguments: list[str], out: Path) -> tuple[float, float]:
@@ -66,9 +66,16 @@ def main() -> None:
                 middle = statistics.median(seconds)
                 ratio = f"{reference / middle:.1f}" if first else ""
                 rows.append(
-                    [engine, copies, spread(seconds, ".1f"), f"{middle / copies:.2f}", ratio, f"{max(peaks):,.0f}"]
+                    [
+                        engine,
+                        copies,
+                        median_and_range(seconds, ".1f"),
+                        f"{middle / copies:.2f}",
+                        ratio,
+                        f"{max(peaks):,.0f}",
+                    ]
                 )
-    print_table(["Pipeline", "Copies", "Seconds", "Seconds a copy", "Times faster", "Peak MB"], rows)
+    print_table(["Pipeline", "Copies", "Seconds", "Seconds per copy", "Times faster", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

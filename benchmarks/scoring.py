@@ -1,4 +1,4 @@
-"""score.py beside lm-eval: their accuracies, the largest gap in a log-likelihood, and their times.
+"""Compare score.py with lm-eval: their accuracies, the largest difference in a log-likelihood, and their times.
 
     python -m benchmarks.scoring HuggingFaceTB/SmolLM2-135M piqa.jsonl hellaswag.jsonl --limit=200
 

@@ -1,9 +1,10 @@
-"""Tokens a second beside the peers that are installed: in turns, on the same shape, batch and threads.
+"""Compare tokens/s with the other trainers that are installed, on the same model, batch and threads.
 
     python -m benchmarks.throughput configs/spark_v4.py --batch_size=16 --micro_batches 2 16
 
-Every entrant tries each micro-batch once, and a peer each precision that might be its fastest. Later rounds run at its
-best. A micro-batch that runs out of memory is halved until it fits. Other flags go to all entrants.
+The trainers alternate. In the first round each tries every micro-batch size, and the other trainers also every
+precision that might be their fastest. Later rounds use the fastest setting. A micro-batch that runs out of memory is
+halved until it fits. Other flags are passed to all trainers.
 """
 
 import argparse
@@ -13,13 +14,13 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import Timing, print_table, spread, timed_run
+from bench import write_synthetic_data
+from benchmarks.common import Timing, median_and_range, print_table, timed_run
 from benchmarks.peer_common import peer_precisions
 from config import load_config
-from tokens.synthetic import write_synthetic_data
 
 REFERENCE = "Trainer, eager"
-# The package that each needs, and its command.
+# For each trainer: the package that it needs, its command, and its own flags.
 ENTRANTS = {
     REFERENCE: ("accelerate", ["-m", "benchmarks.peer_trainer"], ["--compile=False"]),
     "Trainer, compiled": ("accelerate", ["-m", "benchmarks.peer_trainer"], ["--compile=True"]),
@@ -75,9 +76,15 @@ def main() -> None:
         return "; ".join(f"{timing.peak_memory_mb:,.0f} at {size}" for size, timing in tried)
 
     print_table(
-        ["Entrant", "Precision", "Best micro-batch", "Tokens a second", "Ratio", "Peak MB, by micro-batch"],
+        ["Run", "Precision", "Best micro-batch", "Tokens/s", "Ratio", "Peak MB, by micro-batch"],
         (
-            [name, *best[name], spread(speeds[name]), f"{statistics.median(speeds[name]) / base:.2f}", peaks(name)]
+            [
+                name,
+                *best[name],
+                median_and_range(speeds[name]),
+                f"{statistics.median(speeds[name]) / base:.2f}",
+                peaks(name),
+            ]
             for name in names
         ),
     )

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu` must notice a wrong kernel, and time its peers fairly."""
+"""`python -m benchmarks.gpu` must notice a wrong kernel, and time the other trainers fairly."""
 
 import os
 import subprocess
@@ -13,18 +13,17 @@ from helpers import ROOT, rows, tiny_flags
 from benchmarks import gpu, peer_trainer, throughput
 from benchmarks.common import Timing
 from config import load_config
-from runtime import loss
+from fused import PrecomputedGradients
 
-SDPA, GROUPED_MM, SOFTMAX_LOSSES = F.scaled_dot_product_attention, torch._grouped_mm, loss.softmax_losses
+SDPA, GROUPED_MM, LOSS_BACKWARD = F.scaled_dot_product_attention, torch._grouped_mm, PrecomputedGradients.backward
 
 
 def expert_gradients(change):
     return lambda a, b, offs: change(out) if (out := GROUPED_MM(a, b, offs=offs)).ndim == 3 else out
 
 
-def halved_logit_gradient(*arguments):
-    losses, gradient = SOFTMAX_LOSSES(*arguments)
-    return losses, None if gradient is None else gradient / 2
+def halved_loss_gradient(ctx, scale):
+    return LOSS_BACKWARD(ctx, scale / 2)
 
 
 def first_key_head_only(queries, keys, values, *rest, **options):
@@ -50,15 +49,16 @@ def checks(tmp_path_factory):
         ("16 bits, pack=False", F, "scaled_dot_product_attention", first_key_head_only),
         ("experts in 16 bits", torch, "_grouped_mm", expert_gradients(torch.zeros_like)),
         ("experts in 16 bits", torch, "_grouped_mm", expert_gradients(lambda out: torch.randn_like(out) * out.std())),
-        ("fp16 with the scaler", loss, "softmax_losses", halved_logit_gradient),
+        ("fp16 with the scaler", PrecomputedGradients, "backward", halved_loss_gradient),
     ],
     ids=["not causal", "wrong key head", "zero expert gradients", "random expert gradients", "loss"],
 )
 def test_a_broken_kernel_fails_its_check(checks, monkeypatch, check, owner, name, broken):
-    monkeypatch.setattr("runtime.attention.BLOCKWISE_LENGTHS", ())  # so that a CPU calls the kernel that a GPU does
+    monkeypatch.setattr("fused.BLOCKWISE_LENGTHS", ())  # so that a CPU calls the kernel that a GPU does
     monkeypatch.setattr(owner, name, broken)
     _, error, limit, result, _ = gpu.outcome(*checks[check])
-    assert result == "FAILED" and float(error) > float(limit)
+    assert result == "FAILED"
+    assert float(error) > float(limit)
 
 
 def test_a_check_that_crashes_gets_its_row():
@@ -69,7 +69,7 @@ def test_a_check_that_crashes_gets_its_row():
 def test_the_gpu_command_runs_here_too():
     done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for row in ("DDP, accumulated", "empty experts", "Sampling", "Scoring", "Memory", "Trainer, eager", "without the"):
+    for row in ("DDP, accumulated", "empty experts", "Sampling", "Scoring", "Memory", "Trainer, eager", "gpt2_small"):
         assert row in done.stdout
 
 
@@ -77,7 +77,8 @@ def test_the_trainer_gets_one_gpu_and_its_real_batch_is_counted(data_dir, tmp_pa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     cfg = load_config(tiny_flags(data_dir, tmp_path, max_steps=2, eval_every=0, precision="fp32"))
     peer_trainer.main(cfg)
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2" and rows(tmp_path, "tokens")[0]["tokens"] == 4 * 32
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
+    assert rows(tmp_path, "tokens")[0]["tokens"] == 4 * 32
     on_two_gpus = SimpleNamespace(train_batch_size=8, gradient_accumulation_steps=1)
     peer_trainer.Recorder(cfg, None).on_step_end(on_two_gpus, SimpleNamespace(global_step=1), None)
     assert rows(tmp_path, "tokens")[0]["tokens"] == 8 * 32

@@ -1,4 +1,4 @@
-"""The race's reference is our own recipe, so only the seed can set the two loops apart."""
+"""The reference of benchmarks/race.py must train exactly like train.py with the same recipe, apart from the seed."""
 
 import numpy as np
 import pytest
