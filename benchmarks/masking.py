@@ -18,9 +18,7 @@ from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFas
 
 from benchmarks.common import median_and_range, print_table
 from config import load_config
-from data import Dataset
-from denoise.batches import BATCH_MAKERS
-from denoise.vocabulary import Vocabulary
+from denoise.batches import BATCH_MAKERS, DenoisingDataset
 from runtime.device import keep_freed_memory
 
 
@@ -29,8 +27,8 @@ def main(argv: list[str]) -> None:
     table = []
     for job, objective in (("Tokens", "roberta"), ("Whole words", "bert")):
         cfg = replace(load_config(argv, __doc__), objective=objective, pack=True)  # type: ignore[arg-type]
-        data = Dataset(cfg)
-        vocabulary, rows = Vocabulary(data.tokenizer, cfg), data.train[0].read(np.arange(cfg.batch_size))
+        data = DenoisingDataset(cfg)
+        vocabulary, rows = data.vocabulary, data.train[0].read(np.arange(cfg.batch_size))
         framed = vocabulary.framed_tokenizer()
         peer = PreTrainedTokenizerFast(tokenizer_object=framed.pipeline, **framed.roles)
         texts = [data.tokenizer.decode(row) for row in rows.tokens.tolist()]
