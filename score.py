@@ -115,10 +115,12 @@ def main(argv: list[str]) -> None:
                 folder = folder or as_validation_split(documents_of(), tokenizer, Path(scratch))
                 result |= score_corrupted(model, objective, folder, cfg.limit, window)
         elif is_chat:
-            from chat.scoring import of_corpus, of_folder, score_answers
+            from chat.scoring import encode_corpus, read_val_split, score_answers
 
-            conversations = of_folder(folder, tokenizer, cfg.limit) if folder else of_corpus(documents_of(), tokenizer)
-            result |= score_answers(model, tokenizer, conversations, window)
+            sequences = (
+                read_val_split(folder, tokenizer, cfg.limit) if folder else encode_corpus(documents_of(), tokenizer)
+            )
+            result |= score_answers(model, tokenizer, sequences, window)
         elif folder:
             say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
             result |= score_data_folder(model, folder, cfg.limit, window)

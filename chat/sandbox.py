@@ -1,7 +1,7 @@
-"""Renders a chat template as transformers does, in Jinja's sandbox. template.py runs this file as a process.
+"""Render chat templates as transformers does. template.py runs this file as a subprocess, and talks JSON Lines to it.
 
-A template is a stranger's code. The sandbox keeps it from Python and from files, but not from looping for ever or
-filling the memory; the limits of a process do. Each line of stdin is JSON, and gets a line of JSON in answer.
+A template is untrusted code. Jinja's sandbox keeps it away from Python and from files. The subprocess's limits stop
+it from looping forever or filling the memory.
 """
 
 import json
@@ -16,11 +16,11 @@ from typing import Any
 import jinja2.ext
 import jinja2.sandbox
 
-MAX_SECONDS, MAX_MEMORY, MAX_CHARS = 10, 2**30, 2**25  # for one conversation
+MAX_SECONDS, MAX_MEMORY, MAX_CHARS = 10, 2**30, 2**25  # for one call of the template
 
 
 class GenerationTag(jinja2.ext.Extension):
-    """Some templates mark the assistant's text with it. Few do, so it is passed over."""
+    """Accepts and ignores {% generation %}, with which a few templates mark the assistant's text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -34,7 +34,7 @@ def raise_exception(message: str) -> None:
 
 
 @cache
-def compiled(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     extensions = [GenerationTag, jinja2.ext.loopcontrols]
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
@@ -42,21 +42,17 @@ def compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its stdin
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; this process ends when stdin closes
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     for line in sys.stdin:
-        signal.alarm(MAX_SECONDS)  # which, with no handler, ends the process wherever it is
+        signal.alarm(MAX_SECONDS)  # there is no handler, so the alarm kills the process, even inside C code
         try:
             source, variables = json.loads(line)
-            text = compiled(source).render(variables)
-            answer = {"text": text} if len(text) <= MAX_CHARS else {"error": f"over {MAX_CHARS:,} characters"}
+            text = compile_template(source).render(variables)
+            reply = {"text": text} if len(text) <= MAX_CHARS else {"error": f"over {MAX_CHARS:,} characters"}
         except Exception as error:
-            answer = {"error": str(error)[:300] or type(error).__name__}
+            reply = {"error": str(error)[:300] or type(error).__name__}
         signal.alarm(0)
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    serve()
+        print(json.dumps(reply), flush=True)

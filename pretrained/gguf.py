@@ -1,4 +1,4 @@
-"""A shape and its weights in GGUF, whose `llama` architecture also covers Mistral and Mixtral."""
+"""Write a model's config, weights and tokenizer as GGUF, or refuse a model that llama.cpp would run differently."""
 
 import json
 import math
@@ -39,42 +39,38 @@ GGUF_NAMES = {
 }
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 Q8_BLOCK = 32
-F16_MAX = 65504  # q8_0 keeps the scale of each block in f16 too
+MAX_VALUE = {"f32": math.inf, "f16": 65504, "q8_0": 127 * 65504}  # q8_0 stores an int8 and each block's scale in f16
+# llama.cpp has its pre-tokenizers built in, and a GGUF names one. These are the names, by their regex.
+PRE_TOKENIZERS = {FAST_GPT2_PATTERN: "gpt-2", LLAMA3_PATTERN: "llama-bpe", QWEN2_PATTERN: "qwen2"}
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
 def architecture_of(shape: Shape) -> str:
     return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "smollm3" if shape.no_rope_layers else "llama"
 
 
-def check_expressible(shape: Shape) -> None:
-    features = {
-        "shared experts": shape.shared_dim,
-        "dense layers among routed ones": shape.dense_layers,
-        "expert weights that are not renormalised": not shape.renormalize,
-        "experts beside biases": shape.qkv_bias,
+def check_exportable(folder: Path, shape: Shape) -> None:
+    architecture = architecture_of(shape)
+    unsupported = {
+        "shared experts": shape.n_experts and shape.shared_dim,
+        "dense layers in a mixture of experts": shape.n_experts and shape.dense_layers,
+        "expert weights that are not renormalised": shape.n_experts and not shape.renormalize,
+        "experts together with QKV biases": shape.n_experts and shape.qkv_bias,
+        "these no_rope_layers": shape.no_rope_layers not in ((), tuple(range(3, shape.n_layers, 4))),
+        "a head_dim other than dim / n_heads": shape.qkv_bias and shape.n_heads * shape.head_dim != shape.dim,
+        "Llama 3's RoPE scaling": shape.rope_scaling and architecture != "llama",
     }
-    if shape.n_experts and (found := [name for name, present in features.items() if present]):
-        raise UserError(f"GGUF's llama architecture can't express {' or '.join(found)}. Only Mixtral's shape exports.")
-    for is_lost, what in (
-        (shape.no_rope_layers not in ((), tuple(range(3, shape.n_layers, 4))), "no_rope_layers but every fourth"),
-        (shape.qkv_bias and shape.n_heads * shape.head_dim != shape.dim, "a head_dim of its own"),
-        (shape.rope_scaling and architecture_of(shape) != "llama", "Llama 3's RoPE"),
-    ):
-        if is_lost:
-            raise UserError(f"llama.cpp's {architecture_of(shape)} architecture can't express {what}.")
-
-
-def check_stock(folder: Path, shape: Shape) -> None:
+    if found := [name for name, present in unsupported.items() if present]:
+        raise UserError(f"can't export: llama.cpp's {architecture} architecture does not support {' or '.join(found)}.")
     with torch.device("meta"):
         for name, _ in Llama(shape).named_parameters():
-            gguf_name(name)
+            gguf_name(name)  # refuses a parameter that a fork has added
     if is_forked(folder):
-        raise UserError(
-            f"{folder} was trained by a fork, and llama.cpp would run it as the stock model that it is not."
-        )
+        raise UserError(f"{folder} was trained by a fork of model.py, whose changes llama.cpp would ignore.")
 
 
-def add_shape(writer: gguf.GGUFWriter, shape: Shape, n_tokens: int) -> None:
+def add_config(writer: gguf.GGUFWriter, shape: Shape, n_tokens: int) -> None:
     writer.add_vocab_size(n_tokens)
     writer.add_context_length(shape.seq_len)
     writer.add_embedding_length(shape.dim)
@@ -100,19 +96,19 @@ def gguf_name(name: str) -> str:
     module, part = name.rsplit(".", 1) if name.endswith((".weight", ".bias")) else (name, "weight")
     _, layer, rest = module.split(".", 2) if module.startswith("layers.") else ("", "", module)
     if rest not in GGUF_NAMES:
-        raise UserError(f"GGUF has no place for this fork's parameter {name}.")
+        raise UserError(f"GGUF has no name for this fork's parameter {name}.")
     return f"{f'blk.{layer}.' if layer else ''}{GGUF_NAMES[rest]}.{part}"
 
 
 def interleaved(weight: Tensor, head_dim: int) -> Tensor:
-    """Our RoPE turns channels i and i + K/2 together, and llama.cpp's turns 2i and 2i + 1."""
+    """Reorder the rows of Q or K: our RoPE pairs channels i and i + head_dim / 2, and llama.cpp's 2i and 2i + 1."""
     return weight.view(-1, 2, head_dim // 2, weight.size(1)).transpose(1, 2).reshape(weight.shape)
 
 
 def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: Shape, n_tokens: int, dtype: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    if shape.rope_scaling:  # llama.cpp divides each plain frequency by one of these
+    if shape.rope_scaling:  # llama.cpp divides each unscaled RoPE frequency by one of these factors
         plain = replace(shape, rope_scaling=None).rope_frequencies()
         writer.add_tensor("rope_freqs.weight", np.divide(plain, shape.rope_frequencies()).astype(np.float32))
     with torch.device("meta"):
@@ -120,104 +116,95 @@ def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: Shape, n_
     n_unquantised = 0
     for name, weight in checked(expected, weights):
         if name in ("embed_tokens.weight", "lm_head.weight"):
-            weight = weight[:n_tokens]  # without the padding, which must never be sampled
+            weight = weight[:n_tokens]  # drop the vocabulary's padding, which must never be sampled
         elif name.endswith(("q_proj.weight", "k_proj.weight")) and not architecture_of(shape).startswith("qwen"):
             weight = interleaved(weight, shape.head_dim)
         kind = "f32" if weight.ndim == 1 or ".router." in name else dtype
         if kind == "q8_0" and weight.size(-1) % Q8_BLOCK:
             kind, n_unquantised = "f16", n_unquantised + 1
-        if weight.abs().max() > F16_MAX * {"f32": math.inf, "f16": 1, "q8_0": 127}[kind]:
-            raise UserError(f"{name} holds a value that {kind} can't. Export with --dtype=f32.")
+        if weight.abs().max() > MAX_VALUE[kind]:
+            raise UserError(f"{name} has a value that is too large for {kind}. Export with --dtype=f32.")
         ggml_type = gguf.GGMLQuantizationType[kind.upper()]
         writer.add_tensor(gguf_name(name), gguf.quantize(weight.float().numpy(), ggml_type), raw_dtype=ggml_type)
     if n_unquantised:
-        say(f"warning: {n_unquantised} matrices stay in f16, since q8_0 needs rows in multiples of {Q8_BLOCK}")
+        say(
+            f"warning: {n_unquantised} matrices stay in f16, because q8_0 needs a row length that divides by {Q8_BLOCK}"
+        )
 
 
-# A BPE in GGUF. A byte-level one names a split that llama.cpp has built in; Llama 2's kind becomes SentencePiece.
-
-SPLITS = {FAST_GPT2_PATTERN: "gpt-2", LLAMA3_PATTERN: "llama-bpe", QWEN2_PATTERN: "qwen2"}
-BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+def cannot_express(what: str) -> UserError:
+    return UserError(f"can't export this tokenizer: GGUF can't express {what}, so llama.cpp would give other ids.")
 
 
 def normalizer_steps(spec: dict[str, Any]) -> list[dict[str, Any]]:
     return list(normalizer.get("normalizers", [normalizer])) if (normalizer := spec["normalizer"]) else []
 
 
-def split_name(spec: dict[str, Any]) -> str:
+def pre_tokenizer_name(spec: dict[str, Any]) -> str:
+    """llama.cpp's name for the way that a byte-level BPE splits text into words. `spec` is its tokenizer.json."""
     model, pre = spec["model"], spec["pre_tokenizer"] or {}
     steps = pre.get("pretokenizers", [pre])
     if model["type"] != "BPE" or not any(step.get("type") == "ByteLevel" for step in steps):
-        kind = "a BPE of characters without byte fallback" if model["type"] == "BPE" else model["type"]
+        kind = "a character BPE without byte fallback" if model["type"] == "BPE" else model["type"]
         raise UserError(f"this model's tokenizer is {kind}, and only a BPE that covers every byte exports to GGUF.")
     if (names := " and ".join(step["type"] for step in normalizer_steps(spec))) == "NFC":
-        say("warning: llama.cpp does not normalise, so it gives the same ids only for text that is in NFC already")
+        say("warning: llama.cpp does not normalise text, so it gives the same ids only for text that is already NFC")
     elif names:
-        raise UserError(f"GGUF can't express this tokenizer's normaliser, {names}: llama.cpp would give other ids.")
+        raise cannot_express(f"the {names} normalizer")
     splits_digits = steps[0] == {"type": "Digits", "individual_digits": True}
-    pattern = split_pattern(
-        spec | {"added_tokens": [], "normalizer": None, "pre_tokenizer": {"pretokenizers": steps[splits_digits:]}}
-    )
-    if splits_digits and pattern == FAST_GPT2_PATTERN:
-        return "smollm"
-    if splits_digits or pattern not in SPLITS:
-        raise UserError(
-            "GGUF can't express this pre-tokenizer. The splits of GPT-2, SmolLM, Llama 3 and Qwen 2 export."
-        )
-    return SPLITS[pattern]
+    bare = spec | {"added_tokens": [], "normalizer": None, "pre_tokenizer": {"pretokenizers": steps[splits_digits:]}}
+    names_by_regex = {FAST_GPT2_PATTERN: "smollm"} if splits_digits else PRE_TOKENIZERS
+    if (pattern := split_pattern(bare)) not in names_by_regex:
+        raise cannot_express("a pre-tokenizer other than GPT-2's, SmolLM's, Llama 3's or Qwen 2's")
+    return names_by_regex[pattern]
 
 
-def check_whole_words(model: dict[str, Any], ordinary: list[str], split: str) -> None:
-    """With ignore_merges, a word that is a token is taken whole. In llama.cpp only llama-bpe does that."""
-    if bool(model.get("ignore_merges")) != (split == "llama-bpe"):
-        by_merges = models.BPE(model["vocab"], [(left, right) for left, right in model["merges"]])
-        if token := next((token for token in ordinary if len(by_merges.tokenize(token)) != 1), None):
-            raise UserError(f"GGUF can't express this tokenizer's ignore_merges, which changes the ids of {token!r}.")
-
-
-def adds_a_space(spec: dict[str, Any]) -> bool:
-    """Whether a BPE of Llama 2's kind puts a space before each text."""
+def adds_prefix_space(spec: dict[str, Any]) -> bool:
+    """Whether a BPE with byte fallback, such as Llama 2's, puts a space before each text."""
     steps, pre = normalizer_steps(spec), spec["pre_tokenizer"]
     if not pre and steps in ([PREPEND, REPLACE], [REPLACE]):
         return len(steps) == 2
     if not steps and pre and (pre["type"], pre.get("replacement"), pre.get("split")) == ("Metaspace", "▁", False):
         if adds := pre["prepend_scheme"] != "never":
-            say(
-                "warning: llama.cpp puts a space even before a text that starts with one, where tokenizer.json does not"
-            )
+            say("warning: unlike tokenizer.json, llama.cpp adds a space even before a text that starts with one")
         return bool(adds)
-    raise UserError(
-        "GGUF can't express this tokenizer's normaliser or pre-tokenizer: only those of Llama 2 and Mistral."
-    )
+    raise cannot_express("a normalizer or pre-tokenizer other than Llama 2's or Mistral's")
+
+
+def check_merges(model: dict[str, Any], tokens: list[str]) -> None:
+    """llama.cpp and tokenizers reach these tokens by different rules, so the merges alone must build each one."""
+    by_merges = models.BPE(model["vocab"], list(map(tuple, model["merges"])))
+    if token := next((token for token in tokens if len(by_merges.tokenize(token)) != 1), None):
+        raise cannot_express(f"how the merges and ignore_merges treat {token!r}")
 
 
 def sentencepiece_scores(model: dict[str, Any], ordinary: list[str]) -> dict[str, float]:
-    """SentencePiece joins any neighbours that spell a token, the best-scored first. BPE joins only the listed pairs."""
-    merges = [(left, right) for left, right in model["merges"]]
-    by_merges, listed, known = models.BPE(model["vocab"], merges), set(merges), set(ordinary)
-    for token in ordinary:
-        pairs = {(token[:cut], token[cut:]) for cut in range(1, len(token)) if {token[:cut], token[cut:]} <= known}
-        if (model.get("ignore_merges") or not pairs <= listed) and len(by_merges.tokenize(token)) != 1:
-            raise UserError(f"GGUF can't express this tokenizer's merges: llama.cpp would give {token!r} other ids.")
-    return {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    """SentencePiece merges any two neighbours that spell a token, best score first. BPE merges only listed pairs."""
+    listed, known = set(map(tuple, model["merges"])), set(ordinary)
+
+    def has_unlisted_pair(token: str) -> bool:
+        pairs = {(token[:cut], token[cut:]) for cut in range(1, len(token))}
+        return any(known.issuperset(pair) for pair in pairs - listed)
+
+    check_merges(model, [token for token in ordinary if model.get("ignore_merges") or has_unlisted_pair(token)])
+    return {left + right: -rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
 
 
-def check_added_tokens(spec: dict[str, Any], controls: set[str], adds_space: bool) -> None:
-    """llama.cpp finds an added token in the raw text, wherever it stands, and takes nothing beside it."""
+def check_added_tokens(spec: dict[str, Any], special: set[str], adds_space: bool) -> None:
+    """llama.cpp matches an added token anywhere in the raw text, and never strips the spaces around it."""
     for token in spec["added_tokens"]:
         content, flags = token["content"], [flag for flag in ("lstrip", "rstrip", "single_word") if token[flag]]
-        if content in controls:
-            if flags:  # which matters only in a chat template, since no text gives a control token
-                say(f"warning: llama.cpp ignores the {flags[0]} of the control token {content}")
+        if content in special:
+            if flags:  # only a chat template produces special tokens, so plain text is not affected
+                say(f"warning: llama.cpp ignores the {flags[0]} of the special token {content}")
         elif flags or (adds_space and (token["normalized"] or spec["pre_tokenizer"])):
             what = f"the {flags[0]} of" if flags else "the spaces around"
-            raise UserError(f"GGUF can't express {what} the added token {content!r}: llama.cpp would give other ids.")
+            raise cannot_express(f"{what} the added token {content!r}")
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int | None = None) -> None:
-    """Tokens from `n_tokens` on, which have no row, are left out."""
-    spec, n_tokens = json.loads(tokenizer.pipeline.to_str()), n_tokens or tokenizer.vocab_size
+def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
+    """A byte-level BPE stays one, and a BPE with byte fallback becomes SentencePiece. Ids from n_tokens on go."""
+    spec = json.loads(tokenizer.pipeline.to_str())
     model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
     has_bytes = model["type"] == "BPE" and model["byte_fallback"] and tokenizer.vocab.keys() >= BYTE_TOKENS
     kinds = dict.fromkeys(added, "USER_DEFINED") | dict.fromkeys(tokenizer.special_tokens, "CONTROL")
@@ -228,26 +215,28 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int |
         if token_id < n_tokens:
             tokens[token_id], types[token_id] = token, gguf.TokenType[kinds.get(token, "NORMAL")]
         else:
-            say(f"warning: the control token {token} has no row in the model, and is left out")
-    ordinary, adds_space = [token for token in tokenizer.vocab if token not in kinds], has_bytes and adds_a_space(spec)
+            say(f"warning: the special token {token} has no row in the embedding, so it is left out")
+    ordinary = [token for token in tokenizer.vocab if token not in kinds]
+    adds_space = has_bytes and adds_prefix_space(spec)
     writer.add_tokenizer_model("llama" if has_bytes else "gpt2")
     if has_bytes:
         scores = sentencepiece_scores(model, ordinary)
         writer.add_token_scores([float(scores.get(token, 0)) for token in tokens])
         writer.add_add_space_prefix(adds_space)
     else:
-        writer.add_tokenizer_pre(split := split_name(spec))
-        check_whole_words(model, ordinary, split)
+        writer.add_tokenizer_pre(name := pre_tokenizer_name(spec))
+        if bool(model.get("ignore_merges")) != (name == "llama-bpe"):  # only llama-bpe looks up whole words first
+            check_merges(model, ordinary)
         if not model["merges"]:
             raise UserError("llama.cpp can't load a BPE that has no merges. Train one with a larger vocab_size.")
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
     check_added_tokens(spec, tokenizer.special_tokens, adds_space)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    add_roles(writer, tokenizer, n_tokens)
+    add_special_ids(writer, tokenizer, n_tokens)
 
 
-def add_roles(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
+def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
     ids = {role: tokenizer.vocab[token] for role, token in tokenizer.roles.items() if tokenizer.vocab[token] < n_tokens}
     # llama.cpp starts an empty prompt with the BOS, and gives it to a chat template.
     writer.add_bos_token_id(ids.get("bos_token", tokenizer.eos_id) if tokenizer.bos_id is None else tokenizer.bos_id)
@@ -256,9 +245,7 @@ def add_roles(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> N
             getattr(writer, f"add_{role}_token_id")(ids[f"{role}_token"])
     stops = [token_id for token_id in tokenizer.stop_ids if token_id != tokenizer.eos_id and token_id < n_tokens]
     if len(stops) > 2:
-        raise UserError(
-            f"GGUF has room for three stop tokens, and this model's eos_token_id lists {tokenizer.stop_ids}."
-        )
+        raise UserError(f"GGUF holds at most three stop tokens, but this model's eos_token_id is {tokenizer.stop_ids}.")
     for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), reversed(stops), strict=False):
         add(token_id)
     writer.add_add_bos_token(tokenizer.bos_id is not None)

@@ -61,15 +61,15 @@ def test_a_record_with_a_text_stays_text_unless_chat_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": CHAT[:2]}, "no turn of the assistant"),
-        ({"messages": CHAT[2:]}, "before any turn of the user"),
+        ({"messages": CHAT[:2]}, "no assistant turn"),
+        ({"messages": CHAT[2:]}, "before the first user turn"),
         ({"messages": [*CHAT, {"role": "tool", "content": "x"}]}, "role 'tool'"),
         ({"messages": [CHAT[1], CHAT[2] | {"tool_calls": [1]}]}, "tool_calls"),
         ({"messages": [CHAT[1], CHAT[2] | {"weight": 0}]}, "a weight"),
         ({"messages": [CHAT[1] | {"content": [{"type": "image"}]}, CHAT[2]]}, "not text"),
         ({"messages": [CHAT[1] | {"content": "\0 </s>"}, CHAT[2]]}, "NUL"),
         ({"messages": [CHAT[1], *CHAT[1:]]}, "roles must alternate"),
-        ({"messages": "hello"}, "no list"),
+        ({"messages": "hello"}, "not a list"),
         ({"prompt": "x", "completion": " "}, "empty answer"),
         ({"text": "x"}, "no conversation"),
     ],
@@ -131,7 +131,7 @@ def test_a_message_that_spells_a_control_token_stays_text(tmp_path, manner):
         ("{{ 'a' * 2 ** 33 }}", "MemoryError|characters"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "over 10 seconds"),
         ("{% if %}", "Expected an expression"),
-        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "none would stop"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "never stop"),
     ],
 )
 def test_a_strangers_template_has_limits(tmp_path, template, cause):
@@ -146,7 +146,10 @@ def test_conversations_that_share_their_first_turn_share_a_split(tmp_path):
     train, val = (
         {tokenizer.decode(ids).split("\n")[3] for ids in documents_in(data, split)} for split in ("train", "val")
     )
-    assert train and val and not train & val and meta_of(data)["report"]["duplicates"] == 0
+    assert train
+    assert val
+    assert not train & val
+    assert meta_of(data)["report"]["duplicates"] == 0
 
 
 def test_rows_hold_every_answer_that_fits_once_and_no_half_one(tmp_path):
@@ -156,14 +159,17 @@ def test_rows_hold_every_answer_that_fits_once_and_no_half_one(tmp_path):
     whole = ConversationWindows(folder, "train", 1000, pack=True)
     rows = whole.read(np.arange(whole.count))
     assert (rows.scored * (rows.tokens == end)).sum() == folder.meta["train"]["answers"]
-    assert whole.n_cut == whole.n_left_out == 0 and rows.lengths[:-1].mean() > 950
+    assert whole.n_cut == whole.n_left_out == 0
+    assert rows.lengths[:-1].mean() > 950
 
     short = ConversationWindows(folder, "train", 50, pack=False)
     rows = short.read(np.arange(short.count))
     lasts = np.arange(short.count), rows.lengths - 1
-    assert (rows.tokens[lasts] == end).all() and rows.scored[lasts].all()
+    assert (rows.tokens[lasts] == end).all()
+    assert rows.scored[lasts].all()
     n_long = sum(len(ids) - 1 > 51 for ids in documents_in(data, "train"))  # a line break follows the last answer
-    assert short.n_cut > 0 < short.n_left_out and short.n_cut + short.n_left_out == n_long
+    assert short.n_cut > 0 < short.n_left_out
+    assert short.n_cut + short.n_left_out == n_long
     with pytest.raises(UserError, match="no conversation"):
         ConversationWindows(folder, "train", 8, pack=True)
 
@@ -172,5 +178,6 @@ def test_best_fit_places_each_once():
     for seed in range(20):
         lengths = np.random.default_rng(seed).integers(1, 33, 50)
         rows = best_fit(lengths, 32)
-        assert sorted(np.concatenate(rows)) == list(range(50)) and max(lengths[row].sum() for row in rows) <= 32
+        assert sorted(np.concatenate(rows)) == list(range(50))
+        assert max(lengths[row].sum() for row in rows) <= 32
         assert len(rows) <= 1.25 * lengths.sum() / 32 + 1

@@ -64,12 +64,14 @@ def test_the_validation_loss_is_that_of_transformers_on_the_answers(tmp_path, ch
     (base / "chat_template.jinja").unlink()
     out = tuned(tmp_path, init_from=base, **chats, **{"seq_len": 512} | keys)
     expected = loss_in_transformers(out / "final")
-    assert column(out, "val_loss")[-1] == pytest.approx(expected, abs=1e-4) and expected < column(out, "val_loss")[0]
+    assert column(out, "val_loss")[-1] == pytest.approx(expected, abs=1e-4)
+    assert expected < column(out, "val_loss")[0]
     for corpus in (chats["val_corpus"], tmp_path / "data"):
         score.main([str(out), f"--corpus={corpus}"])
         assert json.loads(capsys.readouterr().out.splitlines()[-1])["loss"] == pytest.approx(expected, abs=1e-4)
     ids = as_transformers_has_it(out / "final", conversations(1))[0][0]
-    assert ids.count(ids[0]) == 1 and ids[0] == transformers.AutoTokenizer.from_pretrained(base).bos_token_id
+    assert ids.count(ids[0]) == 1
+    assert ids[0] == transformers.AutoTokenizer.from_pretrained(base).bos_token_id
 
 
 def test_attention_in_parts_equals_the_plain_one():
@@ -96,7 +98,8 @@ def test_a_run_compiles_once_whatever_its_batches_hold(tmp_path, chats):
     keys = dict(dim=32, n_layers=2, n_heads=2, ffn_dim=32, vocab_size=300, compile=True, max_steps=8, **chats)
     env = {"PYTHONPATH": "tests/traced_only", "TORCH_LOGS": "recompiles"}
     done = run("train.py", *arguments(tmp_path, **keys), env=env)
-    assert "Recompiling" not in done.stderr and "warning: torch.compile" not in done.stderr
+    assert "Recompiling" not in done.stderr
+    assert "warning: torch.compile" not in done.stderr
     assert_same_run(tmp_path / "out", tuned(tmp_path, "eager", **keys | {"compile": False}), tolerance=2e-4)
 
 
@@ -124,7 +127,8 @@ def test_show_makes_the_mask_visible(tmp_path, finished_run, capsys):
     paths = {key: write_chats(tmp_path / f"{key}.jsonl", [chat]) for key in ("corpus", "val_corpus")}
     tuned(tmp_path, init_from=finished_run, **paths, show=1)
     printed = capsys.readouterr().out
-    assert "user↵Hi <|im_end|>⟦<|im_end|>⟧" in printed and "not scored⟧Hello⟦<|im_end|>⟧⟦" in printed
+    assert "user↵Hi <|im_end|>⟦<|im_end|>⟧" in printed
+    assert "not scored⟧Hello⟦<|im_end|>⟧⟦" in printed
     assert not (tmp_path / "out").exists()
 
 
@@ -158,7 +162,8 @@ def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
     for _ in range(2):
         export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
     text = (tmp_path / "chat.Modelfile").read_text()
-    assert 'FROM "./chat.gguf"' in text and 'PARAMETER stop "<|im_end|>"' in text
+    assert 'FROM "./chat.gguf"' in text
+    assert 'PARAMETER stop "<|im_end|>"' in text
     assert (
         "<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}" in text
     )
@@ -183,13 +188,15 @@ def test_a_conversation_keeps_its_cache_and_drops_its_oldest_turns(tmp_path, man
         computed_afresh = computed[0]
         # Mistral's template moves the system message to the last question, so the exchange before is computed again.
         assert number != 2 or n_computed < computed_afresh * (2 / 3 if manner == "mistral" else 1 / 2)
-    assert 2 < len(chat.turns) < 40 and "are forgotten" in capsys.readouterr().err
+    assert 2 < len(chat.turns) < 40
+    assert "are forgotten" in capsys.readouterr().err
     with pytest.raises(UserError, match="the context is 256"):
         list(chat.answer("x " * 300))
 
 
 def test_the_terminal_and_a_model_that_cannot_chat(chatting, finished_run):
     done = run("sample.py", chatting, "--chat", "--temperature=0", input="Where?\n\nWho follows?\n")
-    assert done.stdout.startswith("İstanbul.\n") and done.stderr.count("> ") == 4
+    assert done.stdout.startswith("İstanbul.\n")
+    assert done.stderr.count("> ") == 4
     with pytest.raises(UserError, match="no chat template"):
         sample.main([str(finished_run), "--chat", "--prompt=Hi"])

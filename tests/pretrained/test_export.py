@@ -105,5 +105,5 @@ def test_what_gguf_cannot_express_is_refused_by_name(corpus, tmp_path, data, mod
 
 def test_no_other_file_is_overwritten(tmp_path):
     base = save_base(tmp_path / "base", llama2_tokenizer)
-    with pytest.raises(UserError, match=r"only a \.gguf file"):
+    with pytest.raises(UserError, match="did not write"):
         exported(base, base / "config.json")
