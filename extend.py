@@ -18,7 +18,7 @@ from common.errors import UserError, run_script, say
 from common.model_folder import find_model
 from common.ownership import move_in
 from common.settings import Settings, parse_arguments, setting
-from common.storage import expand, start_draft, write_json
+from common.storage import draft_of, expand, start_draft, write_json
 from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
@@ -31,20 +31,22 @@ from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, 
 class ExtendSettings(Settings):
     corpus: str = setting("", "text of the new language: a file, folder, glob or hub data set")
     out_dir: str = setting("", "the model folder to write")
-    new_tokens: int = setting(8000, "tokens to add", 1, 2**20)
+    new_tokens: int = setting(8000, "number of tokens to add", 1, 2**20)
     min_frequency: int = setting(2, "merge only pairs seen this often", 1)
-    new_rows: Literal["mean", "random"] = setting("mean", "a new token starts as the mean of its old pieces, or not")
+    new_rows: Literal["mean", "random"] = setting(
+        "mean", "initialise a new token as the mean of its old pieces, or randomly"
+    )
     val_corpus: str = setting("", "text for the report; without it, val_fraction of the corpus is held out")
     val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)
     second_corpus: str = setting("", "more text for the report, such as the model's own language")
-    corpus_format: CorpusFormat = setting("auto", "how text and JSON files hold their documents")
+    corpus_format: CorpusFormat = setting("auto", "how text and JSON files are divided into documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
     separator: str = setting("", "text that divides documents, such as <|endoftext|>; it is left out")
     quoting: Quoting = setting("auto", "whether a table's cells may be quoted")
-    max_docs: int | None = setting(None, "read no more documents of the corpus than this", 1)
-    tokenizer_docs: int = setting(200_000, "the most documents that merges are learned from", 1)
-    tokenizer_mb: float = setting(100.0, "the most megabytes that merges are learned from", 0.001)
-    split_seed: int = setting(0, "seeds the held-out split, the sample and random rows", 0, 2**63 - 1)
+    max_docs: int | None = setting(None, "read at most this many documents of the corpus", 1)
+    tokenizer_docs: int = setting(200_000, "learn merges from at most this many documents", 1)
+    tokenizer_mb: float = setting(100.0, "learn merges from at most this many megabytes", 0.001)
+    split_seed: int = setting(0, "seed of the held-out split, of the sample and of random rows", 0, 2**63 - 1)
 
 
 def compare(base: Tokenizer, extended: Tokenizer, texts: list[str]) -> dict[str, float]:
@@ -72,29 +74,25 @@ def main(argv: list[str]) -> None:
     models, cfg = parse_arguments(ExtendSettings, argv, __doc__)
     if len(models) != 1 or not cfg.corpus or not cfg.out_dir:
         raise UserError("name a model, some text and a new folder: python extend.py MODEL --corpus=SRC --out_dir=DIR.")
-    out_dir, draft = (
-        expand(cfg.out_dir),
-        expand(cfg.out_dir) / ".model.partial",
-    )  # inside, since it may be a mount point
-    if out_dir.exists() and (
-        not out_dir.is_dir() or {path.name for path in out_dir.iterdir()} - {draft.name, "lost+found"}
-    ):
+    out_dir = expand(cfg.out_dir)
+    draft = draft_of(out_dir / "model")  # inside out_dir, which may be a mount point
+    if out_dir.is_file() or {path.name for path in out_dir.glob("*")} - {draft.name, "lost+found"}:
         raise UserError(f"{cfg.out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
-    if (
-        not os.access(nearest := next(filter(Path.exists, (out_dir, *out_dir.absolute().parents))), os.W_OK)
-        or nearest.is_file()
-    ):
-        raise UserError(f"{nearest} is no folder that can be written to. Choose another --out_dir.")
+    nearest = next(filter(Path.exists, (out_dir, *out_dir.absolute().parents)))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{nearest} is not a writable folder. Choose another --out_dir.")
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     # Imported late, so that --help and a mistyped flag don't wait for torch.
     from denoise.folders import save_extended_denoiser
     from pretrained.hf_config import objective_of, read_denoiser_config, read_model_config
     from pretrained.models import Inheritance, save_extended_model
 
-    denoises = objective_of(models[0]) != "causal"
-    (read_denoiser_config if denoises else read_model_config)(find_model(models[0], []))  # refuses before the long part
-    if denoises and cfg.new_rows == "random":
-        raise UserError("new_rows=random takes a causal model: an encoder's table may be factorised. Leave it out.")
+    read_config, save = read_model_config, save_extended_model
+    if objective_of(models[0]) != "causal":
+        read_config, save = read_denoiser_config, save_extended_denoiser
+        if cfg.new_rows == "random":
+            raise UserError("new_rows=random needs a causal model, since other embeddings may be factorised. Omit it.")
+    read_config(find_model(models[0], []))  # refuse an unsupported model before learning merges, which is slow
     base = model_tokenizer(models[0])
     check_extendable(base)
     reported = {"second_corpus": first_texts(cfg.second_corpus, cfg)} if cfg.second_corpus else {}
@@ -116,10 +114,7 @@ def main(argv: list[str]) -> None:
 
     start_draft(out_dir / "model")
     try:
-        if denoises:
-            save_extended_denoiser(models[0], base, extended, draft)
-        else:
-            save_extended_model(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
+        save(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
         Inheritance(models[0]).pass_on(draft)
         write_json(draft / "extension.json", report | {"settings": cfg.as_dict()})
     except BaseException:
@@ -129,7 +124,7 @@ def main(argv: list[str]) -> None:
     say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
     for name, score in scores.items():
         print(
-            f"{name.replace('_', ' ')}: {score['tokens_per_word_before']:.3f} tokens a word before, "
+            f"{name.replace('_', ' ')}: {score['tokens_per_word_before']:.3f} tokens per word before, "
             f"{score['tokens_per_word_after']:.3f} after; {score['new_tokens_used']:,} of the new tokens used"
         )
     print(json.dumps(report))

@@ -17,16 +17,16 @@ from common.ownership import record_in
 from common.settings import Settings, parse_arguments, setting
 from common.storage import expand, read_metrics
 
-TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens a second"}
-MARK = "nanospark plot.py"  # in the metadata of a picture that may be drawn over
+TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens per second"}
+MARK = "nanospark plot.py"  # goes into the image's metadata; we overwrite only images that have it
 SOURCE = "validation loss on "
 COLUMNS = 4
-SMOOTH_FROM = 100  # points; a longer curve is drawn faint, under its running mean
+SMOOTH_FROM = 100  # a curve with this many points is drawn faint, under its running mean
 
 
 @dataclass
 class PlotSettings(Settings):
-    out: str = setting("plot.png", "the picture to write: .png, .svg or .pdf")
+    out: str = setting("plot.png", "the image to write: .png, .svg, .pdf or .jpg")
     x: Literal["tokens", "time", "steps"] = setting("tokens", "the horizontal axis")
 
 
@@ -50,7 +50,7 @@ class Run:
         steps, values = np.array([row["step"] for row in rows]), np.array([row[key] for row in rows])
         if axis == "steps":
             return steps, values
-        # An evaluation row has only its step, so its place is read off the training rows around it.
+        # An evaluation row has only a step, so we interpolate its x value from the training rows.
         field, unit = ("seconds", 60) if axis == "time" else ("tokens", 1)
         known = np.array([(0, 0)] + [(row["step"], row[field]) for row in self.training if field in row])
         beyond = np.maximum(steps - known[-1, 0], 0) * known[-1, 1] / max(known[-1, 0], 1)
@@ -75,7 +75,7 @@ def open_runs(names: list[str]) -> list[Run]:
 
 
 def comparison(runs: list[Run]) -> str:
-    """A row a run: the keys in which they differ, the validation losses, and the time."""
+    """A table with one row per run: the keys that differ, the validation losses, and the time."""
     shared = [key for key in runs[0].config if key != "out_dir" and all(key in run.config for run in runs)]
     keys = [key for key in shared if len({str(run.config[key]) for run in runs}) > 1]
     rows = [["run", *keys, "steps", "best_val_loss", "last_val_loss", "last_loss", "minutes"]]
@@ -88,7 +88,7 @@ def comparison(runs: list[Run]) -> str:
 
 
 def style_of(number: int) -> dict[str, Any]:
-    """matplotlib has ten colours."""
+    """matplotlib has only ten colours, so further runs get another line style."""
     return {"color": f"C{number}", "ls": ("-", "--", ":", "-.")[number // 10 % 4], "lw": 1.2}
 
 
@@ -116,7 +116,7 @@ def draw_load(panel: Any, run: Run, index: int, axis: str) -> None:
 
     x, load = run.curve("expert_load", axis)  # (rows, routed layers, experts)
     last = load.shape[2] - 1
-    panel.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.95, last + 1)))  # which no run is drawn in
+    panel.set_prop_cycle(color=colormaps["viridis"](np.linspace(0, 0.95, last + 1)))  # distinct from the runs' colours
     lines = panel.plot(x, 100 * load[:, index], lw=0.9, marker="." if len(x) == 1 else "")
     even = panel.axhline(100 / load.shape[2], color="black", lw=0.8, ls="--")
     labels = ["expert 0", f"expert {last}", "even"]
@@ -150,9 +150,8 @@ def draw(runs: list[Run], axis: str) -> Any:
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     marks = [Line2D([], [], **style_of(number)) for number in range(len(runs))]
     marks.append(Line2D([], [], color="grey", marker="o", mec="black", ls=""))
-    figure.legend(
-        marks, [*(run.label for run in runs), "validation"], loc="outside upper center", ncols=4, frameon=False
-    )
+    labels = [*(run.label for run in runs), "validation"]
+    figure.legend(marks, labels, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
@@ -164,7 +163,7 @@ def main(argv: list[str]) -> None:
     if out.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
     if out.exists() and (out.is_dir() or MARK.encode() not in out.read_bytes()):
-        raise UserError(f"{out} exists, and lacks the mark of a picture that may be drawn over. Choose another --out.")
+        raise UserError(f"{out} exists, and is not marked as an image from plot.py. Choose another --out.")
     runs = open_runs(names)
     print(comparison(runs))
     require_extra("matplotlib", "plot")

@@ -4,7 +4,7 @@ python sample.py out/spark_v4 --prompt="Photosynthesis is" --max_new_tokens=100
 python sample.py out/spark_v4 --prompt="One" --prompt="Two" --temperature=0
 python sample.py out/spark_v4 --interactive
 python sample.py out/chat --chat                                           a conversation in the terminal
-python sample.py out/bert_small --prompt="Plants need [MASK] to grow."     an encoder or an encoder-decoder fills gaps
+python sample.py out/bert_small --prompt="Plants need [MASK] to grow."     a denoising model fills the masks
 """
 
 import sys
@@ -18,15 +18,15 @@ from common.settings import Settings, parse_arguments, repeatable, setting
 @dataclass
 class SampleSettings(Settings):
     prompt: tuple[str, ...] = repeatable("the text to continue; repeat the flag for several at once")
-    chat: bool = setting(False, "answer, in the model's chat template; without a prompt, hold a conversation")
-    system: str = setting("", "the system message of that conversation")
-    interactive: bool = setting(False, "read one prompt a line from the keyboard, until Ctrl-D")
+    chat: bool = setting(False, "answer the prompt using the model's chat template; without a prompt, start a chat")
+    system: str = setting("", "the system message for --chat")
+    interactive: bool = setting(False, "read one prompt per line from the keyboard, until Ctrl-D")
     max_new_tokens: int = setting(200, "stop after this many tokens, if no EOS comes first", 0)
-    temperature: float = setting(0.8, "0 always takes the likeliest token", 0)
-    top_k: int = setting(0, "draw from the k likeliest tokens; 0 allows all", 0)
-    top_p: float = setting(1.0, "draw from the likeliest tokens that together reach this probability", 0, 1)
-    seed: int = setting(0, "seeds the draws", 0, 2**32 - 1)
-    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "where to run")
+    temperature: float = setting(0.8, "sampling temperature; 0 is greedy decoding", 0)
+    top_k: int = setting(0, "sample from the k likeliest tokens; 0 allows all", 0)
+    top_p: float = setting(1.0, "sample from the likeliest tokens that together reach this probability", 0, 1)
+    seed: int = setting(0, "random seed", 0, 2**32 - 1)
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
 
 
 def main(argv: list[str]) -> None:
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     if len(models) != 1:
         raise UserError('name one model, and quote the prompt: python sample.py MODEL --prompt="Some text".')
     if cfg.system and not cfg.chat:
-        raise UserError("--system belongs to a conversation. Add --chat.")
+        raise UserError("--system works only in a chat. Add --chat.")
     # Imported late, so that --help and a mistyped key don't wait for torch.
     from generate import open_sampler
     from runtime.device import choose_device, inference_dtype

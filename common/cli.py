@@ -1,4 +1,4 @@
-"""The installed command: `nanospark train configs/quickstart.py` runs the packaged train.py.
+"""The installed command, and nanospark's version. `nanospark train CONFIG` runs the packaged train.py.
 
 On several GPUs: torchrun --nproc_per_node=gpu --no-python nanospark train CONFIG
 """
@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+VERSION = "0.1.0"
+ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench")
 
 
@@ -21,24 +23,18 @@ def main() -> None:
     elif script == "--version":
         print(describe_version())
     elif script in SCRIPTS:
-        # Run as a file, as in a checkout, so that no module in the user's folder takes the place of another.
+        # Run it as a file, not with -m, so that modules in the user's working directory can't shadow ours.
         os.execv(sys.executable, [sys.executable, str(ROOT / f"{script}.py"), *arguments])
     else:
         sys.exit(usage)
 
 
-# Where this nanospark lies, and which one it is.
-
-VERSION = "0.1.0"
-ROOT = Path(__file__).resolve().parent.parent
-
-
 @functools.cache
 def commit() -> str:
-    """With `-dirty` after it in a checkout that has changes. A wheel or a git archive has it in commit.txt."""
+    """The git commit, plus `-dirty` if there are local changes. A wheel or a git archive has it in commit.txt."""
     if not (stamp := (ROOT / "common/commit.txt").read_text().strip()).startswith("$Format"):
         return stamp
-    if (ROOT / ".git").exists():  # or git would answer for whatever repository lies around this folder
+    if (ROOT / ".git").exists():  # otherwise git would describe some enclosing repository
         with suppress(OSError, subprocess.CalledProcessError):
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()

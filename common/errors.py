@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-STARTED = time.monotonic()  # near enough when the command began: every script imports this file first
+STARTED = time.monotonic()  # roughly when the command started, since every script imports this file first
 
 
 class UserError(Exception):
@@ -31,7 +31,7 @@ say_once = functools.cache(say)
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """A table, with its first column to the left and the others to the right."""
+    """Format a table. The first column is left-aligned, and the others are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
     return "\n".join(map(str.rstrip, lines))
@@ -43,7 +43,7 @@ def first_line(error: BaseException) -> str:
 
 def require_extra(package: str, extra: str) -> None:
     spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:  # a mere folder of that name has no origin
+    if spec is None or spec.origin is None:  # a plain folder with that name has no origin
         raise UserError(f'{package} is not installed. Run pip install {package}, or pip install ".[{extra}]".')
 
 
@@ -60,7 +60,7 @@ def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> 
         status = 1
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+    except BrokenPipeError:  # our output was piped into something like `head`, which has exited
         os._exit(141)
     except (UserError, OSError) as error:
         disk_full = getattr(error, "errno", None) == errno.ENOSPC

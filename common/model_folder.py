@@ -1,4 +1,4 @@
-"""Find the folder that a MODEL argument means, and tell a whole checkpoint from a damaged one."""
+"""Find the folder that a MODEL argument refers to, list a run's checkpoints, and verify their checksums."""
 
 import hashlib
 import os
@@ -12,16 +12,16 @@ from common.hub import local_or_hub_folder
 from common.storage import check_version, expand, quick_digest, read_json
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-TRAINED = "trained.safetensors"  # in a checkpoint whose model files are not simply the tensors that train
+TRAINED = "trained.safetensors"  # a checkpoint's trainable tensors, where they differ from its model files
 LORA_RECORD = "lora.json"
 OWN_FILES = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja", "additional_chat_templates/*")
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:
-    """A model folder, a checkpoint, a run's out_dir or its `best`, or a hub id, of which only `files` are fetched."""
+    """`name` is a model folder, a checkpoint, a run's out_dir, RUN/best, or a hub id (we download only `files`)."""
     if (path := expand(name)).name == "best" and not path.exists() and checkpoints_in(path.parent):
         if not (best := best_checkpoint(path.parent)) or not read_checkpoint_state(best):
-            raise UserError(f"{path.parent} has no whole checkpoint that was evaluated, and so no best one.")
+            raise UserError(f"{path.parent} has no best checkpoint, because none is both intact and evaluated.")
         return self_contained(best)
     folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
     if (folder / "config.json").is_file():
@@ -32,7 +32,7 @@ def find_model(name: str | Path, files: list[str]) -> Path:
     for checkpoint in checkpoints_in(folder):
         if read_checkpoint_state(checkpoint):
             return self_contained(checkpoint)
-    raise UserError(f"{name} holds no model: it has no config.json, no final/ and no whole checkpoint.")
+    raise UserError(f"{name} holds no model: it has no config.json, no final/ and no intact checkpoint.")
 
 
 def self_contained(folder: Path) -> Path:
@@ -43,10 +43,10 @@ def self_contained(folder: Path) -> Path:
 
 
 def check_inside(folder: Path, file: Path) -> None:
-    """A stranger's model must not make us read, and then copy into a new model, any other file of this machine."""
+    """Refuse links and paths that leave the folder, or a downloaded model could make us republish private files."""
     roots = [folder.resolve()]
     if snapshots := [up for up in roots[0].parents if up.name == "snapshots" and up.parent.name.startswith("models--")]:
-        roots += [snapshots[0].parent / "blobs", snapshots[0].parent.parent / "blobs"]  # the hub cache's own links
+        roots += [snapshots[0].parent / "blobs", snapshots[0].parent.parent / "blobs"]  # the hub cache links to these
     if not any(map((real := Path(os.path.realpath(file))).is_relative_to, roots)):
         raise UserError(f"{file} leads outside the model's folder, to {real}. If you trust that file, copy it in.")
 
@@ -77,7 +77,7 @@ def warn_if_overtaken(out_dir: Path) -> None:
 
 
 def weights_digest(folder: Path) -> str:
-    """Names a model by its content, so that it may move."""
+    """Identifies a model by its weights, so that we recognise it after it has moved."""
     files = sorted([*folder.glob(WEIGHT_FILES[0]), *folder.glob(TRAINED)])
     return hashlib.sha256(b"".join(map(quick_digest, files))).hexdigest()[:16]
 
@@ -89,7 +89,7 @@ def find_lora_base(checkpoint: Path) -> Path:
         with suppress(UserError):
             if weights_digest(base := find_model(place, WEIGHT_FILES)) == record["base_digest"]:
                 return base
-    raise UserError(f"{checkpoint} holds only an update of {named}, which has moved or changed. Put that model back.")
+    raise UserError(f"{checkpoint} holds only adapters for {named}, which has moved or changed. Put that model back.")
 
 
 def checkpoint_path(out_dir: Path, step: int) -> Path:
@@ -102,7 +102,7 @@ def checkpoints_in(out_dir: Path) -> list[Path]:
 
 
 def best_checkpoint(out_dir: Path) -> Path | None:
-    """The one with the lowest validation loss."""
+    """The checkpoint with the lowest validation loss."""
     losses = {}
     for path in checkpoints_in(out_dir):
         with suppress(UserError, OSError, KeyError, TypeError):  # a damaged one is not the best
@@ -120,7 +120,7 @@ def checksum(path: Path) -> int:
 
 
 def read_checkpoint_state(checkpoint: Path) -> dict[str, Any] | None:
-    """Its state.json, or None, with a warning, if any of its files is not as it was written."""
+    """The checkpoint's state.json. If a file is missing or fails its checksum, warn and return None."""
     state: dict[str, Any] = {}
     try:
         state = read_json(checkpoint / "state.json")
@@ -128,7 +128,7 @@ def read_checkpoint_state(checkpoint: Path) -> dict[str, Any] | None:
         damage = changed and f"{changed[0]} does not match its checksum"
     except (UserError, FileNotFoundError, KeyError) as error:
         damage = first_line(error)
-    check_version(state, "checkpoint", checkpoint)  # a newer format is refused, never taken for damage
+    check_version(state, "checkpoint", checkpoint)  # a newer format is an error, and does not count as damage
     if damage:
-        say(f"warning: passing over the damaged checkpoint {checkpoint}: {damage}")
+        say(f"warning: skipping the damaged checkpoint {checkpoint}: {damage}")
     return None if damage else state

@@ -17,8 +17,8 @@ def hash64(*values: int | np.ndarray) -> np.ndarray:
 def shuffled(samples: np.ndarray, n_items: int, seed: int) -> np.ndarray:
     """The item that each sample reads. Every epoch of `n_items` samples is a fresh permutation.
 
-    A Feistel network permutes the smallest power of four that holds `n_items`. An index that lands
-    past the end goes through again, which keeps it a permutation and needs no table.
+    A Feistel network permutes the range up to the next power of four. An index that lands past `n_items` is
+    permuted again (cycle walking), so the result is still a permutation, and no table is needed.
 
     >>> [sorted(shuffled(np.arange(5) + 5 * epoch, 5, seed=0).tolist()) for epoch in (0, 1)]
     [[0, 1, 2, 3, 4], [0, 1, 2, 3, 4]]

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,24 +40,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole rows. A kill or a running job can leave a last line half written."""
+    """The rows of a metrics.jsonl. A killed or running job can leave half a line, which we skip."""
     rows = []
     for line in path.read_bytes().splitlines():
-        try:
+        with suppress(ValueError, RecursionError):
             rows.append(json.loads(line))
-        except (ValueError, RecursionError):
-            continue
     return rows
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
-    # backslashreplace spells the stray bytes of a file name as JSON escapes
+    # A file name may not be valid UTF-8. backslashreplace writes its stray bytes as JSON escapes.
     write_file(path, (json.dumps(record, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
 
 
 def write_file(path: Path, content: bytes) -> None:
     """After a crash, `path` holds its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     draft.write_bytes(content)
     sync(draft)
     draft.replace(path)
@@ -73,7 +71,7 @@ def sync(path: Path) -> None:
 
 
 def draft_of(folder: Path) -> Path:
-    """Where `folder` is written until it is whole. No reader looks at hidden names."""
+    """The hidden name under which a folder or file is written until it is complete."""
     return folder.with_name(f".{folder.name}.partial")
 
 
@@ -95,15 +93,15 @@ def publish_draft(folder: Path) -> None:
 
 def remove_folder(folder: Path) -> None:
     """Rename first, so that a kill never leaves half a folder under its real name."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
+    hidden = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    folder.rename(hidden)
+    shutil.rmtree(hidden)
 
 
 @contextmanager
 def locked(folder: Path, wait: bool) -> Iterator[None]:
-    """One writer a folder. The kernel drops the lock when its holder dies, so none goes stale."""
+    """Allow one writer per folder. The OS releases the lock when its process dies, so it never goes stale."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
         try:
@@ -128,12 +126,12 @@ def quick_digest(path: Path) -> bytes:
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """A phrase for each key of `now` that `before` records otherwise.
+    """Describe each key of `now` that has a different value in `before`.
 
     >>> differences({"dim": 64, "betas": [0.9, 0.95]}, {"dim": 32, "betas": (0.9, 0.95), "new_key": 1})
     ['dim was 64, now 32']
     """
-    stored = json.loads(json.dumps(now))  # tuples become lists, as they did on their way to the disk
+    stored = json.loads(json.dumps(now))  # tuples become lists, as they did when `before` was saved
     return [
         f"{key} was {before[key]!r}, now {stored[key]!r}" for key in now if before.get(key, stored[key]) != stored[key]
     ]

@@ -1,4 +1,4 @@
-"""Builds the wheel. A checkout's imports are flat; the wheel's begin with `nanospark`, the one name that it claims."""
+"""Build the wheel. It rewrites the checkout's flat imports to start with `nanospark.`, its only top-level name."""
 
 import re
 import runpy
@@ -11,7 +11,7 @@ INIT = '''"""From raw text to a trained language model. `load(MODEL)` returns a 
 from nanospark.common.cli import VERSION as __version__
 
 
-def __getattr__(name):  # late, so that the command's --help does not wait for torch
+def __getattr__(name):  # import lazily, so that the command's --help does not wait for torch
     if name not in ("load", "complete"):
         raise AttributeError(f"module 'nanospark' has no attribute {name!r}")
     from nanospark import generate
@@ -22,13 +22,13 @@ def __getattr__(name):  # late, so that the command's --help does not wait for t
 
 class BuildWithPrefix(build_py):
     def run(self) -> None:
-        self.force = True  # copy afresh what an earlier build has rewritten
+        self.force = True  # copy every file again, since an earlier build rewrote its imports
         super().run()
-        if self.editable_mode:  # which gives the command alone
+        if self.editable_mode:  # an editable install provides only the command
             return
         built = Path(self.build_lib) / "nanospark"
         files = {Path(name) for name in self.get_outputs(include_bytecode=False)}
-        for stale in set(built.rglob("*.py")) - files:  # of an earlier build, whose modules have since moved
+        for stale in set(built.rglob("*.py")) - files:  # left by an earlier build
             stale.unlink()
         ours = "|".join(path.stem for path in built.iterdir())
         for file in built.rglob("*.py"):

@@ -1,4 +1,4 @@
-"""For each denoising objective: passages of text to a batch, whose shapes follow from the config alone."""
+"""Read windows of text with their sentence boundaries, and corrupt them into batches of fixed shapes."""
 
 import math
 from functools import cached_property
@@ -10,30 +10,16 @@ import torch
 from common.errors import UserError
 from config import Config
 from data import IGNORE, Batch, Counts, Dataset, DocumentWindows, Windows
-from denoise.corruptions import (
-    SampleRNG,
-    choose_groups,
-    choose_spans,
-    choose_suffix,
-    choose_tokens,
-    cut_long_words,
-    disguise,
-    frame,
-    infill,
-    is_real,
-    ngram_starts,
-    permute_sentences,
-    swap_segments,
-    with_sentinels,
-)
+from denoise import corruptions as corrupt
+from denoise.corruptions import SampleRNG, frame, is_real
 from denoise.vocabulary import MODES, Vocabulary, most_spans, span_recipes
 from tokens.data_folder import DataFolder
 
 Arrays = dict[str, np.ndarray]
 VALIDATION_SEED = 2**32  # outside the range of `seed`, so it differs from every run's
-MODE_PREFIXES = [f"{mode[1].lower()}_" for mode in MODES]  # of UL2's logged losses
+MODE_PREFIXES = [f"{mode[1].lower()}_" for mode in MODES]  # UL2 logs r_loss, x_loss and s_loss
 LONGEST_NGRAM = 3
-SPARE_TARGETS = 4  # for the sentinels of spans that the end of a document cuts in two
+SPARE_TARGETS = 4  # room for the extra sentinels of spans that a document's EOS cuts in two
 
 
 class Passages(NamedTuple):
@@ -42,12 +28,12 @@ class Passages(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     marks: np.ndarray  # (rows, width + 1) True where a sentence starts or ends
-    seeds: np.ndarray  # (rows,) with `samples`, all that a row's corruption depends on
+    seeds: np.ndarray  # (rows,) a row's corruption depends only on its seed and its sample number
     samples: np.ndarray
 
 
 class PassageWindows(Windows):
-    """Windows with their sentence boundaries. Read directly, as in validation, every run corrupts them alike."""
+    """Windows with their sentence boundaries. They get VALIDATION_SEED, which training then replaces."""
 
     scores_all_text = False
 
@@ -62,7 +48,7 @@ class PassageWindows(Windows):
 
     def read(self, windows: np.ndarray) -> Passages:
         starts, lengths = self.locate(windows)
-        # With a neighbour on each side, which shows whether the window begins and ends with a sentence.
+        # Read one more token on each side, to see whether the window starts and ends at a sentence boundary.
         first = np.maximum(starts - 1, 0)
         around = self.read_tokens(first, np.minimum(starts + lengths + 1, self.n_tokens) - first, self.width + 2)
         eos_id = self.folder.tokenizer.eos_id
@@ -78,7 +64,7 @@ class PassageWindows(Windows):
     def recorded_marks(self, starts: np.ndarray) -> np.ndarray:
         marks = np.zeros((len(starts), self.width + 1), dtype=bool)
         if self.folder.meta[self.split]["sentences"]:
-            # Mapped anew each time, so that its pages don't pile up in this process.
+            # We mmap it again each time, or its pages would pile up in resident memory.
             index = np.asarray(np.memmap(self.folder.path / f"{self.split}.sentences", "<i8", "r"))
             firsts, ends = np.searchsorted(index, [starts, starts + self.width + 1])
             for row, (first, end) in enumerate(zip(firsts, ends, strict=True)):
@@ -96,63 +82,51 @@ def n_targets(cfg: Config) -> int:
     return -(-(most + 1 + SPARE_TARGETS) // 8) * 8
 
 
-def text_of(rows: Passages, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, SampleRNG]:
-    """Without the EOS that may end a row, since every row gets a closing token anyway."""
+def unpack(rows: Passages, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, SampleRNG]:
+    """Tokens, lengths and RNG. A row's last EOS is dropped, since every row gets a closing token anyway."""
     last = rows.tokens[np.arange(len(rows.tokens)), rows.lengths - 1]
     closed = (last == vocabulary.tokenizer.eos_id) & (rows.lengths > 0)
     return rows.tokens, rows.lengths - closed, SampleRNG(rows.seeds, rows.samples)
 
 
-def free_of(tokens: np.ndarray, lengths: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+def corruptible(tokens: np.ndarray, lengths: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
     return vocabulary.is_ordinary.take(tokens) & is_real(lengths, tokens.shape[1])
 
 
 def masked(tokens: np.ndarray, chosen: np.ndarray, vocabulary: Vocabulary, cfg: Config, rng: SampleRNG) -> Arrays:
-    """Targets are listed with their `places`, so that the head runs on the chosen tokens alone."""
-    flat = np.flatnonzero(chosen)
+    """Mask `tokens` in place. `places` has each target's position, so that the head runs only on those."""
+    flat, mask_id = np.flatnonzero(chosen), vocabulary.ids["mask"]
     listed = is_real(np.count_nonzero(chosen, axis=1), n_targets(cfg))
     places, targets = np.zeros(listed.shape, dtype=np.int64), np.full(listed.shape, IGNORE)
     places[listed], targets[listed] = flat % tokens.shape[1], tokens.take(flat)
-    mask_id = vocabulary.ids["mask"]
-    tokens.put(
-        flat, mask_id if cfg.objective == "electra" else disguise(targets, mask_id, vocabulary.ordinary, rng)[listed]
-    )
+    if cfg.objective == "electra":
+        tokens.put(flat, mask_id)
+    else:
+        tokens.put(flat, corrupt.mask_80_10_10(targets, mask_id, vocabulary.ordinary, rng)[listed])
     return {"inputs": tokens, "places": places, "targets": targets}
 
 
 def roberta(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
-    tokens, lengths, rng = text_of(rows, vocabulary)
+    """Also ELECTRA, whose generator samples with `draws` from here, so that its samples are reproducible too."""
+    tokens, lengths, rng = unpack(rows, vocabulary)
     tokens, lengths = frame(tokens, lengths, vocabulary.ids["cls"], vocabulary.ids["sep"])
-    chosen = choose_tokens(free_of(tokens, lengths, vocabulary), cfg.noise, rng)
-    return masked(tokens, chosen, vocabulary, cfg, rng) | {"lengths": lengths}
-
-
-def electra(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
-    """The generator samples on the device, with `draws` from here, so that it too depends on the sample alone."""
-    tokens, lengths, rng = text_of(rows, vocabulary)
-    tokens, lengths = frame(tokens, lengths, vocabulary.ids["cls"], vocabulary.ids["sep"])
-    free = free_of(tokens, lengths, vocabulary)
-    batch = masked(tokens.copy(), choose_tokens(free, cfg.noise, rng), vocabulary, cfg, rng)
-    draws = rng.uniform("generator", n_targets(cfg)).astype(np.float32)
-    return batch | {
-        "lengths": lengths,
-        "originals": tokens,
-        "judged": free,
-        "draws": draws,
-        "may_draw": vocabulary.is_ordinary,
-    }
+    free, batch = corruptible(tokens, lengths, vocabulary), {"lengths": lengths}
+    if cfg.objective == "electra":
+        draws = rng.uniform("generator", n_targets(cfg)).astype(np.float32)
+        batch |= {"originals": tokens.copy(), "judged": free, "draws": draws, "may_draw": vocabulary.is_ordinary}
+    return masked(tokens, corrupt.choose_tokens(free, cfg.noise, rng), vocabulary, cfg, rng) | batch
 
 
 def bert(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
-    """Also ALBERT, which masks runs of words."""
-    tokens, lengths, rng = text_of(rows, vocabulary)
-    tokens, lengths, swapped, may_swap = swap_segments(tokens, lengths, rows.marks, vocabulary.ids["sep"], rng)
+    """Also ALBERT, which masks n-grams of words."""
+    tokens, lengths, rng = unpack(rows, vocabulary)
+    tokens, lengths, swapped, may_swap = corrupt.swap_segments(tokens, lengths, rows.marks, vocabulary.ids["sep"], rng)
     tokens, lengths = frame(tokens, lengths, vocabulary.ids["cls"], vocabulary.ids["sep"])
-    free = free_of(tokens, lengths, vocabulary)
-    starts = cut_long_words(vocabulary.starts_word.take(tokens) | ~free)
+    free = corruptible(tokens, lengths, vocabulary)
+    starts = corrupt.cut_long_words(vocabulary.starts_word.take(tokens) | ~free)
     if cfg.objective == "albert":
-        starts = ngram_starts(starts, LONGEST_NGRAM, rng)
-    batch = masked(tokens, choose_groups(free, starts, cfg.noise, rng), vocabulary, cfg, rng)
+        starts = corrupt.ngram_starts(starts, LONGEST_NGRAM, rng)
+    batch = masked(tokens, corrupt.choose_groups(free, starts, cfg.noise, rng), vocabulary, cfg, rng)
     return batch | {"lengths": lengths, "swapped": np.where(may_swap, swapped, IGNORE)}
 
 
@@ -165,24 +139,24 @@ def for_decoder(text: np.ndarray, lengths: np.ndarray, eos_id: int) -> Arrays:
 
 
 def bart(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
-    tokens, lengths, rng = text_of(rows, vocabulary)
-    shuffled, eos_id = permute_sentences(tokens, lengths, rows.marks, rng), vocabulary.tokenizer.eos_id
-    free = free_of(shuffled, lengths, vocabulary)
-    holed = infill(shuffled, lengths, free, cfg.noise, cfg.mean_span, vocabulary.ids["mask"], rng)
-    inputs, input_lengths = frame(*holed, None, eos_id)
+    tokens, lengths, rng = unpack(rows, vocabulary)
+    shuffled, eos_id = corrupt.permute_sentences(tokens, lengths, rows.marks, rng), vocabulary.tokenizer.eos_id
+    free = corruptible(shuffled, lengths, vocabulary)
+    infilled = corrupt.infill(shuffled, lengths, free, cfg.noise, cfg.mean_span, vocabulary.ids["mask"], rng)
+    inputs, input_lengths = frame(*infilled, None, eos_id)
     return {"inputs": inputs, "lengths": input_lengths} | for_decoder(tokens, lengths, eos_id)
 
 
 def t5(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
     """Also UL2, in which each row draws one of several denoisers, and says which by its first token."""
-    tokens, lengths, rng = text_of(rows, vocabulary)
-    free, recipes, eos_id = free_of(tokens, lengths, vocabulary), span_recipes(cfg), vocabulary.tokenizer.eos_id
+    tokens, lengths, rng = unpack(rows, vocabulary)
+    free, recipes, eos_id = corruptible(tokens, lengths, vocabulary), span_recipes(cfg), vocabulary.tokenizer.eos_id
     drawn = rng.bits("denoiser", 1)[:, 0] % len(recipes)
     modes, spans, rates = (np.array(column)[drawn] for column in zip(*recipes, strict=True))
-    chosen = choose_spans(free, rates, spans, rng)
+    chosen = corrupt.choose_spans(free, rates, spans, rng)
     if cfg.objective == "ul2":
-        chosen = np.where((modes == "[S]")[:, None], choose_suffix(free, rates, rng), chosen)
-    source, target = with_sentinels(tokens, lengths, chosen, vocabulary.sentinels, n_targets(cfg) - 1)
+        chosen = np.where((modes == "[S]")[:, None], corrupt.choose_suffix(free, rates, rng), chosen)
+    source, target = corrupt.with_sentinels(tokens, lengths, chosen, vocabulary.sentinels, n_targets(cfg) - 1)
     batch, first = for_decoder(*target, eos_id), None
     if cfg.objective == "ul2":
         first = np.array([vocabulary.tokenizer.vocab[mode] for mode in modes])
@@ -191,7 +165,7 @@ def t5(rows: Passages, vocabulary: Vocabulary, cfg: Config) -> Arrays:
     return batch
 
 
-BATCH_MAKERS = {"bert": bert, "roberta": roberta, "albert": bert, "electra": electra, "bart": bart, "t5": t5, "ul2": t5}
+BATCH_MAKERS = {"bert": bert, "roberta": roberta, "albert": bert, "electra": roberta, "bart": bart, "t5": t5, "ul2": t5}
 
 
 class DenoisingDataset(Dataset):
@@ -220,8 +194,6 @@ class DenoisingDataset(Dataset):
             scored["detection_"] = batch["judged"]
         for column, prefix in enumerate(MODE_PREFIXES if "modes" in batch else ()):
             scored[prefix] = scored[""] & batch["modes"][:, column, None]
-        counts = {
-            prefix + name: int(mask.numpy().sum()) for prefix, mask in scored.items() for name in ("loss", "accuracy")
-        }
+        counts = {part + name: int(scored[part].numpy().sum()) for part in scored for name in ("loss", "accuracy")}
         counts |= {"replaced_share": counts["detection_loss"]} if "judged" in batch else {}
         return {"tokens": int(batch["n_read"].numpy().sum()), **counts}

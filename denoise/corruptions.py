@@ -1,7 +1,7 @@
-"""Corruptions. Each is a pure function of a batch's tokens and its `SampleRNG`, and treats every row by itself.
+"""Masking, sentence reordering and span corruption. Each row's result depends only on its tokens and its `SampleRNG`.
 
 Shapes: B rows, T tokens. `free` is a (B, T) mask of the tokens that may be corrupted: no padding and no special token.
-`marks` is (B, T + 1): True before each token that starts a sentence, and after the last one if it ends there.
+`marks` is a (B, T + 1) mask of sentence boundaries, where entry t is the boundary before token t.
 """
 
 import math
@@ -11,11 +11,14 @@ import numpy as np
 
 from common.shuffle import hash64
 
-MAX_WORD_TOKENS = 16  # a longer run, as in a language without spaces, counts as a word for each token
+PerRow = np.ndarray | float  # (B,) values, or one for all rows
+Rows = tuple[np.ndarray, np.ndarray]  # (B, T) tokens, and their (B,) lengths before the padding
+
+MAX_WORD_TOKENS = 16  # in a longer word, as in a language without spaces, each token counts as a word
 
 
 class SampleRNG:
-    """Random numbers that depend on the seed, the sample's index and what they are for, and on nothing else."""
+    """Random numbers that depend only on the seed, the sample's index and a `purpose` string."""
 
     def __init__(self, seed: int | np.ndarray, samples: np.ndarray) -> None:
         self.keys = hash64(seed, samples)
@@ -26,11 +29,11 @@ class SampleRNG:
         return pairs.view(np.uint32)[:, :n]
 
     def uniform(self, purpose: str, n: int) -> np.ndarray:
-        """(B, n) between 0 and 1, and never either."""
+        """(B, n) floats, strictly between 0 and 1."""
         return (self.bits(purpose, n) + 0.5) / 2**32
 
     def round(self, purpose: str, values: np.ndarray) -> np.ndarray:
-        """(B,) up or down at random, so that the mean stays."""
+        """Stochastic rounding of (B,) values, which keeps their mean."""
         return (values + self.uniform(purpose, 1)[:, 0]).astype(np.int64)
 
 
@@ -44,8 +47,8 @@ def run_starts(mask: np.ndarray) -> np.ndarray:
     return starts
 
 
-def pack_left(values: np.ndarray, keep: np.ndarray, width: int, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The kept values at the start of each row, and their counts.
+def pack_left(values: np.ndarray, keep: np.ndarray, width: int, fill: int = 0) -> Rows:
+    """Move the kept values to the start of each row. Also returns how many each row has.
 
     >>> pack_left(np.array([[5, 6, 7]]), np.array([[False, True, True]]), width=4)
     (array([[6, 7, 0, 0]]), array([2]))
@@ -55,10 +58,8 @@ def pack_left(values: np.ndarray, keep: np.ndarray, width: int, fill: int = 0) -
     return packed, lengths
 
 
-def splice(
-    tokens: np.ndarray, keep: np.ndarray, extra: np.ndarray | int, insert: np.ndarray, width: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that `keep` marks, with `extra` before each place that `insert` marks.
+def splice(tokens: np.ndarray, keep: np.ndarray, extra: np.ndarray | int, insert: np.ndarray, width: int) -> Rows:
+    """Keep the tokens where `keep` is true, and insert `extra` before each position where `insert` is.
 
     >>> splice(np.array([[5, 6, 7]]), np.array([[True, False, True]]), 9, np.array([[True, True, False]]), width=4)
     (array([[9, 5, 9, 7]]), array([4]))
@@ -67,10 +68,9 @@ def splice(
     return pack_left(values, np.stack([insert, keep], axis=2).reshape(len(tokens), -1), width)
 
 
-def frame(
-    tokens: np.ndarray, lengths: np.ndarray, first: np.ndarray | int | None, last: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """
+def frame(tokens: np.ndarray, lengths: np.ndarray, first: np.ndarray | int | None, last: int) -> Rows:
+    """Put a token before each row (unless `first` is None) and one after it, such as [CLS] and [SEP].
+
     >>> frame(np.array([[5, 6, 0]]), np.array([2]), first=1, last=2)
     (array([[1, 5, 6, 2, 0]]), array([4]))
     """
@@ -86,14 +86,14 @@ def frame(
 # Masking, for encoders
 
 
-def noise_budget(free: np.ndarray, rate: np.ndarray | float, rng: SampleRNG) -> np.ndarray:
-    """(B,) tokens to corrupt: at least one, and where there are several, not all."""
+def noise_budget(free: np.ndarray, rate: PerRow, rng: SampleRNG) -> np.ndarray:
+    """(B,) how many tokens to corrupt: at least one, but not all, unless the row has only one."""
     n_free = np.count_nonzero(free, axis=1)
     return np.minimum(rng.round("budget", rate * n_free).clip(1, np.maximum(n_free - 1, 1)), n_free)
 
 
 def choose_tokens(free: np.ndarray, rate: float, rng: SampleRNG) -> np.ndarray:
-    """RoBERTa's choice: single tokens.
+    """RoBERTa masks single tokens.
 
     >>> choose_tokens(np.ones((1, 8), bool), 0.25, SampleRNG(0, np.array([0]))).astype(int)
     array([[0, 0, 1, 0, 0, 1, 0, 0]])
@@ -102,9 +102,9 @@ def choose_tokens(free: np.ndarray, rate: float, rng: SampleRNG) -> np.ndarray:
 
 
 def choose_among(allowed: np.ndarray, counts: np.ndarray, rng: SampleRNG, purpose: str) -> np.ndarray:
-    """`counts` of each row's allowed places, all as likely."""
+    """Choose `counts` of each row's allowed positions, uniformly at random."""
     width = allowed.shape[1]
-    # The place is in a key's low bits, so no two are equal, and one threshold a row selects exactly.
+    # A key's low bits hold its position, so there are no ties, and a threshold selects exactly `counts` keys.
     keys = rng.bits(purpose, width) << np.uint32(width.bit_length()) | np.arange(width, dtype=np.uint32)
     keys |= allowed.astype(np.uint32) - np.uint32(1)  # all ones where it is not allowed
     last = np.sort(keys, axis=1)[np.arange(len(keys)), counts - 1]
@@ -137,7 +137,7 @@ def ngram_starts(word_starts: np.ndarray, longest: int, rng: SampleRNG) -> np.nd
 
 
 def choose_groups(free: np.ndarray, starts: np.ndarray, rate: float, rng: SampleRNG) -> np.ndarray:
-    """BERT's choice: whole words, or whatever groups `starts` marks, in a random order for as long as they fit.
+    """BERT masks whole words: take the groups that `starts` marks in random order, until the budget is used.
 
     >>> starts = np.array([[1, 0, 1, 0, 1, 0, 1, 0]], bool)
     >>> choose_groups(np.ones((1, 8), bool), starts, 0.25, SampleRNG(0, np.array([0]))).astype(int)
@@ -149,34 +149,33 @@ def choose_groups(free: np.ndarray, starts: np.ndarray, rate: float, rng: Sample
     size_at = np.zeros(free.size, dtype=np.int32)
     size_at[firsts] = all_sizes
     low = np.uint32(2 ** width.bit_length() - 1)
-    keys = (
-        rng.bits("groups", width) & ~low | np.arange(width, dtype=np.uint32) | starts.astype(np.uint32) - np.uint32(1)
-    )
-    places = (np.sort(keys, axis=1)[:, : 2 * math.ceil(rate * width) + 8] & low).astype(np.int64)  # (B, candidates)
-    is_open = places < width
-    places = np.minimum(places, width - 1) + width * np.arange(n_rows)[:, None]
-    sizes, room, taken = size_at[places], noise_budget(free, rate, rng)[:, None], np.zeros_like(is_open)
-    for _ in range(3):  # a group that is too large is passed over, and later, smaller ones fill the room
+    keys = rng.bits("groups", width) & ~low | np.arange(width, dtype=np.uint32)  # as in choose_among
+    keys |= starts.astype(np.uint32) - np.uint32(1)
+    positions = (np.sort(keys, axis=1)[:, : 2 * math.ceil(rate * width) + 8] & low).astype(np.int64)  # (B, n)
+    is_open = positions < width
+    positions = np.minimum(positions, width - 1) + width * np.arange(n_rows)[:, None]
+    sizes, room, taken = size_at[positions], noise_budget(free, rate, rng)[:, None], np.zeros_like(is_open)
+    for _ in range(3):  # a group that is too large is skipped, and later, smaller ones fill the budget
         is_open &= ~taken & (sizes <= room)
         more = is_open & ((sizes * is_open).cumsum(axis=1) <= room)
         taken, room = taken | more, room - (sizes * more).sum(axis=1, keepdims=True)
-    return cover(places[taken], sizes[taken], free.shape)
+    return runs_to_mask(positions[taken], sizes[taken], free.shape)
 
 
-def cover(firsts: np.ndarray, sizes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def runs_to_mask(firsts: np.ndarray, sizes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A mask of the runs that begin at the flat indices `firsts`."""
     covered = np.zeros(math.prod(shape), dtype=bool)
     covered[np.repeat(firsts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())] = True
     return covered.reshape(shape)
 
 
-def disguise(targets: np.ndarray, mask_id: int, ordinary: np.ndarray, rng: SampleRNG) -> np.ndarray:
-    """What stands in for each chosen token: 80% the mask, 10% any ordinary token, and 10% itself.
+def mask_80_10_10(targets: np.ndarray, mask_id: int, ordinary: np.ndarray, rng: SampleRNG) -> np.ndarray:
+    """The input for each chosen token: 80% the mask, 10% a random ordinary token, and 10% unchanged.
 
-    >>> disguise(np.full((1, 12), 5), 0, np.array([7]), SampleRNG(0, np.array([4])))
+    >>> mask_80_10_10(np.full((1, 12), 5), 0, np.array([7]), SampleRNG(0, np.array([4])))
     array([[0, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 5]])
     """
-    which, fate = np.divmod(rng.bits("disguise", targets.shape[1]), np.uint32(10))
+    which, fate = np.divmod(rng.bits("disguise", targets.shape[1]), np.uint32(10))  # this name seeds it, so keep it
     return np.where(fate < 8, mask_id, np.where(fate == 8, ordinary[which % np.uint32(len(ordinary))], targets))
 
 
@@ -184,7 +183,7 @@ def disguise(targets: np.ndarray, mask_id: int, ordinary: np.ndarray, rng: Sampl
 
 
 def random_cut(inner: np.ndarray, lengths: np.ndarray, rng: SampleRNG) -> np.ndarray:
-    """(B,) one of the `inner` boundaries, or in a row that has none, a place in its middle third."""
+    """(B,) one of the `inner` boundaries, or in a row that has none, a position in its middle third."""
     thrice = 3 * np.arange(inner.shape[1])
     middle = (thrice >= lengths[:, None]) & (thrice <= 2 * lengths[:, None])
     allowed = np.where(inner.any(axis=1, keepdims=True), inner, middle)
@@ -194,9 +193,10 @@ def random_cut(inner: np.ndarray, lengths: np.ndarray, rng: SampleRNG) -> np.nda
 def swap_segments(
     tokens: np.ndarray, lengths: np.ndarray, marks: np.ndarray, sep_id: int, rng: SampleRNG
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Two runs of sentences around a separator; the new lengths; which rows are swapped; and which might have been.
+    """Split each row into two segments with a separator between them, and swap them in half of the rows.
 
-    A piece of a sentence at either end of the window stays where it is, since it would give the order away.
+    Returns the tokens, their lengths, which rows were swapped, and which rows could have been.
+    A partial sentence at either end of the window stays where it is, since it would give the order away.
     So a row that has a boundary, but not two whole sentences, is never swapped.
 
     >>> marks = np.array([[0, 1, 0, 1, 1, 0]], bool)
@@ -214,7 +214,7 @@ def swap_segments(
     may_swap = (has_two | ~inner.any(axis=1)) & (lengths > 1)
     swapped = (rng.uniform("swap", 1) < 0.5) & may_swap[:, None]
     middle = np.where(swapped, first + last - cut, cut)
-    source = at - (at > middle)  # the separator takes one place
+    source = at - (at > middle)  # the separator takes one position
     rotated = first + (source + cut - 2 * first) % np.maximum(last - first, 1)
     source = np.where(swapped & (first <= source) & (source < last), rotated, source)
     ordered = np.take_along_axis(tokens, source.clip(max=width - 1), axis=1)
@@ -222,7 +222,7 @@ def swap_segments(
 
 
 def permute_sentences(tokens: np.ndarray, lengths: np.ndarray, marks: np.ndarray, rng: SampleRNG) -> np.ndarray:
-    """BART's shuffle.
+    """BART's sentence permutation.
 
     >>> marks = np.array([[1, 0, 1, 1, 0, 1]], bool)
     >>> permute_sentences(np.array([[1, 1, 2, 3, 3]]), np.array([5]), marks, SampleRNG(0, np.array([1])))
@@ -244,7 +244,7 @@ def place_spans(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scatter the first `counts` spans of `sizes` over the free tokens, in order and never touching.
 
-    Returns the tokens in a span, and (B, T + 1) the places of the empty spans. A special token cuts a span in two.
+    Returns the tokens in a span, and (B, T + 1) the positions of the empty spans. A special token cuts a span in two.
     """
     n_rows, width = free.shape
     used = is_real(counts, sizes.shape[1])
@@ -255,17 +255,15 @@ def place_spans(
     firsts = (pack_left(np.arange(width + 1), gaps, sizes.shape[1])[0] + sizes.cumsum(axis=1) - sizes)[used]
     rows, sizes = np.nonzero(used)[0], sizes[used]
     chosen, empty = np.zeros_like(free), np.zeros((n_rows, width + 1), dtype=bool)
-    chosen[free] = cover(rows * width + firsts, sizes, free.shape)[is_real(n_free, width)]
+    chosen[free] = runs_to_mask(rows * width + firsts, sizes, free.shape)[is_real(n_free, width)]
     after_free = pack_left(np.arange(1, width + 1), free, width)[0]
     rows, firsts = rows[sizes == 0], firsts[sizes == 0]
     empty[rows, np.where(firsts > 0, after_free[rows, firsts - 1], 0)] = True
     return chosen, empty
 
 
-def choose_spans(
-    free: np.ndarray, rate: np.ndarray | float, mean_span: np.ndarray | float, rng: SampleRNG
-) -> np.ndarray:
-    """T5's choice: the budget is cut at random into as many spans as give the mean length.
+def choose_spans(free: np.ndarray, rate: PerRow, mean_span: PerRow, rng: SampleRNG) -> np.ndarray:
+    """T5's span corruption: divide the budget at random into spans that average `mean_span` tokens.
 
     >>> choose_spans(np.ones((1, 12), bool), 0.5, 3, SampleRNG(0, np.array([0]))).astype(int)
     array([[0, 0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0]])
@@ -278,7 +276,7 @@ def choose_spans(
     return place_spans(free, np.diff(ends, prepend=0), counts, rng)[0]
 
 
-def choose_suffix(free: np.ndarray, rate: np.ndarray | float, rng: SampleRNG) -> np.ndarray:
+def choose_suffix(free: np.ndarray, rate: PerRow, rng: SampleRNG) -> np.ndarray:
     """UL2's sequential denoiser.
 
     >>> choose_suffix(np.ones((1, 8), bool), 0.25, SampleRNG(0, np.array([0]))).astype(int)
@@ -289,7 +287,7 @@ def choose_suffix(free: np.ndarray, rate: np.ndarray | float, rng: SampleRNG) ->
 
 def with_sentinels(
     tokens: np.ndarray, lengths: np.ndarray, chosen: np.ndarray, sentinels: np.ndarray, target_width: int
-) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+) -> tuple[Rows, Rows]:
     """The input has a sentinel for each span, and the target has each sentinel and then its span.
 
     What would not fit the target, or has no sentinel left, stays in the input.
@@ -314,8 +312,8 @@ def infill(
     mean_span: float,
     mask_id: int,
     rng: SampleRNG,
-) -> tuple[np.ndarray, np.ndarray]:
-    """BART's text infilling: a span of a Poisson length, which may be 0, becomes one mask.
+) -> Rows:
+    """BART's text infilling: each span, whose length is Poisson and may be 0, becomes one mask.
 
     >>> infill(np.arange(1, 13)[None], np.array([12]), np.ones((1, 12), bool), 0.3, 2, 0, SampleRNG(0, np.array([0])))
     (array([[ 1,  2,  3,  0,  6,  7,  0,  9, 10, 11, 12,  0]]), array([11]))

@@ -1,4 +1,8 @@
-"""Prompts with gaps: an encoder fills their masks, and an encoder-decoder answers."""
+"""Use a denoising model: fill the masks of a prompt, and score a corpus or a task.
+
+Tasks are scored by pseudo-log-likelihood (Salazar et al., 2020): the sum of each token's log-probability when masked.
+Shapes: B rows, T tokens, D dim.
+"""
 
 import itertools
 import math
@@ -17,21 +21,24 @@ from common.errors import UserError, say
 from config import Config
 from denoise.batches import BATCH_MAKERS, PassageWindows
 from denoise.models import Caches, Encoder, Seq2Seq
-from denoise.objectives import at_places, predict, token_losses
+from denoise.objectives import at_positions, predict, token_losses
 from denoise.vocabulary import MODES, SENTINEL, Vocabulary
 from generate import pick
 from model import IGNORE, KVCache
 from pretrained.weights import check_outputs
 from runtime.device import fastest_backends, without_cudnn_attention
-from scoring.likelihood import n_validation_tokens, rows_in_a_pass, shared_context, summarise
+from scoring.likelihood import n_validation_tokens, rows_per_batch, shared_context, summarise
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
 from tokens.data_folder import DataFolder
 
+Model = Encoder | Seq2Seq
+WITHIN_DOCUMENTS = ("bert", "albert", "bart")  # these reorder sentences, so their configs set pack=False
+
 
 @without_cudnn_attention()
 def print_filled(
-    model: Encoder | Seq2Seq,
+    model: Model,
     tokenizer: Tokenizer,
     objective: str,
     prompts: list[str],
@@ -47,13 +54,13 @@ def print_filled(
     if isinstance(model, Encoder):
         texts = [tokenizer.decode(fill_masks(model, tokenizer, row, choose)) for row in rows]
     else:
-        answers = zip(prompts, answer(model, tokenizer, rows, max_new_tokens, choose), strict=True)
+        answers = zip(prompts, decode_answers(model, tokenizer, rows, max_new_tokens, choose), strict=True)
         texts = [f"{prompt}\n{tokenizer.pipeline.decode(ids, skip_special_tokens=False)}" for prompt, ids in answers]
     print("\n---\n".join(texts), flush=True)
 
 
 def encode(prompt: str, tokenizer: Tokenizer, objective: str, limit: int) -> list[int]:
-    """Any spelling of a mask or a sentinel marks a gap. A prompt that has no gap gets one at its end."""
+    """[MASK], <mask> and sentinels all mark a gap to fill. A prompt without one gets one at its end."""
     mask = tokenizer.roles.get("mask_token", "<mask>")
     first, *rest = re.split(rf"\[MASK\]|<mask>|{re.escape(mask)}|{SENTINEL.format('[0-9]+')}", prompt)
     is_open_ended, rest = not rest, rest or [""]
@@ -68,28 +75,24 @@ def encode(prompt: str, tokenizer: Tokenizer, objective: str, limit: int) -> lis
 
 
 @torch.inference_mode()
-def fill_masks(model: Encoder, tokenizer: Tokenizer, ids: list[int], choose: Callable[..., torch.Tensor]) -> list[int]:
-    """From left to right, so that each choice sees the ones before it."""
+def fill_masks(model: Encoder, tokenizer: Tokenizer, ids: list[int], choose: Callable[..., Tensor]) -> list[int]:
+    """Fill the masks from left to right, so that each prediction sees the earlier ones."""
     device, mask_id = model.frequencies.device, tokenizer.vocab[tokenizer.roles["mask_token"]]
     tokens, specials = torch.tensor([ids], device=device), [tokenizer.vocab[name] for name in tokenizer.special_tokens]
-    for place in (place for place, token in enumerate(ids) if token == mask_id):
-        hidden = model.encode(tokens, torch.tensor([len(ids)], device=device))[:, place]
+    for position in (position for position, token in enumerate(ids) if token == mask_id):
+        hidden = model.encode(tokens, torch.tensor([len(ids)], device=device))[:, position]
         logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size]).float()
         check_outputs(logits)
         logits[:, specials] = -torch.inf
-        tokens[0, place] = int(choose(logits))
+        tokens[0, position] = int(choose(logits))
         best = zip(*(part.tolist() for part in logits[0].softmax(dim=0).topk(5)), strict=True)
         say("likeliest: " + ", ".join(f"{tokenizer.decode([token]).strip()!r} {share:.0%}" for share, token in best))
     return tokens[0].tolist()
 
 
 @torch.inference_mode()
-def answer(
-    model: Seq2Seq,
-    tokenizer: Tokenizer,
-    rows: list[list[int]],
-    max_new_tokens: int,
-    choose: Callable[..., torch.Tensor],
+def decode_answers(
+    model: Seq2Seq, tokenizer: Tokenizer, rows: list[list[int]], max_new_tokens: int, choose: Callable[..., Tensor]
 ) -> list[list[int]]:
     """The decoder's ids for each row, up to its EOS."""
     device, width, eos_id = model.frequencies.device, max(map(len, rows)), tokenizer.eos_id
@@ -97,36 +100,28 @@ def answer(
     memory = model.encode(torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device), lengths)
     n_steps = min(max_new_tokens, model.config.seq_len)
     caches: list[Caches] = [(KVCache(n_steps), KVCache(width)) for _ in model.decoder.layers]
-    written = torch.full((len(rows), 1), eos_id, device=device)
-    while written.size(1) <= n_steps and not (written[:, 1:] == eos_id).any(dim=1).all():
-        hidden = model.decode(written[:, -1:], memory, lengths, caches)[:, 0]
+    generated = torch.full((len(rows), 1), eos_id, device=device)
+    while generated.size(1) <= n_steps and not (generated[:, 1:] == eos_id).any(dim=1).all():
+        hidden = model.decode(generated[:, -1:], memory, lengths, caches)[:, 0]
         logits = F.linear(hidden, model.head.weight[: tokenizer.vocab_size])
-        # No target is empty, but a young tied model tends to repeat the EOS that it starts from.
-        if written.size(1) == 1:
+        # No target is empty, but an undertrained tied model tends to repeat the EOS that it starts from.
+        if generated.size(1) == 1:
             logits[:, eos_id] = -torch.inf
         ids = choose(logits)
-        written = torch.cat([written, ids[:, None].to(device)], dim=1)
-    return [ids[: [*ids, eos_id].index(eos_id)] for ids in written[:, 1:].tolist()]
-
-
-# The figures of an encoder or an encoder-decoder: its objective's loss, and pseudo-log-likelihoods on tasks.
-#
-# A text's pseudo-log-likelihood (Salazar et al., 2020) sums the log-probability of each token when it alone is hidden.
-# Shapes: B rows, T tokens, D dim.
-
-WITHIN_DOCUMENTS = ("bert", "albert", "bart")  # as their configs have it, since they reorder sentences
+        generated = torch.cat([generated, ids[:, None].to(device)], dim=1)
+    return [ids[: [*ids, eos_id].index(eos_id)] for ids in generated[:, 1:].tolist()]
 
 
 @torch.inference_mode()
 def score_corrupted(
-    model: Encoder | Seq2Seq, objective: Any, folder: DataFolder, limit: int | None, seq_len: int
+    model: Model, objective: Any, folder: DataFolder, limit: int | None, seq_len: int
 ) -> dict[str, float]:
-    """On a folder's validation split, corrupted as any run with the objective's default rates validates."""
+    """Score a folder's validation split, corrupted as in validation, at the objective's default rates."""
     cfg = Config(objective=objective, seq_len=seq_len, pack=objective not in WITHIN_DOCUMENTS)
     vocabulary, device = Vocabulary(folder.tokenizer, cfg), model.frequencies.device
     windows = PassageWindows(folder, "val", cfg, vocabulary)
     chosen = np.flatnonzero(windows.locate(np.arange(windows.count))[0] < n_validation_tokens(folder, limit))
-    total, n_hits, n_targets, size = 0.0, 0, 0, rows_in_a_pass(seq_len, device)
+    total, n_hits, n_targets, size = 0.0, 0, 0, rows_per_batch(seq_len, device)
     with fastest_backends(device, model.config.dim):
         for start in tqdm(range(0, len(chosen), size), leave=False, delay=2):
             arrays = BATCH_MAKERS[objective](windows.read(chosen[start : start + size]), vocabulary, cfg)
@@ -135,34 +130,34 @@ def score_corrupted(
             if isinstance(model, Seq2Seq):
                 hidden = model.decode(batch["decoder_inputs"], hidden, batch["lengths"])
             else:
-                hidden = at_places(hidden, batch["places"])
+                hidden = at_positions(hidden, batch["places"])
             scores = predict(token_losses, hidden, model.head.weight, batch["targets"])
             total, n_hits = total + float(scores.total), n_hits + int(scores.hits.sum())
             n_targets += int((batch["targets"] != IGNORE).sum())
     check_outputs(torch.tensor(total))
     if not n_targets:
-        raise UserError("the corpus has no token that this model knows, so there is nothing to hide and to predict.")
+        raise UserError("the corpus has no token that this model knows, so there is nothing to mask and predict.")
     loss = total / n_targets
     return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "accuracy": n_hits / n_targets, "tokens": n_targets}
 
 
-def score_tasks_by_gaps(
-    model: Encoder | Seq2Seq, tokenizer: Tokenizer, objective: Any, tasks: list[Task], seq_len: int
+def score_masked_tasks(
+    model: Model, tokenizer: Tokenizer, objective: Any, tasks: list[Task], seq_len: int
 ) -> dict[str, dict[str, float]]:
     if unfit := [task.name for task in tasks if task.layout == "last word"]:
-        raise UserError(f"{unfit[0]} asks for a last word, which only a causal model writes. Leave that task out.")
+        raise UserError(f"{unfit[0]} asks for a last word, which only a causal model predicts. Leave that task out.")
     cfg = Config(objective=objective, seq_len=seq_len)
-    return {
-        task.name: summarise(task, pseudo_log_likelihoods(model, tokenizer, cfg, task.questions), []) for task in tasks
-    }
+    return {t.name: summarise(t, pseudo_log_likelihoods(model, tokenizer, cfg, t.questions), []) for t in tasks}
 
 
 def texts_of(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int]]:
     """For each choice: the ids of context and choice, and how many at their end are scored."""
     context = question.context.rstrip()
-    wholes = [tokenizer.encode(f"{question.context} {choice}" if context else choice) for choice in question.choices]
-    n_shared = len(shared_context(tokenizer.encode(context), wholes))
-    for choice, ids in zip(question.choices, wholes, strict=True):
+    full_texts = [
+        tokenizer.encode(f"{question.context} {choice}" if context else choice) for choice in question.choices
+    ]
+    n_shared = len(shared_context(tokenizer.encode(context), full_texts))
+    for choice, ids in zip(question.choices, full_texts, strict=True):
         if len(ids) == n_shared:
             raise UserError(f"{question.where}: the choice {choice!r:.40} has no token to score.")
         yield ids, len(ids) - n_shared
@@ -170,30 +165,30 @@ def texts_of(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[in
 
 @torch.inference_mode()
 def pseudo_log_likelihoods(
-    model: Encoder | Seq2Seq, tokenizer: Tokenizer, cfg: Config, questions: list[Question]
+    model: Model, tokenizer: Tokenizer, cfg: Config, questions: list[Question]
 ) -> list[np.ndarray]:
-    """For each question, (choices,). The context is seen and not scored. A long text shows the window around a gap."""
+    """For each question, (choices,). The context is not scored. A long text is cut to a window around the mask."""
     vocabulary, device = Vocabulary(tokenizer, cfg), model.frequencies.device
     texts = [text for question in questions for text in texts_of(question, tokenizer)]
     totals, by_length = np.zeros(len(texts)), sorted(range(len(texts)), key=lambda number: len(texts[number][0]))
     with fastest_backends(device, model.config.dim):
-        # Texts of one length go together, so nothing is padded.
+        # Batch texts of equal length, so that nothing is padded.
         for length, group in itertools.groupby(tqdm(by_length, leave=False, delay=2), lambda n: len(texts[n][0])):
-            gaps = ((number, place) for number in group for place in range(length - texts[number][1], length))
+            gaps = ((number, position) for number in group for position in range(length - texts[number][1], length))
             width = min(length, cfg.window)
-            while some := list(itertools.islice(gaps, rows_in_a_pass(width, device))):
-                numbers, places = np.array(some).T
-                starts = (places - width // 2).clip(0, length - width)
+            while some := list(itertools.islice(gaps, rows_per_batch(width, device))):
+                numbers, positions = np.array(some).T
+                starts = (positions - width // 2).clip(0, length - width)
                 rows = [texts[number][0][start : start + width] for number, start in zip(numbers, starts, strict=True)]
-                tokens, at = torch.tensor(rows, device=device), torch.tensor(places - starts, device=device)
-                losses = gap_losses(model, vocabulary, cfg, tokens, at[:, None])
+                tokens, at = torch.tensor(rows, device=device), torch.tensor(positions - starts, device=device)
+                losses = masked_token_losses(model, vocabulary, cfg, tokens, at[:, None])
                 np.subtract.at(totals, numbers, losses.cpu().numpy())
     check_outputs(torch.from_numpy(totals))
     return np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
 
 
-def gap_losses(model: Encoder | Seq2Seq, vocabulary: Vocabulary, cfg: Config, tokens: Tensor, places: Tensor) -> Tensor:
-    """(B,) the loss of the token at each row's place, (B, 1), which is hidden as the objective would hide it."""
+def masked_token_losses(model: Model, vocabulary: Vocabulary, cfg: Config, tokens: Tensor, positions: Tensor) -> Tensor:
+    """Mask the token at each row's (B, 1) position, as the objective does, and return its (B,) loss."""
 
     def framed(first: list[int], middle: Tensor, last: list[int]) -> Tensor:
         ends = [tokens.new_tensor(ids).expand(len(tokens), -1) for ids in (first, last)]
@@ -203,13 +198,13 @@ def gap_losses(model: Encoder | Seq2Seq, vocabulary: Vocabulary, cfg: Config, to
     gap = int(vocabulary.sentinels[0]) if has_sentinels else vocabulary.ids["mask"]
     first, last = ([], eos) if cfg.has_decoder else ([vocabulary.ids["cls"]], [vocabulary.ids["sep"]])
     first = [vocabulary.tokenizer.vocab[MODES[0]]] if cfg.objective == "ul2" else first
-    inputs = framed(first, tokens.scatter(1, places, gap), last)
+    inputs = framed(first, tokens.scatter(1, positions, gap), last)
     lengths = tokens.new_full((len(tokens),), inputs.size(1))
     hidden = model.encode(inputs, lengths)
     if not isinstance(model, Seq2Seq):
-        hidden = at_places(hidden, places + 1)
+        hidden = at_positions(hidden, positions + 1)
     elif has_sentinels:  # the token follows its sentinel
         hidden = model.decode(framed(eos, tokens[:, :0], [gap]), hidden, lengths)[:, 1:]
-    else:  # BART writes the whole text
-        hidden = at_places(model.decode(framed(eos, tokens[:, :-1], []), hidden, lengths), places)
-    return predict(token_losses, hidden, model.head.weight, tokens.gather(1, places)).losses[:, 0]
+    else:  # BART generates the whole text
+        hidden = at_positions(model.decode(framed(eos, tokens[:, :-1], []), hidden, lengths), positions)
+    return predict(token_losses, hidden, model.head.weight, tokens.gather(1, positions)).losses[:, 0]

@@ -1,9 +1,10 @@
-"""An encoder is model.py's LLaMA with no causal mask. This adds what ALBERT and ELECTRA train beside it.
+"""The models that denoise, built from model.py's layers.
 
-Shapes: B batch, T time, D dim, E the width of a factorised embedding, V vocabulary.
+The encoder is the LLaMA without its causal mask, plus what ALBERT and ELECTRA add. The encoder-decoder is laid out and
+named like T5Gemma: unlike a LLaMA it also normalises each sublayer's output, and scales embeddings by sqrt(D).
+Shapes: B batch, T time, S the encoder's time, D dim, E the width of a factorised embedding, V vocabulary.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,9 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from model import Attention, FeedForward, KVCache, Llama, ModelConfig, Rope, attention, rope_at, rope_frequencies
 
+Caches = tuple[KVCache, KVCache] | tuple[None, None]  # a decoder layer's self-attention and cross-attention
+
 
 def padding_mask(lengths: Tensor, width: int) -> Tensor:
-    """(B, 1, 1, T): every token sees every real one."""
+    """(B, 1, 1, T): every token attends to every token that is not padding."""
     return torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
 
 
@@ -29,16 +32,16 @@ class FactorisedEmbedding(nn.Module):
         self.widen = nn.Parameter(torch.empty(table.size(1), dim))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return (F.embedding(tokens, self.weight) @ self.widen).float()  # as a plain embedding is
+        return (F.embedding(tokens, self.weight) @ self.widen).float()  # the residual stream is fp32
 
 
 class Encoder(Llama):
     generator: "Encoder"
-    classifier: nn.Linear  # of the sentence order, or of replaced tokens
+    classifier: nn.Linear  # predicts the sentence order, or which tokens were replaced
 
-    def __init__(self, shape: ModelConfig) -> None:
-        super().__init__(shape)
-        if shape.tie_embeddings:  # `head` then follows the embedding, even after that has been factorised
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        if config.tie_embeddings:  # `head` then follows the embedding, even after that has been factorised
             del self.lm_head
 
     @property
@@ -49,7 +52,7 @@ class Encoder(Llama):
         return self.hidden_states(tokens, padding_mask(lengths, tokens.size(1)))
 
     def head_factors(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs and the matrix whose product is the logits."""
+        """(x, weight) such that the logits are F.linear(x, weight)."""
         head: nn.Module = self.head
         return F.linear(hidden, head.widen) if isinstance(head, FactorisedEmbedding) else hidden, self.head.weight
 
@@ -60,34 +63,17 @@ class Encoder(Llama):
         self.layers = nn.ModuleList([self.layers[0]] * self.config.n_layers)
 
     def add_generator(self, fraction: float) -> None:
-        """As deep as this encoder and a fraction as wide, with the same embedding table."""
-        shape = self.config
-        n_heads, ffn_dim = (max(1, round(fraction * size)) for size in (shape.n_heads, shape.ffn_dim))
-        narrow = replace(shape, dim=n_heads * shape.head_dim, n_heads=n_heads, n_kv_heads=n_heads, ffn_dim=ffn_dim)
+        """ELECTRA's generator is as deep as this encoder and a fraction as wide, and shares its embedding."""
+        config = self.config
+        n_heads, ffn_dim = (max(1, round(fraction * size)) for size in (config.n_heads, config.ffn_dim))
+        narrow = replace(config, dim=n_heads * config.head_dim, n_heads=n_heads, n_kv_heads=n_heads, ffn_dim=ffn_dim)
         self.generator = Encoder(narrow)
         self.generator.factorise(self.embed_tokens.weight)
-
-    def plain_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights of a stock LLaMA that computes the same: layers written out, the embedding multiplied through."""
-        embedding: nn.Module = self.embed_tokens
-        for name, weight in self.named_parameters(remove_duplicate=False):
-            if name == "embed_tokens.weight" and isinstance(embedding, FactorisedEmbedding):
-                yield name, weight.detach() @ embedding.widen.detach()
-            elif not name.startswith(("generator.", "classifier.", "embed_tokens.widen")):
-                yield name, weight.detach().clone()  # safetensors refuses tensors that share memory
-
-
-# An encoder-decoder made of model.py's attention, norm and feed-forward, arranged and named as T5Gemma is.
-#
-# Against a LLaMA, each sublayer's output is normed too, and embeddings are scaled by the root of their width.
-# Shapes: B batch, S the encoder's time, T the decoder's, D dim, V vocabulary.
-
-Caches = tuple[KVCache, KVCache] | tuple[None, None]  # a decoder layer's own keys, and the encoder's
 
 
 class CrossAttention(Attention):
     def attend(self, x: Tensor, memory: Tensor, mask: Tensor, cache: KVCache | None) -> Tensor:
-        """Without RoPE: a distance between two different texts means nothing."""
+        """There is no RoPE here, since positions in two different texts can't be compared."""
 
         def by_head(projected: Tensor) -> Tensor:
             return projected.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
@@ -102,16 +88,16 @@ class CrossAttention(Attention):
 
 
 class Seq2SeqBlock(nn.Module):
-    def __init__(self, shape: ModelConfig, in_decoder: bool) -> None:
+    def __init__(self, config: ModelConfig, in_decoder: bool) -> None:
         super().__init__()
-        norm = partial(nn.RMSNorm, shape.dim, shape.norm_eps)
+        norm = partial(nn.RMSNorm, config.dim, config.norm_eps)
         self.pre_self_attn_layernorm, self.post_self_attn_layernorm = norm(), norm()
-        self.self_attn = Attention(shape)
+        self.self_attn = Attention(config)
         if in_decoder:
             self.pre_cross_attn_layernorm, self.post_cross_attn_layernorm = norm(), norm()
-            self.cross_attn = CrossAttention(shape)
+            self.cross_attn = CrossAttention(config)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
-        self.mlp = FeedForward(shape.dim, shape.ffn_dim)
+        self.mlp = FeedForward(config.dim, config.ffn_dim)
 
     def forward(self, x: Tensor, rope: Rope, mask: Tensor, memory: Tensor | None, caches: Caches) -> Tensor:
         """`mask` hides the encoder's padding. With the encoder's output as `memory`, this is a causal decoder block."""
@@ -125,26 +111,26 @@ class Seq2SeqBlock(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, shape: ModelConfig, is_decoder: bool) -> None:
+    def __init__(self, config: ModelConfig, is_decoder: bool) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleList(Seq2SeqBlock(shape, is_decoder) for _ in range(shape.n_layers))
-        self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.layers = nn.ModuleList(Seq2SeqBlock(config, is_decoder) for _ in range(config.n_layers))
+        self.norm = nn.RMSNorm(config.dim, config.norm_eps)
 
 
 class Seq2Seq(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, shape: ModelConfig, one_embedding: bool = True) -> None:
-        """Training shares one embedding. T5Gemma stores two, which fine-tuning there moves apart."""
+    def __init__(self, config: ModelConfig, one_embedding: bool = True) -> None:
+        """Training shares one embedding. T5Gemma stores two, which can differ after fine-tuning in transformers."""
         super().__init__()
-        self.config = shape
+        self.config = config
         self.activation_checkpointing, self.loss_weights = False, {"loss": 1.0}
-        self.encoder, self.decoder = Stack(shape, is_decoder=False), Stack(shape, is_decoder=True)
+        self.encoder, self.decoder = Stack(config, is_decoder=False), Stack(config, is_decoder=True)
         if one_embedding:
             self.decoder.embed_tokens = self.encoder.embed_tokens
-        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.dim, shape.vocab_size, bias=False)
-        self.register_buffer("frequencies", torch.tensor(rope_frequencies(shape), device="cpu"), persistent=False)
+        self.lm_head = None if config.tie_embeddings else nn.Linear(config.dim, config.vocab_size, bias=False)
+        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config), device="cpu"), persistent=False)
 
     @property
     def head(self) -> nn.Embedding | nn.Linear:
@@ -154,7 +140,7 @@ class Seq2Seq(nn.Module):
     def layers(self) -> list[nn.Module]:
         return [*self.encoder.layers, *self.decoder.layers]
 
-    def through(
+    def run_stack(
         self, stack: Stack, tokens: Tensor, mask: Tensor, memory: Tensor | None, caches: list[Caches] | None = None
     ) -> Tensor:
         start = caches[0][0].length if caches and caches[0][0] else 0
@@ -168,16 +154,12 @@ class Seq2Seq(nn.Module):
 
     def encode(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         """(B, S) ids to (B, S, D)."""
-        return self.through(self.encoder, tokens, padding_mask(lengths, tokens.size(1)), None)
+        return self.run_stack(self.encoder, tokens, padding_mask(lengths, tokens.size(1)), None)
 
     def decode(self, tokens: Tensor, memory: Tensor, lengths: Tensor, caches: list[Caches] | None = None) -> Tensor:
         """(B, T) ids to (B, T, D), given the encoder's output and its lengths."""
-        return self.through(self.decoder, tokens, padding_mask(lengths, memory.size(1)), memory, caches)
+        return self.run_stack(self.decoder, tokens, padding_mask(lengths, memory.size(1)), memory, caches)
 
     def forward(self, inputs: Tensor, lengths: Tensor, decoder_inputs: Tensor) -> Tensor:
         """(B, T, V) logits."""
         return F.linear(self.decode(decoder_inputs, self.encode(inputs, lengths), lengths), self.head.weight)
-
-    def plain_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.named_parameters(remove_duplicate=False):
-            yield name, weight.detach().clone()

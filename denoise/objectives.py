@@ -1,6 +1,6 @@
-"""The denoising objectives: for each, the model that turns a batch into summed losses, and how it starts and is saved.
+"""The denoising objectives: the models that turn a batch into summed losses, and how they are built and saved.
 
-`loss` and `accuracy` are always those of predicting tokens. Other parts of the loss have a prefix, such as `sop_`.
+`loss` and `accuracy` always refer to predicting tokens. Other terms have a prefix, such as `sop_` (sentence order).
 Shapes: B batch, T time, N tokens, D dim, V vocabulary.
 """
 
@@ -19,7 +19,7 @@ from common.errors import UserError
 from common.model_folder import TRAINED
 from config import Config
 from denoise.batches import MODE_PREFIXES, DenoisingDataset, n_targets
-from denoise.folders import as_trained, save_denoiser
+from denoise.folders import save_denoiser, trainable_weights
 from denoise.models import Encoder, Seq2Seq, Seq2SeqBlock
 from fused import chunked_loss
 from lora import trainable
@@ -77,8 +77,9 @@ def predict(
     return Predictions(total, *(torch.cat(parts).view_as(targets) for parts in zip(*chunks, strict=True)))
 
 
-def at_places(hidden: Tensor, places: Tensor) -> Tensor:
-    return hidden.gather(1, places[..., None].expand(-1, -1, hidden.size(2)))
+def at_positions(hidden: Tensor, positions: Tensor) -> Tensor:
+    """(B, T, D) and (B, N) to (B, N, D)."""
+    return hidden.gather(1, positions[..., None].expand(-1, -1, hidden.size(2)))
 
 
 def binary_sums(name: str, logits: Tensor, labels: Tensor, scored: Tensor) -> Sums:
@@ -91,7 +92,7 @@ class MaskedLM(Encoder):
 
     def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
         hidden = self.encode(batch["inputs"], batch["lengths"])
-        predicted = predict(self.loss, *self.head_factors(at_places(hidden, batch["places"])), batch["targets"])
+        predicted = predict(self.loss, *self.head_factors(at_positions(hidden, batch["places"])), batch["targets"])
         sums = {"loss": predicted.total, "accuracy": predicted.hits.sum()}
         if "swapped" in batch:
             order = self.classifier(hidden[:, 0])[:, 0]  # from the first token, [CLS]
@@ -103,9 +104,9 @@ class Electra(Encoder):
     """A small generator fills in the masks, and this model detects which tokens were replaced."""
 
     def corrupt(self, batch: dict[str, Tensor]) -> tuple[Tensor, Sums]:
-        """The text with the generator's samples in it. No gradient flows through the samples."""
+        """Replace the masked tokens with the generator's samples. No gradient flows through the samples."""
         places, targets, originals = batch["places"], batch["targets"], batch["originals"]
-        hidden = at_places(self.generator.encode(batch["inputs"], batch["lengths"]), places)
+        hidden = at_positions(self.generator.encode(batch["inputs"], batch["lengths"]), places)
         predicted = predict(self.loss, *self.generator.head_factors(hidden), targets, batch["draws"], batch["may_draw"])
         # An unused entry of `places` points at the first token, and puts the original back there.
         samples = torch.where(targets != IGNORE, predicted.samples, originals.gather(1, places))
@@ -119,7 +120,7 @@ class Electra(Encoder):
 
 
 class Seq2SeqLM(Seq2Seq):
-    """BART, T5 and UL2: the decoder writes what was removed from the encoder's text."""
+    """BART, T5 and UL2: the decoder generates the text that was removed from the encoder's input."""
 
     loss: Callable[..., Any]
 
@@ -130,18 +131,15 @@ class Seq2SeqLM(Seq2Seq):
         sums = {"loss": predicted.total, "accuracy": predicted.hits.sum()}
         for column, prefix in enumerate(MODE_PREFIXES if "modes" in batch else ()):
             mine = batch["modes"][:, column, None]
-            sums |= {
-                f"{prefix}loss": (predicted.losses * mine).sum(),
-                f"{prefix}accuracy": (predicted.hits & mine).sum(),
-            }
+            sums[f"{prefix}loss"] = (predicted.losses * mine).sum()
+            sums[f"{prefix}accuracy"] = (predicted.hits & mine).sum()
         return sums
 
 
 class Denoiser(Objective):
-    """What the seven have in common. A subclass supplies `build` and `flops_per_row`."""
+    """What all denoising objectives have in common. A subclass supplies `build` and `flops_per_token`."""
 
     dataset_class, supports_cuda_graphs = DenoisingDataset, False
-    stock_class: type[nn.Module] = Encoder  # what the saved folder opens as
 
     def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
         super().__init__(cfg, vocab_size)
@@ -150,18 +148,13 @@ class Denoiser(Objective):
     def build(self, config: ModelConfig) -> Any:
         raise NotImplementedError
 
-    def flops_per_row(self) -> float:
-        raise NotImplementedError
-
     def read_base_config(self, folder: Path) -> ModelConfig:
         if (objective := read_config(folder)[1]) != self.cfg.objective:
-            raise UserError(
-                f"{folder} was pretrained with objective={objective}, and can't go on with {self.cfg.objective}."
-            )
+            raise UserError(f"{folder} has objective={objective}, so it can't continue with {self.cfg.objective}.")
         return read_denoiser_config(folder)
 
     def check_base(self) -> None:
-        deque(self.first_weights(self.meta_model), maxlen=0)
+        deque(self.starting_weights(self.meta_model), maxlen=0)
 
     def new_model(self) -> Any:
         with torch.device("meta"):
@@ -175,9 +168,9 @@ class Denoiser(Objective):
     def blocks(self, model: Any) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, Block | Seq2SeqBlock)]
 
-    def first_weights(self, model: Any) -> Iterator[tuple[str, Tensor]]:
+    def starting_weights(self, model: Any) -> Iterator[tuple[str, Tensor]]:
         random = self.random_weights(model)
-        return as_trained(model, self.cfg.init_from, random) if self.cfg.init_from else random
+        return trainable_weights(model, self.cfg.init_from, random) if self.cfg.init_from else random
 
     def random_weights(self, model: nn.Module, **overrides: Any) -> Iterator[tuple[str, Tensor]]:
         cfg, generator = self.cfg, torch.Generator().manual_seed(self.cfg.seed + 1)
@@ -189,7 +182,7 @@ class Denoiser(Objective):
             yield name, torch.zeros_like(value) if zero_norms and ".post_" in name else value
 
     def init_weights(self, model: Any) -> None:
-        fill(dict(model.named_parameters()), self.first_weights(model))
+        fill(dict(model.named_parameters()), self.starting_weights(model))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {key: getattr(self.cfg, key) for key in ("embedding_dim", "generator_fraction")}
@@ -200,13 +193,10 @@ class Denoiser(Objective):
             write_tensors(folder / TRAINED, trainable(model))
 
     def check_checkpoint_code(self, folder: Path) -> None:
-        check_same_code(folder, self.stock_class, self.meta_model.config)
+        check_same_code(folder, Seq2Seq if self.cfg.has_decoder else Encoder, self.meta_model.config)
 
     def checkpoint_weights(self) -> int:
         return 2 * super().checkpoint_weights()
-
-    def flops_per_token(self) -> float:
-        return self.flops_per_row() / self.cfg.window
 
     def block_flops(self, block: nn.Module, config: ModelConfig, n_queries: int, n_keys: float) -> float:
         """Forward and backward, for one row."""
@@ -226,7 +216,7 @@ class Denoiser(Objective):
         if "swapped" in row:
             lines["sentence order"] = {0: "as written", 1: "swapped", IGNORE: "not scored"}[int(row["swapped"])]
         if "judged" in row:
-            lines["detection"] = f"the generator fills the masks, and {row['judged'].sum()} tokens are judged"
+            lines["detection"] = f"the generator fills the masks, and {row['judged'].sum()} tokens are classified"
         return lines
 
 
@@ -242,10 +232,10 @@ class MaskedTokens(Denoiser):
             model.loss_weights["sop_loss"] = 1.0
         return model
 
-    def flops_per_row(self) -> float:
+    def flops_per_token(self) -> float:
         encoders, length = [m for m in self.meta_model.modules() if isinstance(m, Encoder)], self.cfg.seq_len
         blocks = sum(self.block_flops(block, each.config, length, length) for each in encoders for block in each.layers)
-        return blocks + 6 * n_targets(self.cfg) * self.meta_model.head.weight.numel()
+        return (blocks + 6 * n_targets(self.cfg) * self.meta_model.head.weight.numel()) / self.cfg.window
 
 
 class ReplacedTokens(MaskedTokens):
@@ -261,8 +251,6 @@ class ReplacedTokens(MaskedTokens):
 
 
 class Reconstruction(Denoiser):
-    stock_class = Seq2Seq
-
     def build(self, config: ModelConfig) -> Seq2Seq:
         return Seq2SeqLM(config)
 
@@ -270,12 +258,12 @@ class Reconstruction(Denoiser):
         """It has more norms than a LLaMA, and a decoder with two attention layers in each block."""
         return super().depth() * (1.5 + 2 * n_targets(self.cfg) / self.cfg.seq_len)
 
-    def flops_per_row(self) -> float:
+    def flops_per_token(self) -> float:
         config, source, target = self.model_config, self.cfg.seq_len, n_targets(self.cfg)
         encoder = self.block_flops(self.meta_model.layers[0], config, source, source)
         decoder = self.block_flops(self.meta_model.layers[-1], config, target, source + target / 2)
         decoder += 6 * (source - target) * 2 * config.dim * config.n_kv_heads * config.head_dim  # the source's K and V
-        return config.n_layers * (encoder + decoder) + 6 * target * config.vocab_size * config.dim
+        return (config.n_layers * (encoder + decoder) + 6 * target * config.vocab_size * config.dim) / self.cfg.window
 
 
 DENOISERS: dict[str, type[Denoiser]] = {

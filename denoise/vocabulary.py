@@ -1,4 +1,4 @@
-"""What denoising needs to know of a tokenizer: its control tokens, and where words and sentences begin."""
+"""What denoising needs from a tokenizer: its special tokens, and where words and sentences begin."""
 
 import itertools
 import json
@@ -42,7 +42,7 @@ def most_spans(window: int, mean_span: float, rate: float) -> int:
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, cfg: Config) -> None:
-        """Refuses a tokenizer that lacks what the objective needs."""
+        """Raises if the tokenizer lacks a special token that the objective needs."""
         self.tokenizer, self.has_decoder = tokenizer, cfg.has_decoder
         roles, specials = tokenizer.roles, tokenizer.special_tokens
         self.names = {
@@ -60,22 +60,20 @@ class Vocabulary:
         else:
             needs["a mask token, <mask> or [MASK]"] = self.names["mask"] is not None
         if not cfg.has_decoder:
-            needs["a token to open a text, [CLS] or <s>"] = self.names["cls"] is not None
+            needs["a start token, [CLS] or <s>"] = self.names["cls"] is not None
         if cfg.objective == "ul2":
             needs[f"the mode tokens {', '.join(MODES)}"] = specials >= set(MODES)
         if missing := [what for what, present in needs.items() if not present]:
             raise UserError(
-                f"objective={cfg.objective} needs what this tokenizer lacks: {'; '.join(missing)}.\n"
+                f"objective={cfg.objective} needs tokens that this tokenizer lacks: {'; '.join(missing)}.\n"
                 "Train one that has those in special_tokens, in a --data_dir of its own. "
                 f"configs/{cfg.objective}_small.py shows how."
             )
         self.ids = {role: tokenizer.vocab[name] for role, name in self.names.items() if name}
         self.sentinels = np.array([tokenizer.vocab[name] for name in sentinels], dtype=np.int64)
-        self.is_ordinary = np.zeros(tokenizer.vocab_size, dtype=bool)
-        self.is_ordinary[
-            [i for token, i in tokenizer.vocab.items() if token not in specials | {*self.names.values()}]
-        ] = True
-        self.ordinary = np.flatnonzero(self.is_ordinary)
+        reserved = specials | {*self.names.values()}
+        self.ordinary = np.sort([token_id for token, token_id in tokenizer.vocab.items() if token not in reserved])
+        self.is_ordinary = np.isin(np.arange(tokenizer.vocab_size), self.ordinary)
 
     @cached_property
     def texts(self) -> list[str]:
@@ -99,12 +97,10 @@ class Vocabulary:
 
     @cached_property
     def sentence_roles(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each id: whether it can end a sentence, whether it does so with no space after it, and can open one."""
+        """For each id: can it end a sentence, can it do so with no space after it, and can it start one?"""
         ends = [SENTENCE_END.fullmatch(text.rstrip().rstrip(CLOSERS)[-1:]) for text in self.texts]
-        unspaced = [
-            bool(end and (end["unspaced"] or text[-1].isspace())) for end, text in zip(ends, self.texts, strict=True)
-        ]
-        # WordPiece drops spaces, so "3.5" and ".)" are told from a new sentence by what follows the stop.
+        unspaced = [bool(end and (end["unspaced"] or self.texts[n][-1].isspace())) for n, end in enumerate(ends)]
+        # WordPiece drops spaces, so only the token after a full stop tells "3.5" or ".)" from a new sentence.
         goes_on = [bool(re.match(r" ?[\d.,;:!?)\]”’»」』]", text)) for text in self.texts]
         return np.array(list(map(bool, ends))), np.array(unspaced), ~np.array(goes_on) & self.is_ordinary
 
@@ -114,19 +110,18 @@ class Vocabulary:
         return ends[before] & opens[after] & (self.starts_word[after] | unspaced[before])
 
     def framed_tokenizer(self) -> Tokenizer:
-        """The tokenizer that final/ gets: it puts around a text what training did."""
+        """The tokenizer to save. It adds the same tokens around a text as training did, such as [CLS] and [SEP]."""
         tokenizer = self.tokenizer
         spec: dict[str, Any] = json.loads(tokenizer.pipeline.to_str())
         for token in spec["added_tokens"]:
             if token["content"] == self.names["mask"] or token["id"] in self.sentinels:
-                token["lstrip"] = True  # it stands for a word together with the space before it
+                token["lstrip"] = True  # a mask replaces a word and the space before it
         splitter = spec["pre_tokenizer"] or {}
         if (step := splitter.get("pretokenizers", [splitter])[0]).get("prepend_scheme") == "always":
-            step["prepend_scheme"] = "first"  # or a space that the text lacks would follow each gap
+            step["prepend_scheme"] = "first"  # otherwise a space would be inserted after each mask
         pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        first, last = (
-            ([], tokenizer.roles["eos_token"]) if self.has_decoder else ([self.names["cls"]], self.names["sep"])
-        )
+        first = [] if self.has_decoder else [self.names["cls"]]
+        last = tokenizer.roles["eos_token"] if self.has_decoder else self.names["sep"]
         pipeline.post_processor = processors.TemplateProcessing(
             single=[*first, "$A", last],
             pair=[*first, "$A", last, "$B", last],

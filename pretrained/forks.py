@@ -1,7 +1,7 @@
-"""Notice that a fork's model.py no longer computes the stock class that config.json would name.
+"""Detect that model.py was edited, so that a fork's weights never load as a stock transformers class.
 
-Tiny models with fixed weights are run, and a few sums of their outputs are compared with the stock code's. An edit
-that changes nothing there, such as a comment or a rearrangement, goes unnoticed, as it should.
+We run tiny models with fixed weights, and compare a few sums of their outputs (a fingerprint) with those of the stock
+code. Edits that don't change the outputs, such as comments or refactoring, don't count.
 """
 
 import json
@@ -20,8 +20,8 @@ from common.storage import read_json
 from model import ModelConfig
 
 FORK = "nanospark_fork"  # a model_type that transformers does not know
-PROBES = ((4, 300), (40, 4), (1, 2400))  # layers and tokens: an edit may act only deep down, or only far back
-# For each kind of model, tied or not: each probe's number of parameters and its sums, as `run_probes` gives them.
+PROBES = ((4, 300), (40, 4), (1, 2400))  # (layers, tokens): an edit may affect only late layers or distant tokens
+# The stock code's fingerprints. Each probe adds three numbers: its parameter count, and two sums of its outputs.
 STOCK: dict[str, list[float]] = {
     "causal": [8848, 21.4898, 2.4485, 79120, 5.1641, -21.7622, 2992, 52.5562, 30.0064],
     "causal tied": [8336, -42.0679, -20.0216, 78608, 13.8373, 3.2473, 2480, 3.826, 27.9073],
@@ -32,107 +32,89 @@ STOCK: dict[str, list[float]] = {
     "seq2seq": [20128, 8.0998, 5.1611, 191776, -6.3992, -31.5158, 5824, 35.611, 10.5101],
     "seq2seq tied": [19616, 12.5855, 20.556, 191264, -34.5773, 35.4923, 5312, -20.3137, 15.0696],
 }
-STOCK_RELATIVE = [8496, 9.4902, 61.5134]  # one more probe, for a model with any option of Qwen's or SmolLM3's
-FINGERPRINTS: dict[str, list[float]] = {}
+STOCK_VARIANT = [8496, 9.4902, 61.5134]  # an extra probe, for models with QK-norm, QKV biases or layers without RoPE
+# Stored fingerprints depend on these sizes. Fields that a fork has added to ModelConfig keep their values.
+TINY: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
+TINY |= dict(seq_len=40, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
+TINY |= dict(qk_norm=False, qkv_bias=False, no_rope_layers=(), window=None, family="")
+# Only layer 3 has experts, because each further router could meet a tie that rounding decides.
+TINY_MOE: dict[str, Any] = dict(n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, renormalize=True)
+TINY_MOE |= dict(dense_layers=(0, 1, 2, *range(4, 40)))
+FINGERPRINTS: dict[str, list[float]] = {}  # a cache
 
 
 def noise(name: str, *size: int) -> torch.Tensor:
-    """Between -1 and 1, and the same under any version of torch."""
+    """Uniform between -1 and 1, and the same in every version of torch."""
     uniform = hash64(zlib.crc32(name.encode()), np.arange(math.prod(size))) / 2.0**63 - 1
     return torch.from_numpy(uniform).float().view(size)
 
 
-def tiny_shape(shape: ModelConfig) -> ModelConfig:
-    """Any field that a fork has added keeps its value."""
-    sizes: dict[str, Any] = dict(vocab_size=32, dim=16, n_layers=4, n_heads=4, n_kv_heads=2, head_dim=4, ffn_dim=24)
-    sizes |= dict(seq_len=2, rope_theta=100.0, rope_scaling=None, norm_eps=1e-6, first_new_token=None)
-    sizes |= dict(qk_norm=False, qkv_bias=False, no_rope_layers=(), window=None, family="")
-    experts: dict[str, Any] = dict(
-        n_experts=3, experts_per_token=2, expert_dim=8, shared_dim=8, dense_layers=(), renormalize=True
-    )
-    return replace(shape, **sizes | (experts if shape.n_experts else {}))
-
-
 @torch.no_grad()
-def run_tiny(kind: type, shape: ModelConfig) -> list[float]:
+def run_probe(model_class: type, config: ModelConfig) -> list[float]:
     with torch.random.fork_rng(devices=[]):
-        model = kind(shape).eval()
-    scale = 0.8 if shape.n_layers < 8 else 0.5  # or depth would amplify rounding
+        model = model_class(config).eval()
+    scale = 0.8 if config.n_layers < 8 else 0.5  # larger weights in a deep model would amplify rounding errors
     for name, parameter in model.named_parameters():
-        # The last norm is large, so that the logits reach any cap that a fork may put on them.
-        parameter.copy_(
-            noise(name, *parameter.shape) * (60 if name in ("norm.weight", "decoder.norm.weight") else scale)
-        )
-    tokens, lengths = (16 * noise("tokens", 1, shape.seq_len) + 16).long(), torch.tensor([shape.seq_len])
+        is_last_norm = name in ("norm.weight", "decoder.norm.weight")  # large, so the logits reach any cap of a fork
+        parameter.copy_(noise(name, *parameter.shape) * (60 if is_last_norm else scale))
+    tokens, lengths = (16 * noise("tokens", 1, config.seq_len) + 16).long(), torch.tensor([config.seq_len])
     if hasattr(model, "decode"):
         outputs = model(tokens, lengths, tokens)
     elif hasattr(model, "encode"):
         outputs = model.encode(tokens, lengths)
     elif not torch.allclose(outputs := model(tokens), model.logits(model.hidden_states(tokens)), equal_nan=True):
         raise UserError(
-            "Llama.forward has been changed, but training, sampling and scoring call its two halves.\n"
+            "Llama.forward was edited, but sampling and scoring don't call it, so they would miss the edit.\n"
             "Move that change into Llama.hidden_states or Llama.logits."
         )
     sums = (noise("sums", 2, outputs.numel()).double() @ outputs.flatten().double()) / outputs.numel() ** 0.5
     return [sum(parameter.numel() for parameter in model.parameters()), *sums.round(decimals=4).tolist()]
 
 
-def run_probes(kind: type, tiny: ModelConfig) -> list[float]:
-    """Experts stay in the fourth layer, since each further router could meet a tie that rounding decides."""
-    dense = tuple(layer for layer in range(max(PROBES)[0]) if layer != 3) if tiny.n_experts else ()
-    shapes = (replace(tiny, n_layers=n_layers, seq_len=n_tokens, dense_layers=dense) for n_layers, n_tokens in PROBES)
-    return [number for shape in shapes for number in run_tiny(kind, shape)]
-
-
-def fingerprint(kind: type, shape: ModelConfig) -> list[float] | None:
-    """What this code computes for a model of that class and shape, or None if that is what the stock code does."""
-    tiny, is_relative = tiny_shape(shape), bool(shape.qk_norm or shape.qkv_bias or shape.no_rope_layers)
-    relative = replace(
-        tiny, seq_len=40, n_experts=0, tie_embeddings=True, qk_norm=True, qkv_bias=True, no_rope_layers=(1,)
-    )
-    if (key := f"{kind.__name__} {tiny} {is_relative}") not in FINGERPRINTS:
+def fingerprint(model_class: type, config: ModelConfig) -> list[float] | None:
+    """This code's fingerprint for such a model, or None if it equals the stock code's."""
+    family = "seq2seq" if hasattr(model_class, "decode") else "encoder" if hasattr(model_class, "encode") else "causal"
+    stock = STOCK.get(family + " experts" * bool(config.n_experts) + " tied" * config.tie_embeddings, [])
+    tiny = replace(config, **TINY | (TINY_MOE if config.n_experts else {}))
+    probes = [replace(tiny, n_layers=n_layers, seq_len=n_tokens) for n_layers, n_tokens in PROBES]
+    if config.qk_norm or config.qkv_bias or config.no_rope_layers:
+        probes.append(replace(tiny, n_experts=0, tie_embeddings=True, qk_norm=True, qkv_bias=True, no_rope_layers=(1,)))
+        stock = stock + STOCK_VARIANT
+    if (key := f"{model_class.__name__} {probes}") not in FINGERPRINTS:
         try:
-            FINGERPRINTS[key] = run_probes(kind, tiny) + (run_tiny(kind, relative) if is_relative else [])
+            FINGERPRINTS[key] = [number for probe in probes for number in run_probe(model_class, probe)]
         except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
             say_once(f"warning: this fork's model does not run at a tiny size ({first_line(error)[:80]})")
             FINGERPRINTS[key] = [0]
-    family = "seq2seq" if hasattr(kind, "decode") else "encoder" if hasattr(kind, "encode") else "causal"
-    stock = STOCK.get(family + " experts" * bool(shape.n_experts) + " tied" * shape.tie_embeddings)
-    return None if alike(FINGERPRINTS[key], stock and stock + STOCK_RELATIVE * is_relative) else FINGERPRINTS[key]
+    return None if is_close(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
 
 
-def alike(one: list[float] | None, other: list[float] | None) -> bool:
-    if one is None or other is None:
-        return one is other
+def is_close(one: list[float], other: list[float]) -> bool:
     return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=0.01, equal_nan=True)
 
 
-def marked_if_forked(config: dict[str, Any], kind: type, shape: ModelConfig) -> dict[str, Any]:
-    """A config.json. A fork's names no stock class, and has an activation that stops one from being built by hand."""
-    if (found := fingerprint(kind, shape)) is None:
-        return config
+def marked_if_forked(hf: dict[str, Any], model_class: type, config: ModelConfig) -> dict[str, Any]:
+    """The config.json to save. A fork's gets an unknown model_type, so that transformers' Auto classes refuse it."""
+    if (found := fingerprint(model_class, config)) is None:
+        return hf
     say_once(
-        f"this fork's model is no longer a stock {config['architectures'][0]}, so its folders open in this fork "
-        "alone: not in transformers, peft or llama.cpp"
+        f"this fork's model is no longer a stock {hf['architectures'][0]}, so only this fork can open its folders, "
+        "and transformers, peft and llama.cpp can't"
     )
-    fork = {"fingerprint": found, "was": {key: config[key] for key in ("model_type", "architectures")}}
-    config = json.loads(json.dumps(config).replace('"silu"', f'"{FORK}"'))
-    return config | {
-        "model_type": FORK,
-        "architectures": ["NanosparkFork"],
-        "nanospark": config["nanospark"] | {"fork": fork},
-    }
+    fork = {"fingerprint": found, "was": {key: hf[key] for key in ("model_type", "architectures")}}
+    hf = json.loads(json.dumps(hf).replace('"silu"', f'"{FORK}"'))  # an unknown activation also stops LlamaForCausalLM
+    return hf | {"model_type": FORK, "architectures": ["NanosparkFork"], "nanospark": hf["nanospark"] | {"fork": fork}}
 
 
 def is_forked(folder: Path) -> bool:
     return read_json(folder / "config.json").get("model_type") == FORK
 
 
-def check_same_code(folder: Path, kind: type, shape: ModelConfig) -> None:
-    """Before the weights of `folder` go into a model of that class and shape."""
+def check_same_code(folder: Path, model_class: type, config: ModelConfig) -> None:
+    """Call this before loading the weights in `folder` into such a model."""
     fork = read_json(folder / "config.json").get("nanospark", {}).get("fork")
-    ours = fingerprint(kind, shape)
-    if fork and not alike(fork["fingerprint"], ours):
-        raise UserError(f"{folder} was trained by a fork whose model computes otherwise than this one. Use that fork.")
+    ours = fingerprint(model_class, config)
+    if fork and not is_close(fork["fingerprint"], ours or []):
+        raise UserError(f"{folder} was trained by a fork whose model gives different outputs. Use that fork.")
     if ours and not fork:
-        say_once(f"warning: {folder} is a stock model, and this fork's model computes otherwise")
+        say_once(f"warning: {folder} is a stock model, and this fork's model gives different outputs")

@@ -17,20 +17,20 @@ from tokenizer import Tokenizer
 
 
 class Base:
-    """The frozen model, found once: a hub id, or a run that is still going, may mean other weights later."""
+    """The frozen base model. We resolve its name once, since a hub id or an unfinished run can change later."""
 
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, find_model(name, WEIGHT_FILES)
         self.digest = weights_digest(self.folder)
 
-    def weights(self, shape: ModelConfig) -> NamedTensors:
-        """As they are stored, since the copy on the device may be rounded to 16 bits."""
+    def weights(self, config: ModelConfig) -> NamedTensors:
+        """Read from disk, since the copy on the device may be rounded to 16 bits."""
         if weights_digest(self.folder) != self.digest:
             raise UserError(
                 f"{self.folder} has changed since this run began, so the adapters can't be merged into it.\n"
                 "The checkpoints are intact. Put that model back, and run the same command again."
             )
-        return stored_weights(self.folder, shape)
+        return stored_weights(self.folder, config)
 
 
 def trained_on_host(model: Llama) -> dict[str, Tensor]:
@@ -38,8 +38,8 @@ def trained_on_host(model: Llama) -> dict[str, Tensor]:
 
 
 def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, checkpoint: Path) -> None:
-    """What `stored_weights` needs, beside the trained tensors, to open a checkpoint as the merged model."""
-    # The base is found again if it moved together with the run, or if the run moved alone.
+    """Write lora.json and the configs, which `stored_weights` needs to open a checkpoint as the merged model."""
+    # The relative path finds a base that moved with the run, and the name finds it if the run moved alone.
     places = [os.path.relpath(base.folder.resolve(), checkpoint.resolve()), base.name]
     write_json(checkpoint / LORA_RECORD, {"base": places, "base_digest": base.digest, "scale": cfg.lora_scale})
     write_configs(checkpoint, merged_config(model.config, trainable(model)), tokenizer)

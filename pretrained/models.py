@@ -1,4 +1,7 @@
-"""Hugging Face model folders, read and written. There is no other model format, and so no convert step."""
+"""Load and save Hugging Face model folders, which are our only model format.
+
+A model that is adapted from another is saved here too: with new embedding rows, and with its base's generation config.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +15,7 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model, weight_files
 from common.storage import read_json, write_json
-from corpus.foreign_tokenizers import GENERATION, TEMPLATES, as_list  # noqa: F401
+from corpus.foreign_tokenizers import GENERATION, as_list
 from lora import merged
 from model import Llama, ModelConfig
 from pretrained.forks import check_same_code, marked_if_forked
@@ -33,47 +36,48 @@ from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from tokens.extension import old_pieces
 
 MAX_SHARD_BYTES = 2 * 10**9
-INDEX = "model.safetensors.index.json"
+INHERITED = {"config.json": ("bos_token_id", "eos_token_id", "pad_token_id")}  # plus all of the generation config,
+OUTDATED = ("transformers_version", "_from_model_config")  # except for these keys
 
 
 def load_model(
     name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[Llama, Tokenizer]:
     """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
-    folder, shape, tokenizer = open_model(name)
-    check_rows(tokenizer, shape, name)
+    folder, config, tokenizer = open_model(name)
+    check_rows(tokenizer, config, name)
     with torch.device("meta"):
-        model = Llama(shape)
-    load_into(model, stored_weights(folder, shape), device, dtype)
+        model = Llama(config)
+    load_into(model, stored_weights(folder, config), device, dtype)
     return model, tokenizer
 
 
 def open_model(name: str | Path, eos_token: str = "") -> tuple[Path, ModelConfig, Tokenizer]:
-    """The door: a folder is checked before any memory is given to it. Values are checked later, as they are read."""
-    shape = read_model_config(find_model(name, []))  # refuses another architecture before its weights are downloaded
+    """Check a folder's config and tensor shapes before allocating anything. Values are checked as they are read."""
+    config = read_model_config(find_model(name, []))  # refuses another architecture before its weights are downloaded
     folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
-    check_same_code(folder, Llama, shape)
+    check_same_code(folder, Llama, config)
     if not (folder / LORA_RECORD).is_file():
         with torch.device("meta"):
-            check_headers(Llama(shape), named_as_ours(read_headers, folder, shape), folder)
-    return folder, shape, load_tokenizer(folder, eos_token)
+            check_shapes(Llama(config), read_renamed(read_headers, folder, config), folder)
+    return folder, config, load_tokenizer(folder, eos_token)
 
 
-def check_headers(model: nn.Module, headers: NamedTensors, folder: Path) -> None:
+def check_shapes(model: nn.Module, headers: NamedTensors, folder: Path) -> None:
     try:
         deque(checked(dict(model.named_parameters()), headers), maxlen=0)
-    except RuntimeError:  # from stacking them
+    except RuntimeError:  # from torch.stack
         raise UserError(f"the experts that {folder} stores differ in their shapes.") from None
 
 
-def check_rows(tokenizer: Tokenizer, shape: ModelConfig, name: str | Path) -> None:
-    """A control token that no text gives, such as one for padding, needs no row."""
+def check_rows(tokenizer: Tokenizer, config: ModelConfig, name: str | Path) -> None:
+    """Every token needs an embedding row, except special tokens that we never produce, such as padding."""
     for token, token_id in tokenizer.vocab.items():
         is_used = token not in tokenizer.special_tokens or token_id in (tokenizer.eos_id, tokenizer.bos_id)
-        if token_id >= shape.vocab_size and is_used:
+        if token_id >= config.vocab_size and is_used:
             raise UserError(
-                f"{name} has {shape.vocab_size:,} rows in its embedding, and none for its token {token!r}, "
-                f"id {token_id}. extend.py gives it one, and so does transformers' resize_token_embeddings."
+                f"{name} has {config.vocab_size:,} rows in its embedding, and none for its token {token!r}, "
+                f"id {token_id}. Add the row with extend.py, or with transformers' resize_token_embeddings."
             )
 
 
@@ -91,27 +95,27 @@ def stored_name(name: str) -> str:
     return name if name.startswith("lm_head.") else f"model.{name}"
 
 
-def stored_weights(folder: Path, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+def stored_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     """A folder's tensors, under the names that model.py gives them."""
     if (folder / LORA_RECORD).is_file():
-        base_shape = read_model_config(base := find_lora_base(folder))
+        base_config = read_model_config(base := find_lora_base(folder))
         trained, scale = dict(read_tensors(folder / TRAINED)), read_json(folder / LORA_RECORD)["scale"]
-        yield from finite(merged(stored_weights(base, base_shape), base_shape, trained, scale), folder)
+        yield from finite(merged(stored_weights(base, base_config), base_config, trained, scale), folder)
         return
-    yield from finite(named_as_ours(read_tensors, folder, shape), folder)
+    yield from finite(read_renamed(read_tensors, folder, config), folder)
 
 
-def named_as_ours(
-    read: Callable[[Path], NamedTensors], folder: Path, shape: ModelConfig
+def read_renamed(
+    read: Callable[[Path], NamedTensors], folder: Path, config: ModelConfig
 ) -> Iterator[tuple[str, Tensor]]:
     stored = ((name.removeprefix("model."), tensor) for file in weight_files(folder) for name, tensor in read(file))
-    weights = (item for item in from_stored(stored, shape) if not item[0].endswith("rotary_emb.inv_freq"))
-    yield from tied_once(weights, folder) if shape.tie_embeddings else weights
+    weights = (item for item in from_stored(stored, config) if not item[0].endswith("rotary_emb.inv_freq"))
+    yield from tied_once(weights, folder) if config.tie_embeddings else weights
 
 
 def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor]]:
     """A tied matrix may be stored as the embedding, as the head, or as both."""
-    row_sums = None  # which stand in for the first copy, so that it need not be held
+    row_sums = None  # we compare these, so that the first copy need not stay in memory
     for name, tensor in weights:
         if name not in ("embed_tokens.weight", "lm_head.weight"):
             yield name, tensor
@@ -125,71 +129,57 @@ def tied_once(weights: NamedTensors, folder: Path) -> Iterator[tuple[str, Tensor
             )
 
 
-def save_model(shape: ModelConfig, weights: NamedTensors, tokenizer: Tokenizer, folder: Path) -> None:
-    """`weights` have the names of model.py. They are consumed one at a time, so they need not all be in memory."""
-    dtype = write_weights(((stored_name(name), tensor) for name, tensor in to_stored(weights, shape)), folder)
-    write_configs(folder, shape, tokenizer, dtype)
+def save_model(config: ModelConfig, weights: NamedTensors, tokenizer: Tokenizer, folder: Path) -> None:
+    """`weights` are named as in model.py. They are consumed one at a time, so they need not all be in memory."""
+    write_configs(folder, config, tokenizer, write_weights(to_stored(weights, config), folder))
 
 
 def write_weights(weights: NamedTensors, folder: Path) -> torch.dtype:
-    """Write safetensors files of at most MAX_SHARD_BYTES each. Returns the dtype of the first tensor."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    dtypes, total_bytes, pending_bytes = [], 0, 0
-
-    def flush() -> None:
-        write_tensors(folder / f"shard{len(shards)}", pending)
-        shards.append(list(pending))
-        pending.clear()
-
+    """Write safetensors shards of at most MAX_SHARD_BYTES each. Returns the dtype of the first tensor."""
+    shard: dict[str, Tensor] = {}
+    shard_of, dtypes, n_shards, total_bytes, shard_bytes = {}, [], 1, 0, 0
     for name, tensor in finite(weights, "the model to save"):
-        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
-            flush()
-            pending_bytes = 0
-        pending[name] = tensor.detach().cpu()
+        if shard and shard_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+            write_tensors(folder / f"shard{n_shards}", shard)  # its real name includes the final number of shards
+            shard, shard_bytes, n_shards = {}, 0, n_shards + 1
+        shard[stored_name(name)], shard_of[stored_name(name)] = tensor.detach().cpu(), n_shards
         dtypes.append(tensor.dtype)
-        total_bytes, pending_bytes = total_bytes + tensor.nbytes, pending_bytes + tensor.nbytes
-    flush()
-    name_shards(folder, shards, total_bytes)
+        total_bytes, shard_bytes = total_bytes + tensor.nbytes, shard_bytes + tensor.nbytes
+    write_tensors(folder / (f"shard{n_shards}" if n_shards > 1 else "model.safetensors"), shard)
+    if n_shards > 1:
+        files = {n: f"model-{n:05d}-of-{n_shards:05d}.safetensors" for n in range(1, n_shards + 1)}
+        for number, file in files.items():
+            (folder / f"shard{number}").rename(folder / file)
+        weight_map = {name: files[number] for name, number in shard_of.items()}
+        write_json(folder / WEIGHT_FILES[1], {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
     return dtypes[0]
 
 
-def name_shards(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
-    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
-    for number, name in enumerate(names):
-        (folder / f"shard{number}").rename(folder / (name if len(shards) > 1 else "model.safetensors"))
-    if len(shards) > 1:
-        weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
-
-
-def write_configs(folder: Path, shape: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
+def write_configs(folder: Path, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
     stops = tokenizer.stop_ids
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stops if len(stops) > 1 else stops[0]}
     dtype_name = str(dtype).removeprefix("torch.")
-    config = to_hf_config(shape) | ids | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    write_json(folder / "config.json", marked_if_forked(config, Llama, shape))
-    padding = list(range(tokenizer.vocab_size, shape.vocab_size))
+    hf = to_hf_config(config) | ids | {"dtype": dtype_name, "torch_dtype": dtype_name}
+    write_json(folder / "config.json", marked_if_forked(hf, Llama, config))
+    padding = list(range(tokenizer.vocab_size, config.vocab_size))
     generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
     write_json(folder / "generation_config.json", generation)
-    tokenizer.for_generation().save(folder, shape.seq_len)
-
-
-# Copy a model into a new folder, with a row in its embedding and its head for each new token.
+    tokenizer.for_generation().save(folder, config.seq_len)
 
 
 def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
-    """A shard at a time, in the precision that the model is stored in. With a seed, the new rows are random."""
+    """Copy a model, adding a row to its embedding and head for each new token. The stored dtype is kept."""
     source, old, _ = open_model(name)
-    shape = replace(
+    config = replace(
         old,
         vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
         first_new_token=old.first_new_token or base.vocab_size,
     )
-    save_model(shape, with_new_rows(stored_weights(source, old), base, extended, random_seed), extended, folder)
+    save_model(config, with_new_rows(stored_weights(source, old), base, extended, random_seed), extended, folder)
 
 
 def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, random_seed: int | None) -> NamedTensors:
+    """A new token's row is the mean of the rows of its old pieces or, given a seed, random."""
     pieces = old_pieces(base, extended)
     generator = None if random_seed is None else torch.Generator().manual_seed(random_seed)
 
@@ -206,33 +196,28 @@ def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, r
     return ((key, grown(tensor) if key.endswith(tables) else tensor) for key, tensor in weights)
 
 
-# What an adapted model keeps of its base beside weights and tokenizer: how it stops, pads and samples.
-
-KEPT = {"config.json": ("bos_token_id", "eos_token_id", "pad_token_id")}
-OUTDATED = ("transformers_version", "_from_model_config")  # of the generation config
-
-
 class Inheritance:
-    """Read at the start, so that the end of a long run does not depend on the base."""
+    """The base's special token ids and generation config. Read early, in case the base is gone when a run ends."""
 
     def __init__(self, name: str, eos_token: str = "") -> None:
         base = find_model(name, TOKENIZER_FILES)
         n_tokens = load_tokenizer(base, eos_token).vocab_size
         self.settings: dict[str, dict[str, Any]] = {}
-        for file in (base / name for name in (*KEPT, GENERATION) if (base / name).is_file()):
+        for file in (base / name for name in (*INHERITED, GENERATION) if (base / name).is_file()):
             stored = {key: value for key, value in read_json(file).items() if value is not None and key not in OUTDATED}
-            self.settings[file.name] = {key: stored[key] for key in KEPT.get(file.name, stored) if key in stored}
-        # The rest of that list is the base's padding, whose rows new tokens may have taken.
+            self.settings[file.name] = {key: stored[key] for key in INHERITED.get(file.name, stored) if key in stored}
+        # Ids past the vocabulary were the base's padding. New tokens may use them now, so they are not inherited.
         banned = as_list(self.settings.get(GENERATION, {}).pop("suppress_tokens", []))
         self.banned = [token_id for token_id in banned if token_id in range(n_tokens)]
 
     def pass_on(self, folder: Path) -> None:
+        """Merge them into the configs in `folder`."""
         for name, inherited in self.settings.items():
             own = read_json(folder / name)
             if name == GENERATION and self.banned:
                 own["suppress_tokens"] = self.banned + own.get("suppress_tokens", [])
-            # It stops where the base did, and at the EOS that it was trained with. Its BOS is the one that it saw.
+            # Stop at the base's EOS ids and at ours. The BOS is the one used in training.
             stops = list(dict.fromkeys(as_list(inherited.get("eos_token_id", [])) + as_list(own["eos_token_id"])))
-            settled = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
-            settled |= {} if own["bos_token_id"] is None else {"bos_token_id": own["bos_token_id"]}
-            write_json(folder / name, own | inherited | settled)
+            ids = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+            ids |= {} if own["bos_token_id"] is None else {"bos_token_id": own["bos_token_id"]}
+            write_json(folder / name, own | inherited | ids)

@@ -1,1 +1,1 @@
-"""Zero-shot tasks, and a model's likelihoods and figures on them and on a corpus."""
+"""Score a model on a corpus and on zero-shot tasks."""

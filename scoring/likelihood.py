@@ -1,11 +1,11 @@
-"""How likely a model finds each of a question's continuations, computing no shared token twice.
+"""Score a causal model: its loss on a corpus, and its accuracy on tasks.
 
-A question's token sequences form a tree, which is laid out in one row. Each token sees only its
-ancestors, at the positions that it would have alone:
+A question's choices share a prefix, which we compute only once. Their tokens form a prefix tree, flattened into one
+row. Each token attends only to its ancestors, and has the position that it would have in its own sequence:
 
     tokens      The  sky  is  blue  very  green       for "The sky is blue" and "The sky is very green"
     positions    0    1    2    3     3     4
-    ends         6    6    6    4     6     6         a token is seen from itself up to its end
+    ends         6    6    6    4     6     6         a token is visible from its own index up to this one
 """
 
 import math
@@ -27,12 +27,12 @@ from tokenizer import Tokenizer
 from tokens.data_folder import OFFSET, DataFolder
 from tokens.engines import choose_engine
 
-PASS_TOKENS = {"cpu": 1024, "gpu": 16_384}
-FULL_TREE = 1024  # attention is quadratic in a row, so past this a sequence that shares little starts another
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
+MAX_TREE_TOKENS = 1024  # attention is quadratic, so past this a sequence with little in common starts a new tree
 
 
-def rows_in_a_pass(width: int, device: torch.device) -> int:
-    return max(1, PASS_TOKENS["cpu" if device.type == "cpu" else "gpu"] // width)
+def rows_per_batch(width: int, device: torch.device) -> int:
+    return max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // width)
 
 
 @dataclass
@@ -40,15 +40,13 @@ class Tree:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    scored: list[tuple[int, int, int]] = field(default_factory=list)  # a node, its target, and whose target that is
+    scored: list[tuple[int, int, int]] = field(default_factory=list)  # (node, target id, choice number)
     path: list[int] = field(default_factory=list)  # the nodes of the last sequence
 
     def n_shared(self, ids: list[int]) -> int:
-        pairs = zip(self.path, ids[:-1], strict=False)
-        return next(
-            (n for n, (node, token) in enumerate(pairs) if self.tokens[node] != token),
-            min(len(self.path), len(ids) - 1),
-        )
+        """How many inputs of this sequence are already on the last sequence's path."""
+        most = min(len(self.path), len(ids) - 1)
+        return next((n for n in range(most) if self.tokens[self.path[n]] != ids[n]), most)
 
     def add(self, ids: list[int], n_targets: int, number: int) -> None:
         """Sequences must come sorted, so that each node's descendants follow it without a gap."""
@@ -62,30 +60,28 @@ class Tree:
         self.scored += [(self.path[at], ids[at + 1], number) for at in range(n_inputs - n_targets, n_inputs)]
 
 
-def shared_context(context: list[int], wholes: list[list[int]]) -> list[int]:
-    """Where a token spans the join, the context ends before it, for every choice alike."""
-    while any(whole[: len(context)] != context for whole in wholes):
+def shared_context(context: list[int], full_texts: list[list[int]]) -> list[int]:
+    """If a token spans the end of the context and a choice, end the context before it, for all choices."""
+    while any(ids[: len(context)] != context for ids in full_texts):
         context = context[:-1]
     return context
 
 
 def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
-    """The ids of context and continuation, cut from the left; how many of them are scored; and for which choice."""
-    # As in lm-eval, the text is encoded whole, and the continuation is what follows the context's share of ids.
-    context, texts = (
-        tokenizer.encode_prompt(question.context.rstrip()),
-        [f"{question.context} {c}" for c in question.choices],
-    )
+    """Yield (ids, how many at their end are scored, choice number). A long context is truncated on the left."""
+    # As in lm-eval, context and choice are encoded together, and the continuation is the ids after the context's.
+    context = tokenizer.encode_prompt(question.context.rstrip())
+    texts = [f"{question.context} {choice}" for choice in question.choices]
     if question.context.strip():
-        wholes = list(map(tokenizer.encode_prompt, texts))
-        context = shared_context(context, wholes)
-        context, continuations = context or tokenizer.encode_prompt(""), [whole[len(context) :] for whole in wholes]
+        full_texts = list(map(tokenizer.encode_prompt, texts))
+        context = shared_context(context, full_texts)
+        context, continuations = context or tokenizer.encode_prompt(""), [ids[len(context) :] for ids in full_texts]
     else:
         continuations = list(map(tokenizer.encode, texts))
     for number, (choice, targets) in enumerate(zip(question.choices, continuations, strict=True)):
         if not targets:
             raise UserError(f"{question.where}: the continuation {choice!r:.40} adds no token to its context.")
-        # One that the model can't hold, where lm-eval stops, is scored in parts that each keep half a context.
+        # lm-eval refuses a continuation longer than the context. We score it half a context at a time.
         stride = seq_len if len(targets) <= seq_len else max(1, seq_len // 2)
         for start in range(0, len(targets), stride):
             yield (context + targets[: start + stride])[-seq_len - 1 :], min(stride, len(targets) - start), number
@@ -97,7 +93,7 @@ def grow_trees(questions: list[Question], tokenizer: Tokenizer, seq_len: int) ->
         trees.append(Tree())
         sequences = sequences_of(question, tokenizer, seq_len)
         for ids, n_targets, number in sorted(sequences, key=lambda sequence: sequence[0][:-1]):
-            if len(trees[-1].tokens) > FULL_TREE and trees[-1].n_shared(ids) < len(ids) // 2:
+            if len(trees[-1].tokens) > MAX_TREE_TOKENS and trees[-1].n_shared(ids) < len(ids) // 2:
                 trees.append(Tree())
             trees[-1].add(ids, n_targets, first + number)
         first += len(question.choices)
@@ -116,7 +112,7 @@ def log_likelihoods(model: Llama, task: Task, trees: list[Tree]) -> tuple[list[n
         start = 0
         while start < len(trees):
             width = len(trees[start].tokens)
-            batch = trees[start : start + rows_in_a_pass(width, device)]
+            batch = trees[start : start + rows_per_batch(width, device)]
             numbers, log_probabilities, is_greedy = score_batch(model, batch, width)
             np.add.at(totals, numbers, log_probabilities)
             np.add.at(misses, numbers, ~is_greedy)
@@ -142,21 +138,18 @@ def score_batch(model: Llama, trees: list[Tree], width: int) -> tuple[np.ndarray
     log_probabilities, is_greedy = np.zeros(len(scored)), np.zeros(len(scored), dtype=bool)
     size = chunk_tokens(model.config.vocab_size, device.type)
     for start in range(0, len(nodes), size):
-        log_shares = model.logits(hidden[nodes[start : start + size]]).float().log_softmax(dim=-1)
+        log_softmax = model.logits(hidden[nodes[start : start + size]]).float().log_softmax(dim=-1)
         mine = np.flatnonzero((start <= which) & (which < start + size))
         rows, targets = which[mine] - start, scored[mine, 1]
-        log_probabilities[mine] = log_shares[rows, targets].cpu().numpy()
-        is_greedy[mine] = log_shares.argmax(dim=-1).cpu().numpy()[rows] == targets
+        log_probabilities[mine] = log_softmax[rows, targets].cpu().numpy()
+        is_greedy[mine] = log_softmax.argmax(dim=-1).cpu().numpy()[rows] == targets
     return scored[:, 2], log_probabilities, is_greedy
-
-
-# A model's figures on a corpus and on a task.
 
 
 def score_corpus(
     model: Llama, tokenizer: Tokenizer, batches: Iterable[list[Document]], seq_len: int
 ) -> dict[str, float]:
-    """As training validates: documents end to end, each closed by its EOS, in consecutive windows."""
+    """Like validation in training: the documents are joined with EOS tokens, and cut into consecutive windows."""
     encode = choose_engine(tokenizer)[1]
 
     def encoded(documents: list[Document]) -> tuple[np.ndarray, int]:
@@ -167,13 +160,13 @@ def score_corpus(
 
 
 def n_validation_tokens(folder: DataFolder, limit: int | None) -> int:
-    """In the split's first `limit` documents."""
+    """The number of tokens in the first `limit` validation documents."""
     n_documents = min(limit or 2**62, folder.meta["val"]["documents"])
     return int(np.fromfile(folder.path / "val.docs", OFFSET, count=n_documents)[-1])
 
 
 def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_len: int) -> dict[str, float]:
-    """Its validation split, or that split's first `limit` documents."""
+    """Score the validation split, or its first `limit` documents."""
     split, size = folder.meta["val"], 2**20
     n_tokens = n_validation_tokens(folder, limit)
 
@@ -189,12 +182,12 @@ def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_l
 
 @torch.inference_mode()
 def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len: int) -> dict[str, float]:
-    """Each piece is some ids, and the bytes of text that they add."""
+    """Each piece is an array of ids, and the number of bytes of text that they encode."""
     device = model.frequencies.device
-    n_rows, size = rows_in_a_pass(seq_len, device), chunk_tokens(model.config.vocab_size, device.type)
+    n_rows, size = rows_per_batch(seq_len, device), chunk_tokens(model.config.vocab_size, device.type)
     total, n_targets, n_bytes = 0.0, 0, 0
 
-    def passes() -> Iterator[np.ndarray]:
+    def batches() -> Iterator[np.ndarray]:
         nonlocal n_bytes
         pending = np.zeros(0, dtype=np.int64)
         for ids, more_bytes in pieces:
@@ -206,7 +199,7 @@ def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len
             yield pending
 
     with tqdm(unit=" tokens", leave=False, delay=2) as bar, fastest_backends(device, model.config.dim):
-        for ids in passes():
+        for ids in batches():
             width = min(seq_len, len(ids) - 1)
             padded = torch.tensor(np.pad(ids, (0, -(len(ids) - 1) % width), constant_values=IGNORE), device=device)
             hidden = model.hidden_states(padded[:-1].clamp(min=0).view(-1, width))
@@ -226,7 +219,7 @@ def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len
 
 
 def score_tasks(model: Llama, tokenizer: Tokenizer, tasks: list[Task], seq_len: int) -> dict[str, dict[str, float]]:
-    # All are tokenized first, so that a bad item is found now, not after the tasks before it.
+    # Tokenize every task first, so that a bad item is reported before any slow scoring.
     grown = [(task, grow_trees(task.questions, tokenizer, seq_len)) for task in tasks]
     return {task.name: summarise(task, *log_likelihoods(model, task, trees)) for task, trees in grown}
 
@@ -238,7 +231,7 @@ def summarise(task: Task, likelihoods: list[np.ndarray], is_greedy: list[np.ndar
         return scores | accuracy("acc", [row[0] for row in is_greedy]) | {"chance": 0.0, "perplexity": perplexity}
     answered = list(zip(task.questions, likelihoods, strict=True))
     scores |= accuracy("acc", [row.argmax() == question.gold for question, row in answered])
-    if task.layout == "multiple choice":  # for each character, which removes the lead of short choices
+    if task.layout == "multiple choice":  # per character, so that short choices have no advantage
         scores |= accuracy("acc_norm", [(row / list(map(len, q.choices))).argmax() == q.gold for q, row in answered])
     return scores | {"chance": float(np.mean([1 / len(question.choices) for question in task.questions]))}
 
@@ -249,7 +242,7 @@ def accuracy(name: str, hits: list[bool]) -> dict[str, float]:
 
 
 def mean_of(tasks: list[dict[str, float]]) -> dict[str, float]:
-    """Each task counts the same. A figure that some task lacks has no mean."""
+    """Each task counts the same. A metric is left out unless every task has it."""
     mean = {"items": sum(task["items"] for task in tasks)}
     for name in ("acc", "acc_stderr", "acc_norm", "acc_norm_stderr", "chance"):
         if all(name in task for task in tasks):

@@ -10,7 +10,7 @@ Prompts are lm-eval's, down to the space before each continuation, so that score
 import itertools
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ LAYOUTS = {
     "multiple choice": ("query", "choices", "gold"),
     "last word": ("text",),
 }
-VAGUE_KEYS = {"query", "gold"}  # which a file of any layout may carry beside its own
+VAGUE_KEYS = {"query", "gold"}  # files of any layout may have these, so they don't identify one
 Row = dict[str, Any]
 
 
@@ -61,7 +61,7 @@ def hellaswag_row(row: Row) -> Row:
     return {"query": query, "choices": list(map(without_markup, row["endings"])), "gold": int(row["label"])}
 
 
-# The data set, its subset (* pools them all), its split, and a row's translation into one of the layouts.
+# The data set, its subset (* pools them all), its split, and a function that converts a row to one of our layouts.
 HUB_TASKS: dict[str, tuple[str, str, str, Callable[[Row], Row]]] = {
     "blimp": ("nyu-mll/blimp", "*", "train", dict),
     "lambada": ("EleutherAI/lambada_openai", "default", "test", dict),
@@ -73,14 +73,15 @@ HUB_TASKS: dict[str, tuple[str, str, str, Callable[[Row], Row]]] = {
 
 def load_tasks(sources: Iterable[str], limit: int | None = None) -> list[Task]:
     """Each source is a task's name, a file, a folder or a glob, or several of those in a list."""
-    found: dict[Path | str, Task] = {}  # by origin, so that what is named twice counts once
+    found: dict[Path | str, Task] = {}  # keyed by path or name, so that a repeated task counts once
     for source in itertools.chain.from_iterable(map(listed, sources)):
         path, name = expand(source), source.lower().replace("-", "_").removesuffix("_openai")
         if name in HUB_TASKS and not path.exists():
             if name not in found:
                 found[name] = task_from_hub(name, limit)
             continue
-        if not (files := task_files(path)):
+        files = [path] if path.is_file() else [file for file in list_files(path).files if kind_of(file) == "json"]
+        if not files:
             raise UserError(f"there is no task {source}. Give a JSON Lines file, or one of {', '.join(HUB_TASKS)}.")
         tasks = {file.resolve(): task_from_file(file, limit) for file in files}
         found.update((pool_paradigms(tasks) if path.is_dir() else tasks).items())
@@ -96,26 +97,15 @@ def listed(source: str) -> list[str]:
     return list(filter(None, parts))
 
 
-def task_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    return [file for file in list_files(path).files if kind_of(file) == "json"]
-
-
 def pool_paradigms(tasks: dict[Path, Task]) -> dict[Path, Task]:
-    """A folder of nothing but minimal pairs is one task, as BLiMP is by name. Else its files would swamp a mean."""
-    by_folder, pooled = defaultdict(list), {}
+    """Merge a folder that has only minimal pairs into one task, like BLiMP, or its files would dominate the mean."""
+    pooled: dict[Path, Task] = {}
     for file, task in tasks.items():
-        by_folder[file.parent].append(task)
-    is_pool = {
-        at: len(some) > 1 and all(task.layout == "minimal pairs" for task in some) for at, some in by_folder.items()
-    }
-    for file, task in tasks.items():
-        if not is_pool[file.parent]:
+        siblings = [other for path, other in tasks.items() if path.parent == file.parent]
+        if len(siblings) == 1 or any(other.layout != "minimal pairs" for other in siblings):
             pooled[file] = task
         elif file.parent not in pooled:
-            questions = [question for other in by_folder[file.parent] for question in other.questions]
-            pooled[file.parent] = Task(file.parent.name, task.layout, questions)
+            pooled[file.parent] = Task(file.parent.name, task.layout, [q for each in siblings for q in each.questions])
     return pooled
 
 
@@ -125,9 +115,7 @@ def task_from_file(path: Path, limit: int | None) -> Task:
     name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
     with naming(path), open_text(path) as file:
         task = make_task(name, itertools.islice(json_rows(file), limit))
-    return task._replace(
-        questions=[question._replace(where=f"{path}: {question.where}") for question in task.questions]
-    )
+    return task._replace(questions=[q._replace(where=f"{path}: {q.where}") for q in task.questions])
 
 
 def task_from_hub(name: str, limit: int | None) -> Task:
@@ -179,6 +167,5 @@ def make_question(layout: str, row: Row, where: str) -> Question:
         raise UserError(f"{where}: choices must be a list of two or more texts.")
     if str(gold).removesuffix(".0") not in map(str, range(len(choices))):  # also 1.0 and "1"
         raise UserError(f"{where}: gold must be an index from 0 to {len(choices) - 1}, not {gold!r:.40}.")
-    return Question(
-        where, text(row["query"], "query", True), [text(one, "a choice") for one in choices], int(float(gold))
-    )
+    query = text(row["query"], "query", may_be_empty=True)
+    return Question(where, query, [text(choice, "a choice") for choice in choices], int(float(gold)))

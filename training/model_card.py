@@ -14,9 +14,9 @@ from corpus.sources import HUB_SOURCE
 from data import Dataset
 from objective import MODEL_KEYS, Objective
 from pretrained.forks import is_forked
-from pretrained.weights import read_tensors
+from pretrained.weights import read_headers
 
-# For each model_type: the hub's name for its task, and the class that opens it.
+# For each model_type: the hub's pipeline tag, and the transformers class that loads it.
 USES = {
     "eurobert": ("fill-mask", "AutoModelForMaskedLM"),
     "t5gemma": ("text-generation", "AutoModelForSeq2SeqLM"),
@@ -25,7 +25,7 @@ ALWAYS_SHOWN = (*MODEL_KEYS, "seq_len", "objective", "optimizer", "lr", "schedul
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A code block that nothing inside it can close. Paths and prompts appear only in these."""
+    """A Markdown code block whose fence is longer than any in `text`. All of the user's text goes into these."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 
@@ -35,7 +35,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def hub_data_sets(data: Dataset) -> list[str]:
-    """A data folder knows a hub data set by its name, and files by their content."""
+    """A data folder's `sources` has the name of a hub data set, but a hash for local files."""
     metas = [folder.meta for folder in data.folders if folder.meta["sources"].get("corpus") == folder.meta["corpus"]]
     names = [found["name"] for meta in metas if (found := HUB_SOURCE.fullmatch(meta["corpus"]))]
     return sorted(set(filter(is_hub_id, names)))
@@ -48,14 +48,14 @@ def hub_base(cfg: Config) -> str | None:
 
 
 def count_stored(folder: Path) -> int:
-    return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_tensors(file))
+    return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_headers(file))
 
 
 def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any]) -> None:
-    cfg, data, shape = objective.cfg, objective.data, objective.model_config
-    model = read_json(folder / "config.json")
-    architecture = model["architectures"][0]
-    task, loader = USES.get(model["model_type"], ("text-generation", "AutoModelForCausalLM"))
+    cfg, data, config = objective.cfg, objective.data, objective.model_config
+    hf = read_json(folder / "config.json")
+    architecture = hf["architectures"][0]
+    task, loader = USES.get(hf["model_type"], ("text-generation", "AutoModelForCausalLM"))
     if architecture.endswith("Model"):  # an encoder with no head
         task, loader = "feature-extraction", "AutoModel"
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["nanospark"]}
@@ -74,8 +74,8 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
     ]
     defaults = Config().as_dict()
     settings = cfg.as_dict()
-    if cfg.init_from:  # which overrules the config's shape
-        settings |= {key: getattr(shape, key) for key in MODEL_KEYS}
+    if cfg.init_from:  # the pretrained model decides these keys
+        settings |= {key: getattr(config, key) for key in MODEL_KEYS}
     recipe = [
         f"{key} = {value!r}"
         for key, value in settings.items()
@@ -90,7 +90,7 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
         f"and saw {cfg.seq_len:,} tokens of context. "
         f"{objective.tuning_note}, and repeats the errors and biases of its data.",
         "## Load it",
-        f"It is no stock architecture. It opens only in the fork of nanospark that trained it, at commit {commit()}."
+        f"It is not a stock model. Only the nanospark fork that trained it can load it, at commit {commit()}."
         if is_forked(folder)
         else fenced(
             f"from transformers import {loader}, AutoTokenizer\n\n"

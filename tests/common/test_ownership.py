@@ -51,9 +51,11 @@ def test_extending_a_run_keeps_what_was_added_to_final_even_through_a_kill(tmp_p
             train_tiny(data_dir, tmp_path / "run", max_steps=9)
     for steps in (9, 10):
         newest = checkpoints_in(train_tiny(data_dir, tmp_path / "run", max_steps=steps))[0]
-        assert holds(final, THEIRS) and f"in {steps} steps" in (final / "README.md.new").read_text()
+        assert holds(final, THEIRS)
+        assert f"in {steps} steps" in (final / "README.md.new").read_text()
         assert (final / "model.safetensors").read_bytes() == (newest / "model.safetensors").read_bytes()
-    assert "LICENSE" in capsys.readouterr().err and not final.with_name(".final.replaced").exists()
+    assert "LICENSE" in capsys.readouterr().err
+    assert not final.with_name(".final.replaced").exists()
 
 
 def test_an_untouched_final_is_simply_replaced_and_changed_weights_are_set_aside(tmp_path, data_dir):
@@ -114,12 +116,13 @@ def test_extend_fills_the_folder_itself_and_keeps_a_file_that_arrives(tmp_path, 
     text = write_jsonl(tmp_path / "tr.jsonl", turkish(30))
     arguments = [str(save_base(tmp_path / "base")), *flags(corpus=text, out_dir=out, new_tokens=5)]
     if arrives == "config.json":
-        with pytest.raises(UserError, match="Our files are whole"):
+        with pytest.raises(UserError, match="Our files are complete"):
             extend.main(arguments)
     else:
         extend.main(arguments)
     assert load_model(out / ".model.partial" if arrives == "config.json" else out)[0].config.n_new_tokens == 5
-    assert holds(out, {arrives: "mine"}) and out.stat().st_ino == inode
+    assert holds(out, {arrives: "mine"})
+    assert out.stat().st_ino == inode
 
 
 @pytest.mark.parametrize("name", ["a.gguf", "a.png", "a.svg", "a.pdf", "a.jpg"])
@@ -127,23 +130,25 @@ def test_an_export_or_a_plot_replaces_only_its_like(tmp_path, finished_run, name
     main, flag = (export.main, "gguf") if name == "a.gguf" else (plot.main, "out")
     for _ in range(2):
         main([str(finished_run), f"--{flag}={tmp_path / name}"])
-    with pytest.raises(UserError, match=r"did not write|lacks the mark"):
+    with pytest.raises(UserError, match=r"did not write|is not marked"):
         main([str(finished_run), f"--{flag}={put(tmp_path, {name: 'GGUF of mine'}) / name}"])
     assert holds(tmp_path, {name: "GGUF of mine"})
 
 
-def test_a_tilde_is_home_unless_a_run_lies_in_a_folder_of_that_name(tmp_path, corpus, monkeypatch, capsys):
+def test_a_tilde_is_the_home_folder(tmp_path, corpus, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     train_tiny("~/d", "~/o", corpus=corpus, vocab_size=300, stop_at_step=2)
-    assert os.listdir(tmp_path) == ["home"] and sorted(os.listdir(tmp_path / "home")) == ["d", "o"]
-    (tmp_path / "home").rename(tmp_path / "~")
+    assert os.listdir(tmp_path) == ["home"]
+    assert sorted(os.listdir(tmp_path / "home")) == ["d", "o"]
     train_tiny({"~/d": 1}, "~/o")
     sample.main(["~/o", "--max_new_tokens=1"])
-    assert "resuming from step 2" in capsys.readouterr().err and os.listdir(tmp_path) == ["~"]
+    assert "resuming from step 2" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["home"]
 
 
 @pytest.mark.parametrize("main", [prepare.main, tokenizer.main])
 def test_a_dry_run_writes_nothing(tmp_path, corpus, capsys, main):
     main([*flags(corpus=corpus, data_dir=tmp_path / "data"), "--dry_run"])
-    assert "nothing was written" in capsys.readouterr().out and not os.listdir(tmp_path)
+    assert "nothing was written" in capsys.readouterr().out
+    assert not os.listdir(tmp_path)

@@ -15,9 +15,9 @@ from denoise.corruptions import (
     choose_suffix,
     choose_tokens,
     cut_long_words,
-    disguise,
     infill,
     is_real,
+    mask_80_10_10,
     ngram_starts,
     permute_sentences,
     run_starts,
@@ -45,9 +45,10 @@ def trimmed(rows, lengths):
 
 def test_tokens_are_chosen_evenly_at_the_rate_and_split_80_10_10():
     chosen = choose_tokens(ALL, 0.15, RNG)
-    assert chosen.mean() == pytest.approx(0.15, abs=2e-4) and set(chosen.sum(axis=1)) == {76, 77}
+    assert chosen.mean() == pytest.approx(0.15, abs=2e-4)
+    assert set(chosen.sum(axis=1)) == {76, 77}
     assert chosen.mean(axis=0).std() < 1.2 * (0.15 * 0.85 / len(ALL)) ** 0.5
-    shown = disguise(np.full((2000, 77), 5), 0, np.arange(10, 20), RNG)
+    shown = mask_80_10_10(np.full((2000, 77), 5), 0, np.arange(10, 20), RNG)
     assert np.bincount(shown.ravel())[[0, 5, *range(10, 20)]] / shown.size == pytest.approx(
         [0.8, 0.1] + [0.01] * 10, abs=3e-3
     )
@@ -87,7 +88,8 @@ def test_input_and_target_rebuild_the_text(rate, seed):
     rng = SampleRNG(seed, np.arange(len(tokens)))
     choices = [choose_suffix(free, rate, rng), *(choose_spans(free, rate, span, rng) for span in (1, 3, 64))]
     for chosen, (n_sentinels, width) in itertools.product(choices, [(100, 128), (2, 128), (100, 6)]):
-        assert not (chosen & ~free).any() and (chosen.any(axis=1) == free.any(axis=1)).all()
+        assert not (chosen & ~free).any()
+        assert (chosen.any(axis=1) == free.any(axis=1)).all()
         source, target = with_sentinels(tokens, lengths, chosen, SENTINELS[:n_sentinels], width)
         for text, given, wanted in zip(trimmed(tokens, lengths), trimmed(*source), trimmed(*target), strict=True):
             spans, span = {}, None
@@ -95,7 +97,8 @@ def test_input_and_target_rebuild_the_text(rate, seed):
                 span = spans.setdefault(token, []) if token >= 1000 else span
                 span += [token] * (token < 1000)
             assert [part for token in given for part in spans.get(token, [token])] == text
-            assert list(spans) == SENTINELS[: len(spans)].tolist() and all(spans.values())
+            assert list(spans) == SENTINELS[: len(spans)].tolist()
+            assert all(spans.values())
 
 
 @pytest.mark.parametrize(("rate", "seed"), list(itertools.product(DENSITIES, [0, 1])))
@@ -103,7 +106,8 @@ def test_masks_take_only_free_tokens_and_stay_in_their_budget(rate, seed):
     _, _, free, chance = short_rows(seed)
     rng, starts = SampleRNG(seed, np.arange(len(free))), chance.random(free.shape) < 0.7
     for chosen in (choose_tokens(free, rate, rng), choose_groups(free, ngram_starts(starts, 3, rng), rate, rng)):
-        assert not (chosen & ~free).any() and (chosen.sum(axis=1) <= np.ceil(rate * free.sum(axis=1))).all()
+        assert not (chosen & ~free).any()
+        assert (chosen.sum(axis=1) <= np.ceil(rate * free.sum(axis=1))).all()
     assert (choose_tokens(free, rate, rng).any(axis=1) == free.any(axis=1)).all()
 
 
@@ -114,9 +118,11 @@ def test_infilling_puts_one_mask_in_each_gap_and_keeps_special_tokens(rate, seed
         holed = infill(tokens, lengths, free, rate, mean_span, -1, SampleRNG(seed, np.arange(len(tokens))))
         for row, length, allowed in zip(trimmed(*holed), lengths, free, strict=True):
             kept = [token for token in row if token > 0]
-            assert all(allowed[token - 1] for token in set(range(1, length + 1)) - set(kept)) and kept == sorted(kept)
+            assert all(allowed[token - 1] for token in set(range(1, length + 1)) - set(kept))
+            assert kept == sorted(kept)
             for before, after in itertools.pairwise([0, *row, length + 1]):
-                assert (before, after) != (-1, -1) and (-1 in (before, after) or after == before + 1)
+                assert (before, after) != (-1, -1)
+                assert -1 in (before, after) or after == before + 1
 
 
 def test_infilled_spans_are_poisson():
@@ -136,14 +142,17 @@ def test_sentences_move_whole_and_only_the_label_tells_the_order(density):
     marks, rng = chance.random((len(tokens), 65)) < density, SampleRNG(0, np.arange(len(tokens)))
     *paired, swapped, may_swap = swap_segments(tokens, lengths, marks, -1, rng)
     shuffled = trimmed(permute_sentences(tokens, lengths, marks, rng), lengths)
-    assert not swapped[~may_swap].any() and may_swap[lengths > 1].mean() > (0.3 if density else 0.999)
-    assert 0.4 < swapped[may_swap].mean() < 0.6 and sum(row != sorted(row) for row in shuffled) > 100
+    assert not swapped[~may_swap].any()
+    assert may_swap[lengths > 1].mean() > (0.3 if density else 0.999)
+    assert 0.4 < swapped[may_swap].mean() < 0.6
+    assert sum(row != sorted(row) for row in shuffled) > 100
     for pair, permuted, length, row_marks, label in zip(
         trimmed(*paired), shuffled, lengths, marks, swapped, strict=True
     ):
         text, cuts = list(range(1, length + 1)), set(np.flatnonzero(row_marks[: length + 1]))
         words = [token for token in pair if token != -1]
-        assert sorted(words) == sorted(permuted) == text and (words != text) == label
+        assert sorted(words) == sorted(permuted) == text
+        assert (words != text) == label
         assert length < 2 or 0 < pair.index(-1) < length
         if not cuts - {0, length}:
             cuts = {cut for cut in range(length + 1) if length <= 3 * cut <= 2 * length}

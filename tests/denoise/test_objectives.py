@@ -19,29 +19,27 @@ from helpers import (
     write_jsonl,
 )
 
-import bench
 import export
 import prepare
 import sample
 from common.errors import UserError
 from common.model_folder import TRAINED, checkpoints_in
 from config import load_config
-from data import Dataset
 from denoise.folders import load_denoiser
+from denoise.models import Seq2Seq
 from lora import trainable
 from pretrained.weights import fill, read_tensors
 from tokenizer import load_tokenizer
-from train import join_ranks
-from training.assemble import build_objective
+from training.setup import build_model, objective_for
 
 
 def opened(folders, objective, out_dir=None, **settings):
-    cfg = load_config(arguments(folders, objective, out_dir, **settings))
-    data = Dataset(cfg)
-    built = build_objective(cfg, data.tokenizer, join_ranks(cfg))
+    """The model as it trains, and its data."""
+    built = objective_for(load_config(arguments(folders, objective, out_dir, **settings)))
+    model = build_model(built, torch.device("cpu"), "fp32")
     if out_dir:
-        fill(trainable(built.model), read_tensors(checkpoints_in(out_dir)[0] / TRAINED))
-    return built, data
+        fill(trainable(model), read_tensors(checkpoints_in(out_dir)[0] / TRAINED))
+    return model, built.data
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -53,7 +51,8 @@ def test_resume_is_exact_and_accumulation_changes_nothing(folders, tmp_path, obj
     assert_same_run(pretrain(folders, objective, tmp_path / "in_parts", **settings), whole, 2e-4)
     parts = {"bert": ["sop_"], "albert": ["sop_"], "electra": ["detection_"], "ul2": ["r_", "x_", "s_"]}
     for part, measure in itertools.product(["", *parts.get(objective, [])], ["loss", "accuracy"]):
-        assert len(column(whole, part + measure)) == 6 and column(whole, f"val_{part}{measure}")[0] >= 0
+        assert len(column(whole, part + measure)) == 6
+        assert column(whole, f"val_{part}{measure}")[0] >= 0
         assert measure == "accuracy" or 0 not in column(whole, part + measure)
 
 
@@ -65,6 +64,8 @@ def test_a_part_that_is_not_finite_stops_the_run(folders, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("objective", ["bert", "ul2"])
 def test_bench_times_a_denoising_config(objective, capsys):
+    import bench
+
     bench.main([config_of(objective), *flags(**TINY, vocab_size=320, peak_tflops=1)])
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["mfu"] > 0
 
@@ -75,9 +76,9 @@ def test_bench_times_a_denoising_config(objective, capsys):
 def test_transformers_opens_it_with_equal_logits_and_loss(folders, tmp_path, objective, tied):
     out = pretrain(folders, objective, tmp_path, tie_embeddings=tied, n_kv_heads=2, vocab_multiple=64, lr=0.03)
     ours, data = opened(folders, objective, out, tie_embeddings=tied, n_kv_heads=2, vocab_multiple=64)
-    batch = ours.make_batch(data.read(np.arange(8)))
+    batch = data.make_batch(data.read(np.arange(8)))
     inputs, lengths, targets = batch["inputs"], batch["lengths"], batch["targets"]
-    real, loss = torch.arange(32) < lengths[:, None], ours(batch)["loss"] / (targets >= 0).sum()
+    real, loss = torch.arange(32) < lengths[:, None], ours(**batch)["loss"] / (targets >= 0).sum()
     loader = transformers.AutoModelForMaskedLM if objective in ENCODERS else transformers.AutoModelForSeq2SeqLM
     theirs, report = loader.from_pretrained(
         out / "final" / ("generator" * (objective == "electra")), output_loading_info=True
@@ -85,17 +86,20 @@ def test_transformers_opens_it_with_equal_logits_and_loss(folders, tmp_path, obj
     assert not any(report.values())
     if objective == "electra":
         discriminator, report = transformers.AutoModel.from_pretrained(out / "final", output_loading_info=True)
-        assert type(discriminator).__name__ == "EuroBertModel" and not any(report.values())
+        assert type(discriminator).__name__ == "EuroBertModel"
+        assert not any(report.values())
         hidden = discriminator(inputs, real).last_hidden_state
-        torch.testing.assert_close(hidden[real], ours.model.encode(inputs, lengths)[real], atol=1e-4, rtol=0)
+        torch.testing.assert_close(hidden[real], ours.encode(inputs, lengths)[real], atol=1e-4, rtol=0)
     if objective in ENCODERS:
         labels = torch.full_like(inputs, -100).scatter(1, batch["places"], targets)
-        model = ours.model.generator if objective == "electra" else ours.model
+        model = ours.generator if objective == "electra" else ours
         encoders = (model, load_denoiser(out)[0])
         logits = [torch.nn.functional.linear(*one.head_factors(one.encode(inputs, lengths))) for one in encoders]
     else:
         labels, real = targets, targets >= 0
-        logits = [one(inputs, lengths, batch["decoder_inputs"]) for one in (ours.model, load_denoiser(out)[0])]
+        logits = [
+            Seq2Seq.forward(one, inputs, lengths, batch["decoder_inputs"]) for one in (ours, load_denoiser(out)[0])
+        ]
     result = theirs(input_ids=inputs, attention_mask=torch.arange(32) < lengths[:, None], labels=labels)
     assert type(theirs).__name__ == (
         "EuroBertForMaskedLM" if objective in ENCODERS else "T5GemmaForConditionalGeneration"
@@ -104,40 +108,42 @@ def test_transformers_opens_it_with_equal_logits_and_loss(folders, tmp_path, obj
     for each in logits:
         torch.testing.assert_close(result.logits[real], each[real], atol=1e-4, rtol=0)
     framed = transformers.AutoTokenizer.from_pretrained(out / "final")("The cat").input_ids
-    assert framed[-1] == inputs[0, lengths[0] - 1] and (objective not in ENCODERS or framed[0] == inputs[0, 0])
+    assert framed[-1] == inputs[0, lengths[0] - 1]
+    assert objective not in ENCODERS or framed[0] == inputs[0, 0]
 
 
 @pytest.mark.parametrize(("objective", "pack"), list(itertools.product(OBJECTIVES, [True, False])))
 def test_batches_are_static_and_never_corrupt_or_score_what_they_should_not(folders, objective, pack):
     ours, data = opened(folders, objective, pack=pack)
-    ordinary, samples = torch.from_numpy(ours.vocabulary.is_ordinary), np.append(np.arange(data.train[0].count), -1)
+    ordinary, samples = torch.from_numpy(data.vocabulary.is_ordinary), np.append(np.arange(data.train[0].count), -1)
     passages = data.read(samples)
-    batch, alone = ours.make_batch(passages), ours.make_batch(data.read(samples[5:6]))
+    batch, alone = data.make_batch(passages), data.make_batch(data.read(samples[5:6]))
     assert all(alone[name].equal(batch[name][5:6]) for name in batch if name != "may_draw")
-    assert batch["inputs"].shape[1] == 32 and (batch["targets"][-1] == -100).all()
+    assert batch["inputs"].shape[1] == 32
+    assert (batch["targets"][-1] == -100).all()
     meta = data.folders[0].meta["train"]
     assert meta["tokens"] - (32 if pack else meta["documents"]) <= passages.lengths.sum() <= meta["tokens"]
     scored, eos = batch["targets"] >= 0, data.tokenizer.eos_id
     if objective in ENCODERS:
-        assert ordinary[batch["targets"][scored]].all() and (batch["places"] < batch["lengths"][:, None]).all()
+        assert ordinary[batch["targets"][scored]].all()
+        assert (batch["places"] < batch["lengths"][:, None]).all()
     else:
         assert (batch["targets"].gather(1, scored.sum(dim=1, keepdim=True).clamp(min=1) - 1)[:-1] == eos).all()
     real = torch.arange(32) < batch["lengths"][:, None]
-    inner_eos = ((passages.tokens == eos) & (np.arange(ours.cfg.window) < passages.lengths[:, None] - 1)).sum(axis=1)
+    inner_eos = ((passages.tokens == eos) & (np.arange(data.cfg.window) < passages.lengths[:, None] - 1)).sum(axis=1)
     assert ((batch["inputs"] == eos) & real).sum(dim=1).tolist() == (inner_eos + 1 + ("swapped" in batch)).tolist()
-    empty = ours({name: value[-1:] if name != "may_draw" else value for name, value in batch.items()})
+    empty = ours(**{name: value[-1:] if name != "may_draw" else value for name, value in batch.items()})
     assert all(value == 0 for value in empty.values())
 
 
 def test_ul2_mixes_its_denoisers_evenly_and_names_each(folders):
-    ours, data = opened(folders, "ul2", seq_len=128)
-    batch = ours.make_batch(data.read(np.arange(2100)))
-    removed = torch.from_numpy(ours.vocabulary.is_ordinary)[batch["targets"].clamp(min=0)].sum(dim=1) / 126
+    _, data = opened(folders, "ul2", seq_len=128)
+    batch = data.make_batch(data.read(np.arange(2100)))
+    removed = torch.from_numpy(data.vocabulary.is_ordinary)[batch["targets"].clamp(min=0)].sum(dim=1) / 126
     for mode, share, rate in (("[R]", 2 / 7, 0.15), ("[X]", 4 / 7, 1.65 / 4), ("[S]", 1 / 7, 0.25)):
         mine = batch["inputs"][:, 0] == data.tokenizer.vocab[mode]
-        assert mine.float().mean() == pytest.approx(share, abs=0.03) and removed[mine].mean() == pytest.approx(
-            rate, abs=0.02
-        )
+        assert mine.float().mean() == pytest.approx(share, abs=0.03)
+        assert removed[mine].mean() == pytest.approx(rate, abs=0.02)
 
 
 def test_an_encoder_sees_both_ways_but_no_padding_and_a_decoder_never_sees_ahead(folders):
@@ -146,13 +152,13 @@ def test_an_encoder_sees_both_ways_but_no_padding_and_a_decoder_never_sees_ahead
     def moved_by(place, function):
         return (function(tokens) != function(tokens.where(torch.arange(12) != place, 50))).any(dim=-1)[0].tolist()
 
-    seq2seq = opened(folders, "t5")[0].model
-    for model in (opened(folders, "bert")[0].model, seq2seq):
+    seq2seq = opened(folders, "t5")[0]
+    for model in (opened(folders, "bert")[0], seq2seq):
         assert all(moved_by(4, lambda ids: model.encode(ids, lengths)))  # noqa: B023
         assert not any(moved_by(10, lambda ids: model.encode(ids, lengths))[:9])  # noqa: B023
-    assert moved_by(4, lambda ids: seq2seq(tokens, lengths, ids)) == [False] * 4 + [True] * 8
-    assert all(moved_by(8, lambda ids: seq2seq(ids, lengths, tokens)))
-    assert not any(moved_by(9, lambda ids: seq2seq(ids, lengths, tokens)))
+    assert moved_by(4, lambda ids: Seq2Seq.forward(seq2seq, tokens, lengths, ids)) == [False] * 4 + [True] * 8
+    assert all(moved_by(8, lambda ids: Seq2Seq.forward(seq2seq, ids, lengths, tokens)))
+    assert not any(moved_by(9, lambda ids: Seq2Seq.forward(seq2seq, ids, lengths, tokens)))
 
 
 @pytest.mark.parametrize("objective", ["bert", "albert", "bart"])
@@ -174,17 +180,20 @@ def test_sentences_come_from_the_corpus_else_from_punctuation(tmp_path, objectiv
 
 
 def test_albert_shares_one_block_and_electra_one_table(folders):
-    names = trainable(opened(folders, "albert")[0].model)
-    assert not any(name.startswith("layers.1") for name in names) and names["embed_tokens.weight"].size(1) == 8
-    electra, data = opened(folders, "electra")
-    model = electra.model
-    assert model.generator.embed_tokens.weight is model.embed_tokens.weight and model.generator.config.dim == 8
-    batch = electra.make_batch(data.read(np.arange(16)))
-    shown, masked = electra.corrupt(batch)[0], batch["inputs"] != batch["originals"]
-    assert shown[~masked].equal(batch["originals"][~masked]) and batch["may_draw"][shown[masked]].all()
+    names = trainable(opened(folders, "albert")[0])
+    assert not any(name.startswith("layers.1") for name in names)
+    assert names["embed_tokens.weight"].size(1) == 8
+    model, data = opened(folders, "electra")
+    assert model.generator.embed_tokens.weight is model.embed_tokens.weight
+    assert model.generator.config.dim == 8
+    batch = data.make_batch(data.read(np.arange(16)))
+    shown, masked = model.corrupt(batch)[0], batch["inputs"] != batch["originals"]
+    assert shown[~masked].equal(batch["originals"][~masked])
+    assert batch["may_draw"][shown[masked]].all()
     assert len(shown[masked].unique()) > 20
-    electra(batch)["detection_loss"].backward()
-    assert model.generator.norm.weight.grad is None and model.norm.weight.grad.any()
+    model(**batch)["detection_loss"].backward()
+    assert model.generator.norm.weight.grad is None
+    assert model.norm.weight.grad.any()
 
 
 @pytest.mark.parametrize("objective", ["electra", "ul2"])

@@ -67,7 +67,7 @@ def test_pseudo_log_likelihoods_equal_those_from_transformers(trained, tmp_path,
     question = {"query": QUESTIONS[1].context, "choices": QUESTIONS[1].choices, "gold": int(np.argmax(theirs[1]))}
     (tmp_path / "task.jsonl").write_text(json.dumps(question))
     assert scored(capsys, run, task=tmp_path / "task.jsonl").items() >= {"acc": 1.0, "items": 1}.items()
-    with pytest.raises(UserError, match="only a causal model writes"):
+    with pytest.raises(UserError, match="only a causal model predicts"):
         scored(capsys, run, task=write_jsonl(tmp_path / "last.jsonl", ["The cat follows the moon"]))
 
 
@@ -82,7 +82,8 @@ def test_a_token_of_a_long_text_sees_the_window_around_it(folders, tmp_path):
         expected += model(torch.tensor([row])).logits[0, 1 + place - start].log_softmax(0)[token].item()
     cfg = Config(objective="roberta", seq_len=32)
     (found,) = pseudo_log_likelihoods(*load_denoiser(final), cfg, [Question("", "", [text], 0)])
-    assert len(ids) > 60 and found[0] == pytest.approx(expected, abs=1e-3)
+    assert len(ids) > 60
+    assert found[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_corpus_scores_as_the_run_validated_it(trained, folders, tmp_path, capsys):
@@ -92,7 +93,8 @@ def test_a_corpus_scores_as_the_run_validated_it(trained, folders, tmp_path, cap
     texts = [text for text in make_documents(120) if [*tokenizer.encode(text), tokenizer.eos_id] in held_out]
     for corpus in (folders / objective, write_jsonl(tmp_path / "val.jsonl", texts)):
         found = scored(capsys, run, corpus=corpus)
-        assert found["loss"] == pytest.approx(last["val_loss"], abs=1e-4) and found["tokens"] == last["val_count"]
+        assert found["loss"] == pytest.approx(last["val_loss"], abs=1e-4)
+        assert found["tokens"] == last["val_count"]
         assert found["accuracy"] == pytest.approx(last["val_accuracy"])
 
 
@@ -100,7 +102,8 @@ def test_a_run_from_it_starts_where_it_ended(trained, folders, tmp_path):
     objective, run = trained
     again = pretrain(folders, objective, tmp_path, init_from=run, max_steps=2)
     first, last = rows(again, "val_loss")[0], rows(run, "val_loss")[-1]
-    assert first["step"] == 0 and column(again, "val_loss")[-1] != first["val_loss"]
+    assert first["step"] == 0
+    assert column(again, "val_loss")[-1] != first["val_loss"]
     for key in (key for key in last if key.endswith("loss") and key in first):
         assert first[key] == pytest.approx(last[key], abs=1e-4), key
 
@@ -113,7 +116,8 @@ def test_extending_keeps_the_old_tokens_and_shortens_the_new_text(trained, folde
     extend.main([str(run), *flags(corpus=corpus, new_tokens=90, out_dir=extended)])
     (old_model, old), (new_model, new) = load_denoiser(run), load_denoiser(extended)
     theirs = transformers.AutoTokenizer.from_pretrained(extended)
-    assert new.vocab.items() > old.vocab.items() and len(new.encode(texts[0])) <= 26 < len(old.encode(texts[0]))
+    assert new.vocab.items() > old.vocab.items()
+    assert len(new.encode(texts[0])) <= 26 < len(old.encode(texts[0]))
     assert theirs(texts[0], add_special_tokens=False).input_ids == new.encode(texts[0])
     assert new.decode(new.encode(texts[0])).replace(" .", ".").strip() == texts[0]
     inputs = [torch.tensor([old.encode("The cat follows")])]
@@ -136,7 +140,7 @@ def test_a_released_folder_goes_on(tmp_path, objective):
 
 def test_a_base_that_cannot_go_on_is_refused(folders, finished_run, tmp_path):
     base = pretrain(folders, "albert", tmp_path / "base", max_steps=1)
-    with pytest.raises(UserError, match="objective=albert, and can't go on with bert"):
+    with pytest.raises(UserError, match="objective=albert, so it can't continue with bert"):
         pretrain(folders, "bert", tmp_path / "out", init_from=base)
     with pytest.raises(UserError, match="objective=causal"):
         pretrain(folders, "bert", tmp_path / "out", init_from=finished_run)
@@ -162,5 +166,6 @@ def test_sentence_order_is_learned_where_it_is_plain(folders, tmp_path, objectiv
     last = rows(pretrain(folders, objective, tmp_path / "run", max_steps=500, batch_size=32, **settings), "val_loss")[
         -1
     ]
-    assert last["val_sop_accuracy"] > 0.95 and last["val_sop_count"] > 300
+    assert last["val_sop_accuracy"] > 0.95
+    assert last["val_sop_count"] > 300
     assert f"sop accuracy {last['val_sop_accuracy']:.4f} of {last['val_sop_count']}" in capsys.readouterr().err

@@ -4,7 +4,7 @@ from helpers import run
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import sample
-from generate import TextStream, generate, one_token_kernels, pick, product_with
+from generate import TextStream, generate, one_token_kernels, parallel_matvec, pick
 from pretrained.models import load_model
 
 PROMPTS = ["No 5. The cat", "Öğrenci çalışıyor the moon. My", "No"]
@@ -34,7 +34,7 @@ def test_greedy_decoding_equals_transformers_alone_and_in_a_batch(finished_run, 
 def test_one_token_kernels_give_the_plain_logits_and_leave_the_model_as_it_was(finished_run):
     model, token = load_model(finished_run)[0], torch.tensor([[7]])
     with one_token_kernels(model):
-        fast = product_with(model.head.weight)(model.hidden_states(token))
+        fast = parallel_matvec(model.lm_head.weight)(model.hidden_states(token))
     torch.testing.assert_close(fast, model(token))
     model(token).sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
@@ -54,14 +54,16 @@ def test_top_k_and_top_p_equal_transformers(top_k, top_p):
     logits = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits / 0.7)).softmax(-1)[0]
     drawn = pick(logits.expand(20_000, -1), 0.7, top_k, top_p, torch.Generator().manual_seed(0)).bincount(minlength=12)
-    assert torch.equal(drawn > 0, expected > 0) and (drawn / 20_000 - expected).abs().max() < 0.015
+    assert torch.equal(drawn > 0, expected > 0)
+    assert (drawn / 20_000 - expected).abs().max() < 0.015
 
 
 def test_streaming_never_splits_a_character(finished_run):
     tokenizer, text = load_model(finished_run)[1], " 😀 中文 çay"
     stream = TextStream(tokenizer, tokenizer.encode("学生 ğ"))
     pieces = [stream.add(token) for token in tokenizer.encode(text)]
-    assert "".join(pieces) == text and "" in pieces
+    assert "".join(pieces) == text
+    assert "" in pieces
 
 
 def test_prompts_stay_text_and_can_be_typed(finished_run):

@@ -76,7 +76,7 @@ def test_quantised_weights_are_refused(base):
         ("num_hidden_layers", 500, "lack"),
         ("hidden_size", -64, "hidden_size"),
         ("hidden_size", "32", "hidden_size"),
-        ("vocab_size", 2**24, "has no place"),
+        ("vocab_size", 2**24, "does not match"),
         ("num_key_value_heads", 3, "multiple"),
         ("max_position_embeddings", "2048", "max_position_embeddings"),
         ("rms_norm_eps", float("nan"), "rms_norm_eps"),

@@ -55,7 +55,8 @@ def test_the_merges_are_those_that_a_longer_training_would_have_found(tmp_path, 
     run = train_tiny(short, tmp_path / "run", max_steps=1)
     grown = extended(run, text, tmp_path / "grown", new_tokens=30)
     ours, theirs = (json.loads((folder / "tokenizer.json").read_bytes())["model"] for folder in (grown, long))
-    assert ours["merges"] == theirs["merges"] and ours["vocab"] == theirs["vocab"]
+    assert ours["merges"] == theirs["merges"]
+    assert ours["vocab"] == theirs["vocab"]
 
 
 @pytest.mark.parametrize(("tied", "dtype", "padding"), [(False, torch.float32, 0), (True, torch.bfloat16, 7)])
@@ -65,7 +66,8 @@ def test_both_matrices_get_mean_rows_and_old_logits_stay(tmp_path, text, tied, d
     old, new = map(open_in_transformers, (base, grown))
     old_tokenizer, tokenizer = map(transformers.AutoTokenizer.from_pretrained, (base, grown))
     n_old = len(old_tokenizer)
-    assert new.config.vocab_size == n_old + 40 and new.config.tie_word_embeddings == tied
+    assert new.config.vocab_size == n_old + 40
+    assert new.config.tie_word_embeddings == tied
     assert transformers.AutoConfig.from_pretrained(grown).dtype == dtype
     for token_id in range(n_old, n_old + 40):
         pieces = old_tokenizer.backend_tokenizer.model.tokenize(tokenizer.convert_ids_to_tokens(token_id))
@@ -80,7 +82,7 @@ def test_both_matrices_get_mean_rows_and_old_logits_stay(tmp_path, text, tied, d
 def test_a_corpus_that_runs_out_of_pairs_says_so(tmp_path, text, capsys):
     base = save_base(tmp_path / "base")
     grown = extended(base, text, tmp_path / "grown", new_tokens=5000, min_frequency=20)
-    n_added = len(load_model(grown)[0].head.weight) - len(load_model(base)[0].head.weight)
+    n_added = len(load_model(grown)[0].lm_head.weight) - len(load_model(base)[0].lm_head.weight)
     assert f"supplies only {n_added} of the 5,000" in capsys.readouterr().err
     with pytest.raises(UserError, match="no new token"):
         extended(base, text, tmp_path / "none", min_frequency=10**6)
@@ -108,7 +110,8 @@ def test_a_script_that_the_base_spells_in_bytes_gets_characters_and_then_merges(
     base = save_base(tmp_path / "base", llama2_tokenizer)
     grown = extended(base, write_jsonl(tmp_path / "ko.jsonl", texts), tmp_path / "grown", new_tokens=23)
     old, new = map(transformers.AutoTokenizer.from_pretrained, (base, grown))
-    assert len(new.tokenize(texts[0])) == 10 and new.decode(new.encode("학교 책을")) == "학교 책을"
+    assert len(new.tokenize(texts[0])) == 10
+    assert new.decode(new.encode("학교 책을")) == "학교 책을"
     before, after = (open_in_transformers(folder).lm_head.weight for folder in (base, grown))
     its_bytes = old.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in "학".encode()])
     torch.testing.assert_close(after[new.convert_tokens_to_ids("학")], before[its_bytes].mean(dim=0))

@@ -22,7 +22,8 @@ TOKENS = torch.randint(250, (2, 40), generator=torch.Generator().manual_seed(0))
 @torch.no_grad()
 def checked_logits(folder, family):
     theirs = open_in_transformers(folder)
-    assert theirs.config.model_type == family and not is_forked(folder)
+    assert theirs.config.model_type == family
+    assert not is_forked(folder)
     torch.testing.assert_close(load_model(folder)[0](TOKENS), logits := theirs(TOKENS).logits, atol=1e-4, rtol=0)
     return logits
 

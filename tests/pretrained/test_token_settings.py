@@ -75,7 +75,8 @@ def test_combinations_survive_extending_training_and_exporting(tmp_path, text, s
     after, all_stops = AutoTokenizer.from_pretrained(final), {*stops, theirs.eos_token_id}
     assert after("the river").input_ids == [start] * adds_bos + theirs("the river").input_ids
     assert (after.bos_token_id, after.pad_token_id, after.padding_side) == (start, last, "left")
-    assert "<think>" in after.all_special_tokens and after.chat_template == templates
+    assert "<think>" in after.all_special_tokens
+    assert after.chat_template == templates
     assert set(GenerationConfig.from_pretrained(final).eos_token_id) == all_stops
     assert set(load(tmp_path / "run/best")[1].stop_ids) == all_stops
     fields, oracle = exported(final), gguf.SpecialVocab(final)
@@ -127,7 +128,8 @@ def test_a_run_on_the_first_reading_of_a_base_resumes(tmp_path, text):
     base = save_family(tmp_path / "base", "qwen2")
     adapt(base, text, tmp_path / "run", stop_at_step=1)
     edit_json(base / "tokenizer_config.json", add_bos_token=True, bos_token="<|im_start|>")  # once ignored
-    assert load_tokenizer(base).bos_id and load_tokenizer(adapt(base, text, tmp_path / "run")).bos_id is None
+    assert load_tokenizer(base).bos_id
+    assert load_tokenizer(adapt(base, text, tmp_path / "run")).bos_id is None
 
 
 def test_a_token_without_a_row(tmp_path, text):
@@ -185,7 +187,8 @@ def test_kept_text_is_mixed_in_measured_from_step_0_and_plotted(tmp_path, text, 
     for stop in ({"stop_at_step": 3}, {}):
         adapt(base, text, tmp_path / "run", lora_rank=lora_rank, **settings, **stop)
     first, last = rows(tmp_path / "run", "val_loss")
-    assert first["step"] == 0 and list(first["val_sources"]) == [str(tmp_path / name) for name in ("data", "data/keep")]
+    assert first["step"] == 0
+    assert list(first["val_sources"]) == [str(tmp_path / name) for name in ("data", "data/keep")]
     before, after = (
         row[str(tmp_path / "data/keep")]["loss"] for row in (first["val_sources"], last["val_sample_sources"])
     )

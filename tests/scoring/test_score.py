@@ -156,7 +156,8 @@ def test_a_folder_of_paradigms_is_one_task_and_no_file_counts_twice(files, tmp_p
     tasks = load_tasks([f"{tmp_path}, {tmp_path}/more/../pairs.jsonl"], limit=2)
     namesakes = [str(tmp_path / name) for name in ("more/words.jsonl", "words.jsonl")]
     expected = dict.fromkeys(["choices", "pairs", "zipped", *namesakes], 2) | {"blimp": 4}
-    assert {task.name: len(task.questions) for task in tasks} == expected and len(tasks) == 6
+    assert {task.name: len(task.questions) for task in tasks} == expected
+    assert len(tasks) == 6
     assert [task.name for task in load_tasks([f"{tmp_path}/blimp/*.jsonl"])] == ["one", "two"]
 
 
@@ -176,7 +177,8 @@ def test_a_continuation_longer_than_the_context_is_scored_in_parts(finished_run,
     for at in range(first, len(ids)):
         end_of_part = min(at - (at - first) % 8 + 8, len(ids))
         expected += peer(ids[None, max(0, end_of_part - 17) : at]).logits[0, -1].log_softmax(-1)[ids[at]].item()
-    assert len(ids) > 64 and found[0] == pytest.approx(expected, abs=1e-3)
+    assert len(ids) > 64
+    assert found[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_run_that_has_gone_past_its_final_says_so_once(data_dir, tmp_path, files, capsys):

@@ -23,7 +23,8 @@ def test_the_panels_hold_the_logged_curves_of_a_finished_and_a_running_run(finis
     training, validation, other, _ = panels["loss"].lines
     np.testing.assert_array_equal(training.get_xydata().T, [column(finished_run, "tokens"), column(finished_run)])
     assert validation.get_xydata().tolist() == [[60 * 4 * 32, column(finished_run, "val_loss")[0]]]
-    assert len(other.get_xdata()) == 5 and {"learning rate", "gradient norm", "tokens a second"} < panels.keys()
+    assert len(other.get_xdata()) == 5
+    assert {"learning rate", "gradient norm", "tokens per second"} < panels.keys()
     loads = {re.search(r"layer \d", title)[0]: panel for title, panel in panels.items() if "expert" in title}
     assert list(loads) == ["layer 0", "layer 2"]
     assert sum(line.get_ydata() for line in loads["layer 2"].lines[:4]) == pytest.approx([100] * 5)
@@ -74,14 +75,17 @@ def test_the_card_is_valid_loads_the_model_and_keeps_text_as_text(corpus, tmp_pa
         "pipeline_tag": "text-generation",
         "tags": ["nanospark"],
     }
-    assert f"{column(out, 'val_loss')[-1]:.4f}" in card.text and "1,024 tokens" in card.text
+    assert f"{column(out, 'val_loss')[-1]:.4f}" in card.text
+    assert "1,024 tokens" in card.text
     parts = MarkdownIt().parse(card.text)
     loading, data, recipe = (part.content for part in parts if part.type == "fence")
-    assert text.name in data and not any("<img" in part.content for part in parts if part.type != "fence")
+    assert text.name in data
+    assert not any("<img" in part.content for part in parts if part.type != "fence")
     monkeypatch.chdir(out / "final")
     names = {}
     exec(loading + recipe, names)
-    assert names["model"].config.hidden_size == names["dim"] == 32 and names["sample_prompt"] == "\n---\n````\n# x"
+    assert names["model"].config.hidden_size == names["dim"] == 32
+    assert names["sample_prompt"] == "\n---\n````\n# x"
     assert f"{names['model'].num_parameters():,} parameters" in card.text
 
 
@@ -98,4 +102,5 @@ def test_the_notebook_trains_and_goes_on_after_a_cut_off(corpus, tmp_path, monke
         exec(code["restore"] + "\n" + code["train"], names)
         assert column(names["OUT"], "tokens")[-1] == last_step * 128
     first, second = (home / "nanospark_run/out" for home in (earlier, tmp_path / "working"))
-    assert rows(second)[:3] == rows(first) and (second / "final").is_dir()
+    assert rows(second)[:3] == rows(first)
+    assert (second / "final").is_dir()
