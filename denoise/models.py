@@ -51,6 +51,11 @@ class Encoder(Llama):
     def encode(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         return self.hidden_states(tokens, padding_mask(lengths, tokens.size(1)))
 
+    def forward(self, inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """(B, T, V) logits. Without `lengths`, the rows have no padding."""
+        lengths = inputs.new_full((len(inputs),), inputs.size(1)) if lengths is None else lengths
+        return F.linear(*self.head_factors(self.encode(inputs, lengths)))
+
     def head_factors(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """(x, weight) such that the logits are F.linear(x, weight)."""
         head: nn.Module = self.head

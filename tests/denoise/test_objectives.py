@@ -26,7 +26,7 @@ from common.errors import UserError
 from common.model_folder import TRAINED, checkpoints_in
 from config import load_config
 from denoise.folders import load_denoiser
-from denoise.models import Seq2Seq
+from denoise.models import Encoder, Seq2Seq
 from lora import trainable
 from pretrained.weights import fill, read_tensors
 from tokenizer import load_tokenizer
@@ -94,7 +94,7 @@ def test_transformers_opens_it_with_equal_logits_and_loss(folders, tmp_path, obj
         labels = torch.full_like(inputs, -100).scatter(1, batch["places"], targets)
         model = ours.generator if objective == "electra" else ours
         encoders = (model, load_denoiser(out)[0])
-        logits = [torch.nn.functional.linear(*one.head_factors(one.encode(inputs, lengths))) for one in encoders]
+        logits = [Encoder.forward(one, inputs, lengths) for one in encoders]
     else:
         labels, real = targets, targets >= 0
         logits = [
