@@ -167,7 +167,7 @@ def write_configs(folder: Path, config: ModelConfig, tokenizer: Tokenizer, dtype
     tokenizer.for_generation().save(folder, config.seq_len)
 
 
-def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, random_seed: int | None) -> None:
+def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder: Path, seed: int | None) -> None:
     """Copy a model, adding a row to its embedding and head for each new token. The stored dtype is kept."""
     source, old, _ = open_model(name)
     config = replace(
@@ -175,13 +175,13 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
         vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
         first_new_token=old.first_new_token or base.vocab_size,
     )
-    save_model(config, with_new_rows(stored_weights(source, old), base, extended, random_seed), extended, folder)
+    save_model(config, with_new_rows(stored_weights(source, old), base, extended, seed), extended, folder)
 
 
-def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, random_seed: int | None) -> NamedTensors:
+def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, seed: int | None) -> NamedTensors:
     """A new token's row is the mean of the rows of its old pieces or, given a seed, random."""
     pieces = old_pieces(base, extended)
-    generator = None if random_seed is None else torch.Generator().manual_seed(random_seed)
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def grown(table: Tensor) -> Tensor:
         if (n_missing := base.vocab_size - len(table)) > 0:  # tokens that were added and never given a row

@@ -59,7 +59,7 @@ def test_every_figure_equals_lm_evals(finished_run, tmp_path, files, has_bos, ca
         np.mean([1 / len(row["choices"]) for row in ROWS["choices"]])
     )
     model, tokenizer = load_model(folder)
-    monkeypatch.setattr(likelihood, "FULL_TREE", 40)
+    monkeypatch.setattr(likelihood, "MAX_TREE_TOKENS", 40)
     monkeypatch.setattr(likelihood, "chunk_tokens", lambda *_: 7)
     for task in load_tasks(map(str, files)):
         figures = {key: value for key, value in ours["tasks"][task.name].items() if key not in ("items", "chance")}
