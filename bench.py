@@ -37,10 +37,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 import torch
-from device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from common.storage import read_json, read_metrics, write_json
+from runtime.device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
 from runtime.distributed import join_ranks, on_rank0, rank, world_size
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import DTYPES, dtype_name

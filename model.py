@@ -5,7 +5,7 @@
     model(inputs, targets)["loss"].backward()     # the cross-entropy, summed over the tokens
 
 This file needs only torch, moe.py and fused.py. Modules are named as in transformers, so weights need no conversion.
-Shapes: B batch, T time, N = B x T tokens, D dim, H heads, K head_dim, V vocabulary.
+Shapes: B batch size, T sequence length, N = B x T tokens, D dim, H heads, K head_dim, V vocabulary size.
 """
 
 import math
@@ -28,7 +28,7 @@ Rope = tuple[Tensor, Tensor]  # cos and sin of each position's angles, both (T, 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    vocab_size: int = 4096  # rows of the embedding, including any padding
+    vocab_size: int = 4096  # rows of the embedding; may be padded beyond the tokenizer's size
     dim: int = 256
     n_layers: int = 6
     n_heads: int = 8
@@ -45,14 +45,14 @@ class ModelConfig:
     experts_per_token: int = 0
     expert_dim: int = 0
     shared_dim: int = 0  # hidden size of all shared experts together
-    dense_layers: tuple[int, ...] = ()
-    renormalize: bool = True
+    dense_layers: tuple[int, ...] = ()  # layers that keep a plain feed-forward
+    renormalize: bool = True  # scale a token's expert weights to sum to 1
     # Only pretrained models set these
     rope_scaling: dict[str, float] | None = None  # Llama 3.1
     qkv_bias: bool = False  # Qwen2
     no_rope_layers: tuple[int, ...] = ()  # SmolLM3
-    window: dict[str, Any] | None = None  # config.json's sliding-window keys; we keep seq_len within the window
-    family: str = ""  # the model_type to save it as, if that does not follow from the other fields
+    window: dict[str, Any] | None = None  # sliding-window settings; only saved again, since seq_len must fit in it
+    family: str = ""  # the model_type for config.json, such as "mistral"; if empty, the other fields decide
     first_new_token: int | None = None  # id of the first token that extend.py added
 
     def __post_init__(self) -> None:
@@ -72,7 +72,7 @@ def rope_frequencies(config: ModelConfig) -> list[float]:
     frequencies = [config.rope_theta ** (-pair / config.head_dim) for pair in range(0, config.head_dim, 2)]
     if not (scaling := config.rope_scaling):
         return frequencies
-    # Llama 3.1 extends its context by dividing the low frequencies by a factor, and blends the ones in between.
+    # Llama 3.1 extends its context: it divides low frequencies by a factor, keeps high ones, and interpolates between.
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
     turns = [scaling["original_max_position_embeddings"] * frequency / math.tau for frequency in frequencies]
     unscaled = [min(max((n - low) / (high - low), 0), 1) for n in turns]
@@ -87,12 +87,13 @@ def rope_at(positions: Tensor, frequencies: Tensor) -> Rope:
 def apply_rope(x: Tensor, rope: Rope) -> Tensor:
     """Rotate channels i and i + K/2 of (B, T, H, K) as a pair, by an angle that grows with the position."""
     cos, sin = rope
-    halves = x.unflatten(-1, (2, -1))  # (B, T, H, 2, K/2). Using flip instead of cat lets this compile to one kernel.
+    # The halves (a, b) become (a cos - b sin, b cos + a sin). With flip instead of cat, this compiles to one kernel.
+    halves = x.unflatten(-1, (2, -1))  # (B, T, H, 2, K/2)
     return (halves * cos[..., None, :] + halves.flip(-2) * torch.stack((-sin, sin), dim=-2)).flatten(-2).type_as(x)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """softmax(queries @ keys.T / sqrt(K)) @ values on (B, H, T, K). Causal, unless `mask` says what a query sees."""
+    """softmax(queries @ keys.T / sqrt(K)) @ values on (B, H, T, K). Causal, unless a `mask` is given."""
     n_queries, n_keys = queries.size(2), keys.size(2)
     if mask is None and 1 < n_queries < n_keys:  # with a KV cache, the queries are the last positions
         mask = torch.ones(n_queries, n_keys, dtype=torch.bool, device=queries.device).tril(n_keys - n_queries)
@@ -168,7 +169,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
     ) -> tuple[Tensor, RouterStats | None]:
-        """`is_real` and the second result are only for a mixture of experts."""
+        """A mixture of experts needs `is_real`, which is False at padding, and returns its router's statistics."""
         x = x + self.self_attn(self.input_layernorm(x), rope, mask, cache)
         normed = self.post_attention_layernorm(x)
         update, router_stats = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
@@ -182,7 +183,7 @@ class Llama(nn.Module):
         super().__init__()
         self.config = config
         self.activation_checkpointing = False
-        self.loss_weights = {"loss": 1.0}  # training minimises this weighted sum of what `forward` returns
+        self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
@@ -201,7 +202,10 @@ class Llama(nn.Module):
         routing: Routing | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        """(B, T) token ids to (B, T, D). Attention is causal, unless `mask` says which keys each query sees."""
+        """(B, T) token ids to (B, T, D). Dense pretraining passes only `tokens`.
+
+        `mask` replaces the causal mask, `caches` are for generating, and `routing` collects the routers' statistics.
+        """
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
         rope = rope_at(positions, self.frequencies)
@@ -209,7 +213,8 @@ class Llama(nn.Module):
         recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(self.layers):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            layer_rope = rope_at(0 * positions, self.frequencies) if index in self.config.no_rope_layers else rope
+            skips_rope = index in self.config.no_rope_layers  # at position 0, RoPE rotates nothing
+            layer_rope = rope_at(0 * positions, self.frequencies) if skips_rope else rope
             x, router_stats = run(x, layer_rope, mask, caches[index] if caches else None, routing and routing.is_real)
             if routing and router_stats:
                 routing.layers.append(router_stats)
@@ -225,17 +230,17 @@ class Llama(nn.Module):
 
     def validation_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Always the plain cross-entropy, so that runs stay comparable when you change `loss`."""
-        return F.cross_entropy(self.logits(hidden).float(), targets, reduction="sum", ignore_index=IGNORE)
+        return F.cross_entropy(self.logits(hidden).float(), targets, ignore_index=IGNORE, reduction="sum")
 
     def summed_losses(self, hidden: Tensor, targets: Tensor, routing: Routing | None = None) -> dict[str, Tensor]:
-        """Sums, not means: train.py divides by the number of tokens in the whole step, on all GPUs."""
+        """Each loss by name, summed over the tokens. train.py divides by the step's token count over all GPUs."""
         loss_fn = self.loss if self.training else self.validation_loss
         # The same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once.
         sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.config.vocab_size, hidden, targets)}
         return sums | routing.sums() if routing else sums
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
-        """The (B, T, V) logits or, given (B, T) targets, the summed losses by name."""
+        """Returns the (B, T, V) logits. With (B, T) targets it returns the dict of `summed_losses` instead."""
         if targets is None:
             return self.logits(self.hidden_states(inputs))
         routing = Routing(targets != IGNORE) if self.config.n_experts and self.training else None
@@ -251,15 +256,16 @@ def initial_weights(
     zero_init_outputs: bool = False,
     alternate_signs: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's initial value, one at a time and on the CPU, so a seed gives the same model on any devices."""
+    """Yield each parameter's name and initial value. We draw on the CPU, so the weights don't depend on the device."""
     for name, parameter in model.named_parameters():
         value = torch.empty(parameter.shape, device="cpu")
-        if name == "norm.weight" and alternate_signs:  # or a tied head starts out predicting its own input token
+        if name == "norm.weight" and alternate_signs:
+            # With all ones here, a tied head would start out predicting each input token itself.
             yield name, torch.tensor([-1.0, 1.0]).repeat(len(value) // 2)
         elif parameter.ndim <= 1:
             yield name, value.fill_(0 if name.endswith("bias") else 1)
         elif zero_init_outputs and ("o_proj" in name or "down_proj" in name):
             yield name, value.zero_()  # each block then starts as the identity
         else:
-            std = (name == "embed_tokens.weight" and embedding_std) or init_std
+            std = embedding_std if embedding_std and name == "embed_tokens.weight" else init_std
             yield name, value.normal_(std=std, generator=generator)

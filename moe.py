@@ -1,6 +1,6 @@
 """A mixture of experts in place of a block's feed-forward: a router sends each token to k of E SwiGLU experts.
 
-Shapes: B batch, T time, N = B x T tokens, D dim, E experts, k experts per token.
+Shapes: B batch size, T sequence length, N = B x T tokens, D dim, E experts, k experts per token.
 A "choice" is one of the N x k (token, expert) pairs. Each gets a "slot": a row in a buffer that is sorted by expert.
 """
 
@@ -59,9 +59,8 @@ class MoE(nn.Module):
     def __init__(self, config: "ModelConfig", feed_forward: Callable[[int, int], nn.Module]) -> None:
         super().__init__()
         self.n_experts, self.k, self.renormalize = config.n_experts, config.experts_per_token, config.renormalize
-        self.capacity_percent = (
-            0  # 100 x capacity_factor, or 0 to drop nothing. The compiler treats an int as constant.
-        )
+        # 100 x capacity_factor, or 0 to drop nothing. It is an int, because the compiler treats those as constants.
+        self.capacity_percent = 0
         self.router = nn.Linear(config.dim, config.n_experts, bias=False)
         self.experts = Experts(config.n_experts, config.dim, config.expert_dim)
         self.shared_expert = None

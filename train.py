@@ -43,13 +43,15 @@ from training.validate import validation_row
 
 
 def compile_model(model: Any, objective: Objective, micro_batch_size: int, device: torch.device) -> None:
-    """We compile methods instead of wrapping modules, so parameter names get no `_orig_mod.` prefix."""
+    """Compile in place. We compile methods, not modules, so that parameter names get no `_orig_mod.` prefix."""
     model.loss = compile_or_eager(model.loss, dynamic=objective.n_targets_vary)
+    model.validation_loss = compile_or_eager(model.validation_loss, dynamic=objective.n_targets_vary)
     if objective.supports_cuda_graphs and should_use_cuda_graphs(objective.cfg, model.config, micro_batch_size, device):
-        # A small model waits for Python to launch its kernels. A CUDA graph launches them all at once.
+        # With a small model, the GPU waits for Python to launch each kernel. A CUDA graph launches them all at once.
         model.hidden_states = compile_or_eager(model.hidden_states, mode="reduce-overhead")
         return
-    # All blocks share one compilation, and DDP can all-reduce one block's gradients while the next block computes.
+    # Otherwise compile block by block. That is quick, because all blocks share one compilation, and it lets DDP
+    # all-reduce one block's gradients while the next block computes.
     # The embedding stays eager, because its compiled backward pass is not deterministic.
     for block in objective.blocks(model):
         block.forward = compile_or_eager(block.forward, dynamic=objective.lengths_vary)
@@ -60,17 +62,18 @@ def set_up(objective: Objective, device: torch.device, precision: str) -> tuple[
     cfg = objective.cfg
     model = build_model(objective, device, precision)  # a Llama in fp32; sharded if cfg.fsdp
     optimizer = Optimizer(model, cfg, model.config.dim, precision)
-    # Small gradients underflow in fp16, so there the scaler multiplies the loss and later divides the gradients.
+    # Small gradients underflow in fp16, so the scaler scales the loss up. In other precisions it does nothing.
     scaler = GradScaler(device.type, enabled=precision == "fp16")
     micro_batch_size = choose_micro_batch(objective, device, precision, world_size())
     if should_compile(cfg, device):
         compile_model(model, objective, micro_batch_size, device)
     if world_size() > 1 and not cfg.fsdp:
         # Every rank holds the whole model, and DDP averages their gradients during the backward pass.
-        # Our only buffer is constant, so it needs no syncing. torch 2.13 renamed that option.
+        # The only buffer, RoPE's frequencies, never changes, so we turn off syncing. torch 2.13 renamed that option.
         is_renamed = "forward_sync_buffers" in inspect.signature(DDP).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-        # This stops DDP from reordering its buckets after one step, which would make a resume inexact on a CPU.
+        # After its first step DDP reorders its buckets. With three or more CPU ranks that changes the rounding, so a
+        # resume would not be exact. Turning on find_unused_parameters has the side effect of keeping the order.
         options["find_unused_parameters"] = device.type == "cpu" and world_size() > 2
         model = DDP(model, gradient_as_bucket_view=True, **options)
     return model, optimizer, scaler, micro_batch_size
@@ -89,8 +92,9 @@ def train_step(
             # Weights stay in fp32. Matmuls run under autocast, in bf16 where the device is fast at it.
             with torch.autocast(device_type, DTYPES[precision], enabled=precision != "fp32"):
                 sums = model(**batch)
-            # `counts` covers the whole step on all ranks, so the gradient does not depend on how the batch is split.
-            # DDP will divide the gradients by world_size, which we cancel here.
+            # Divide each summed loss by the number of tokens in the whole step, over all micro-batches and ranks, so
+            # the gradient does not depend on how the batch is split. (A denoiser's loss may have a count of its own.)
+            # Multiply by world_size, because DDP and FSDP average the ranks' gradients and we want their sum.
             loss: Any = 0
             for name, weight in loss_weights.items():
                 scale = weight * world_size() / max(counts.get(name, counts["tokens"]), 1)
@@ -125,11 +129,11 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
             row = validation_row(raw_model, objective.data, logger.progress(), micro_batch_size, precision)
             logger.log_validation(row)
 
-    def is_due(every: int) -> bool:
+    def is_due(step: int, every: int) -> bool:
         return step == cfg.max_steps or (every > 0 and step % every == 0)
 
     with logger, checkpointer.catch_signals():
-        if cfg.init_from and logger.step == 0:  # to compare the result with the pretrained model
+        if cfg.init_from and logger.step == 0:  # measure the pretrained model, as a baseline
             evaluate()
         for step, (micro_batches, counts) in enumerate(batches, start=logger.step + 1):
             # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
@@ -140,10 +144,11 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
 
             sums, grad_norm = train_step(model, optimizer, scaler, micro_batches, counts, precision)
 
-            should_save, should_stop = checkpointer.poll(step)  # by the step, the clock or a signal on any rank
-            should_log, should_evaluate = is_due(cfg.log_every), is_due(cfg.eval_every)
+            should_save, should_stop = checkpointer.poll(step)  # checks the step number, the clock and Ctrl-C
+            should_log, should_evaluate = is_due(step, cfg.log_every), is_due(step, cfg.eval_every)
             logger.count_step(counts)
-            # Reading the loss waits for the GPU, so we do it only when needed. It stops a run that has diverged.
+            # read_losses raises an error if the loss is not finite, so a diverged run is never saved.
+            # It has to wait for the GPU, so we skip it on most steps.
             if should_log or should_evaluate or should_save or device.type == "cpu":
                 losses = logger.read_losses(sums, counts, scaler)
             if should_log:
@@ -152,7 +157,7 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
                     watch_routers(raw_model, logger.recent_rows, cfg)
             if should_evaluate:
                 evaluate()
-            if should_save or logger.is_best():
+            if should_save or logger.is_best():  # a new lowest validation loss is always saved
                 with logger.paused():
                     checkpointer.save(logger.progress())
             if should_stop:
@@ -167,7 +172,8 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
 
 
 def start_or_resume(objective: Objective, device: torch.device) -> int:
-    with Checkpointer(objective) as checkpointer:  # locks out_dir
+    """Lock out_dir, choose the precision, and train unless the run is already finished."""
+    with Checkpointer(objective) as checkpointer:
         if checkpointer.is_finished:
             return 0
         cfg, dim = objective.cfg, objective.model_config.dim
@@ -181,9 +187,9 @@ def main(argv: list[str]) -> int:
     if cfg.dry_run:
         dry_run(cfg)
         return 0
-    with join_ranks(cfg) as device:
+    with join_ranks(cfg) as device:  # under torchrun, this calls init_process_group
         cfg = on_rank0(lambda: prepare_data(cfg, argv))
-        if cfg.plans:  # with budget_minutes or params, choose every key that was not given
+        if cfg.plans:  # budget_minutes or params was given, so the planner chooses the keys that were left out
             cfg = plan_run(cfg, device, set_up, train_step)
         objective = objective_for(cfg)  # next-token prediction, chat or denoising
         if cfg.epochs:

@@ -8,6 +8,7 @@ It needs no network and no corpus. A case that fails gets its row, and the rest 
 
 import contextlib
 import io
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -23,9 +24,11 @@ from benchmarks.gpu import TEXT, TOY, cause_of
 from config import FRAMING_TOKENS
 from runtime import xla
 from runtime.device import choose_device, device_name
-from training.metrics import Monitor
+from training.checkpointer import Checkpointer
+from training.logger import Logger
 
-# The last evaluation is the larger, the first rate is zero, and a save and a log line come after the first evaluation.
+# Each of these could cause a late compilation: the last evaluation is larger than the others, the first learning rate
+# is zero, and the first save and the first log line come after the first evaluation.
 STEPS = ["--batch_size=8", "--max_steps=30", "--log_every=6", "--eval_every=5", "--eval_tokens=64", "--save_every=20"]
 CASES = {
     "dense": [],
@@ -51,13 +54,13 @@ class Report(NamedTuple):
 
 def compare(flags: list[str], precision: str, scratch: Path) -> Report:
     """Train with these flags on the CPU, into scratch/cpu, and on XLA, into scratch/xla."""
-    xla.library()  # before the CPU's run, since autograd lists its devices at the first backward pass
+    xla.import_xla()  # before the CPU's run, since autograd lists its devices at the first backward pass
     from torch_xla.debug import metrics
 
     def count(metric: str) -> int:
         return (metrics.metric_data(metric) or [0])[0]
 
-    # At the end of each step's update, and of each evaluation, save or log line.
+    # XLA's counters after each optimizer step, evaluation and save.
     events: list[tuple[str, int, int]] = []
 
     def noted(kind: str, method: Any) -> Any:
@@ -73,17 +76,18 @@ def compare(flags: list[str], precision: str, scratch: Path) -> Report:
     metrics.clear_all()
     with (
         patch.object(xla, "wait", wraps=xla.wait) as wait,
-        patch.object(Monitor, "step_done", noted("step", Monitor.step_done)),
-        patch.object(Monitor, "evaluated", noted("evaluation", Monitor.evaluated)),
-        patch.object(train.RunFolder, "save", noted("save", train.RunFolder.save)),
+        patch.object(Logger, "count_step", noted("step", Logger.count_step)),
+        patch.object(Logger, "log_validation", noted("evaluation", Logger.log_validation)),
+        patch.object(Checkpointer, "save", noted("save", Checkpointer.save)),
     ):
         train.main([*flags, "--device=xla", f"--precision={precision}", f"--out_dir={scratch / 'xla'}"])
 
+    # We count the waits from one step to the next, unless the first of them logs, evaluates or saves.
     logged = {row["step"] for row in rows_of(scratch / "xla", "loss")}
     step, waits = 0, 0
-    for before, event, after in zip([events[0], *events], events, events[1:], strict=False):
+    for event, after in itertools.pairwise(events):
         step += event[0] == "step"
-        waits += (event[2] - before[2]) * (event[0] == after[0] == "step" and step not in logged)
+        waits += (after[2] - event[2]) * (event[0] == after[0] == "step" and step not in logged)
     first_evaluation = next(event for event in events if event[0] == "evaluation")
     cpu, chips = (
         [row[key] for key in ("loss", "val_loss") for row in rows_of(scratch / run, key)] for run in ("cpu", "xla")
@@ -119,7 +123,7 @@ def main() -> int:
     device = choose_device("xla")
     with tempfile.TemporaryDirectory() as scratch:
         rows = [case_row(name, precision, Path(scratch)) for name in CASES for precision in LIMITS]
-    print(f"{device_name(device)}, torch_xla {xla.library().__version__}\n")
+    print(f"{device_name(device)}, torch_xla {xla.import_xla().__version__}\n")
     header = ["Case", "Precision", "Loss error", "Compilations", "Late ones", "Fallbacks", "Waits", "Result"]
     print_table(header, rows)
     speeds = [speed_row(config) for config in ("spark_v4", "gpt2_small") if xla.chip_name() != "CPU"]

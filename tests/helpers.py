@@ -98,7 +98,8 @@ def run(script, *arguments, ranks=0, env=None, status=0, **options):
 def wait_until(condition, process):
     deadline = time.monotonic() + 180
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
+        assert process.poll() is None
+        assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
@@ -119,6 +120,20 @@ def assert_same_run(one, other, tolerance=0):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def assert_chunked_loss_equals_autograd(model, inputs, targets, label_smoothing=0.0):
+    """The oracle is plain autograd through all the logits at once."""
+    import torch
+
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    chunked = model(inputs, targets)["loss"]
+    plain = torch.nn.functional.cross_entropy(
+        model(inputs).mT, targets, reduction="sum", label_smoothing=label_smoothing
+    )
+    torch.testing.assert_close(chunked, plain)
+    found, expected = (torch.autograd.grad(loss / 3, parameters) for loss in (chunked, plain))
+    torch.testing.assert_close(found, expected, atol=3e-4, rtol=1e-4)
 
 
 def snapshot(folder):

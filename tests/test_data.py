@@ -7,7 +7,7 @@ from helpers import documents_in, prepared
 from common.errors import UserError
 from common.shuffle import shuffled
 from config import Config
-from data import Dataset, Mixture, deal
+from data import Dataset, Mixture, split_over_ranks
 
 
 @pytest.mark.parametrize("n_items", [1, 2, 3, 16, 17, 1000, 4097])
@@ -22,7 +22,8 @@ def test_each_epoch_visits_every_window_once(n_items):
 
 def test_a_trillion_windows_need_no_table():
     windows = shuffled(10**13 + np.arange(1000), 10**12, seed=0)
-    assert len(set(windows)) == 1000 and 0.4e12 < windows.mean() < 0.6e12
+    assert len(set(windows)) == 1000
+    assert 0.4e12 < windows.mean() < 0.6e12
 
 
 def test_an_epoch_of_packed_rows_is_the_file(data_dir):
@@ -59,5 +60,5 @@ def test_different_tokenizers_do_not_mix(tmp_path, corpus, data_dir):
 
 @pytest.mark.parametrize(("world_size", "micro_batch_size"), [(1, 3), (2, 2), (3, 1), (8, 1)])
 def test_ranks_share_a_batch_exactly(world_size, micro_batch_size):
-    parts = np.stack([deal(np.arange(7), rank, world_size, micro_batch_size) for rank in range(world_size)])
+    parts = np.stack([split_over_ranks(np.arange(7), rank, world_size, micro_batch_size) for rank in range(world_size)])
     assert sorted(parts[parts >= 0]) == list(range(7))

@@ -4,10 +4,18 @@ import shutil
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from bases import open_in_transformers, save_base, turkish
-from helpers import ROOT, assert_same_run, column, flags, prepared, run, write_jsonl
+from helpers import (
+    ROOT,
+    assert_chunked_loss_equals_autograd,
+    assert_same_run,
+    column,
+    flags,
+    prepared,
+    run,
+    write_jsonl,
+)
 from packaging.version import Version
 from safetensors.torch import load_file
 
@@ -18,9 +26,8 @@ from config import load_config
 from lora import trainable
 from pretrained.models import load_model
 from pretrained.weights import fill
-from tokenizer import load_tokenizer
-from train import join_ranks
-from training.assemble import build_objective
+from training.checkpointer import Checkpointer
+from training.setup import build_model, objective_for
 
 IDS = torch.arange(330).flip(0).view(6, 55)  # old and new tokens
 SMALL = dict(seq_len=32, batch_size=4, max_steps=6, log_every=1, lr=0.01, lora_rank=4, lora_alpha=12)
@@ -48,9 +55,9 @@ def adapt(bases, out_dir, **settings):
     return out_dir
 
 
-def objective_for(arguments):
+def model_for(arguments):
     cfg = load_config(arguments)
-    return build_objective(cfg, load_tokenizer(cfg.init_from), join_ranks(cfg))
+    return build_model(objective_for(cfg), torch.device("cpu"), cfg.precision)
 
 
 @pytest.mark.parametrize("base", ["untied", "tied"])
@@ -59,7 +66,7 @@ def test_logits_are_equal_before_the_merge_after_it_and_in_peft(bases, tmp_path,
     settings = {"base": base} | ({"lora_targets": targets} if targets else {})
     out = adapt(bases, tmp_path, **settings)
     checkpoint = out / "checkpoints/step_00000006"
-    unmerged = objective_for(lora_flags(bases, out, **settings)).model
+    unmerged = model_for(lora_flags(bases, out, **settings))
     untrained = open_in_transformers(bases / base)(IDS).logits
     torch.testing.assert_close(unmerged(IDS), untrained, atol=1e-4, rtol=0)
     fill(trainable(unmerged), load_file(checkpoint / "trained.safetensors").items())
@@ -83,7 +90,8 @@ def test_new_rows_train_in_full_and_the_rest_of_the_embedding_does_not(bases, tm
     changed = {name: after[name] - before[name] for name in before if not after[name].equal(before[name])}
     assert {name.split(".")[-2] for name in changed} == {"embed_tokens", "lm_head", "q_proj"}
     for name in ("embed_tokens.weight", "lm_head.weight"):
-        assert not changed[name][:-40].any() and torch.linalg.matrix_rank(changed[name][-40:]) > 16
+        assert not changed[name][:-40].any()
+        assert torch.linalg.matrix_rank(changed[name][-40:]) > 16
     assert torch.linalg.matrix_rank(changed["layers.0.self_attn.q_proj.weight"], atol=1e-5) == 4
     stored = load_file(out / "checkpoints/step_00000012/trained.safetensors")
     assert sum(map(torch.numel, stored.values())) == 2 * 40 * 32 + 2 * 4 * (32 + 32)
@@ -91,42 +99,40 @@ def test_new_rows_train_in_full_and_the_rest_of_the_embedding_does_not(bases, tm
 
 
 def test_the_chunked_loss_has_the_gradients_of_whole_logits(bases, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.loss.chunk_tokens", lambda *_: 50)
-    objective = objective_for(lora_flags(bases, tmp_path))
-    parameters = list(trainable(objective).values())
-    for parameter in parameters:
+    monkeypatch.setattr("fused.chunk_tokens", lambda *_: 55)
+    model, targets = model_for(lora_flags(bases, tmp_path)), IDS.roll(1).masked_fill(IDS % 5 == 0, -100)
+    torch.manual_seed(0)
+    for parameter in trainable(model).values():
         torch.nn.init.normal_(parameter, std=0.1)
-    targets = IDS.roll(1).masked_fill(IDS % 5 == 0, -100)
-    chunked = objective({"inputs": IDS, "targets": targets})["loss"]
-    plain = F.cross_entropy(objective.model(IDS).flatten(0, 1), targets.flatten(), reduction="sum")
-    whole_graph = torch.compile(objective, backend="aot_eager", fullgraph=True)  # as CUDA graphs need it
-    traced = whole_graph({"inputs": IDS, "targets": targets})["loss"]
-    torch.testing.assert_close([chunked, traced], [plain, plain])
-    expected = torch.autograd.grad(plain, parameters)
-    for loss in (chunked, traced):
-        torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected, atol=1e-3, rtol=1e-3)
+    assert_chunked_loss_equals_autograd(model, IDS, targets)
+    for name in ("hidden_states", "loss"):  # each must be one graph, for CUDA graphs
+        setattr(model, name, torch.compile(getattr(model, name), backend="aot_eager", fullgraph=True))
+    assert_chunked_loss_equals_autograd(model, IDS, targets)
 
 
 def test_a_base_that_changes_during_the_run_is_not_merged(bases, tmp_path, monkeypatch):
     home = shutil.copytree(bases, tmp_path / "home")
     weights = home / "tied/model.safetensors"
     original = weights.read_bytes()
-    monkeypatch.setattr(
-        "training.interruptions.Interruptions.saved", lambda self: weights.write_bytes(original[:-4] + bytes(4))
-    )
+    save = Checkpointer.save
+
+    def save_and_change_the_base(self, progress):
+        save(self, progress)
+        weights.write_bytes(original[:-4] + bytes(4))
+
+    monkeypatch.setattr(Checkpointer, "save", save_and_change_the_base)
     with pytest.raises(UserError, match="changed since this run began"):
         adapt(home, home / "run", save_every=2)
     weights.write_bytes(original)
+    monkeypatch.undo()
     assert_same_run(adapt(home, home / "run", save_every=2), adapt(bases, tmp_path / "untouched"))
 
 
 def test_the_frozen_base_is_held_in_bf16_and_merged_as_it_is_stored(bases, tmp_path):
-    model = objective_for(lora_flags(bases, tmp_path, precision="bf16")).model
+    model = model_for(lora_flags(bases, tmp_path, precision="bf16"))
     matrices = {(p.requires_grad, p.dtype) for p in model.parameters() if p.ndim == 2}
-    assert (
-        matrices == {(False, torch.bfloat16), (True, torch.float32)}
-        and model.lm_head.weight is model.embed_tokens.weight
-    )
+    assert matrices == {(False, torch.bfloat16), (True, torch.float32)}
+    assert model.lm_head.weight is model.embed_tokens.weight
     out = adapt(bases, tmp_path, precision="bf16")
     in_peft = peft.PeftModel.from_pretrained(open_in_transformers(bases / "tied"), out / "adapter")
     torch.testing.assert_close(load_model(out)[0](IDS), in_peft(IDS).logits, atol=1e-4, rtol=0)
@@ -187,19 +193,21 @@ def test_the_8b_config_fits_24_gb_and_counts_as_peft_does(tmp_path, monkeypatch,
         base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=136_256, **sizes))
         adapted = peft.get_peft_model(base, peft.LoraConfig(r=64, target_modules=targets))
     assert int(lines["parameters"][2]) == adapted.get_nb_trainable_parameters()[0] + 2 * 8000 * 4096
-    assert 20_000 < int(lines["memory"][0]) < 24_000 and not list(tmp_path.iterdir())
+    assert 20_000 < int(lines["memory"][0]) < 24_000
+    assert not list(tmp_path.iterdir())
 
 
 def test_full_fine_tuning_starts_at_the_bases_loss(bases, tmp_path):
     full, adapted = adapt(bases, tmp_path / "full", lora_rank=0), adapt(bases, tmp_path / "lora")
     assert "\ndim = 32\n" in (full / "final/README.md").read_text()  # the base's, where the config has its default
-    assert column(full)[0] == pytest.approx(column(adapted)[0]) and column(full)[-1] < column(full)[0]
-    assert (
-        json.loads((full / "final/config.json").read_text())["tie_word_embeddings"] and not (full / "adapter").exists()
-    )
+    assert column(full)[0] == pytest.approx(column(adapted)[0])
+    assert column(full)[-1] < column(full)[0]
+    assert json.loads((full / "final/config.json").read_text())["tie_word_embeddings"]
+    assert not (full / "adapter").exists()
 
 
 def test_flags_that_do_nothing_are_named(bases, tmp_path, capsys):
     adapt(bases, tmp_path, lora_rank=0, vocab_size=999, max_steps=1)
     warnings = capsys.readouterr().err
-    assert "ignoring --lora_alpha: without lora_rank" in warnings and "ignoring --vocab_size: init_from" in warnings
+    assert "ignoring --lora_alpha: without lora_rank" in warnings
+    assert "ignoring --vocab_size: init_from" in warnings

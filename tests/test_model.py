@@ -1,23 +1,25 @@
 """The model, its loss and its attention, against transformers and plain PyTorch."""
 
-import numpy as np
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import ROOT
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+import fused
+import train
 from common.errors import UserError
 from config import Config, load_config
-from model import KVCache, attention
+from fused import BlockwiseAttention
+from model import IGNORE, Block, KVCache, Llama, ModelConfig, attention
+from objective import Objective
 from optim import Optimizer
 from pretrained.models import load_model, save_model
-from pretrained.weights import materialize
-from runtime import loss
-from runtime.attention import BlockwiseAttention
 from tokenizer import load_tokenizer
-from tokens.windows import Rows
-from training.assemble import plan_objective
-from training.budget import count_parameters
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -50,14 +52,14 @@ def test_logits_equal_transformers_in_both_directions(tmp_path, data_dir, tied, 
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
 
     (tmp_path / "ours").mkdir()
-    save_model(ours, tokenizer, tmp_path / "ours")
+    save_model(ours.config, ours.named_parameters(), tokenizer, tmp_path / "ours")
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "ours")(tokens).logits, theirs(tokens).logits)
 
 
 def test_a_large_model_is_saved_in_shards(tmp_path, finished_run, monkeypatch):
     monkeypatch.setattr("pretrained.models.MAX_SHARD_BYTES", 30_000)
     model, tokenizer = load_model(finished_run)
-    save_model(model, tokenizer, tmp_path)
+    save_model(model.config, model.named_parameters(), tokenizer, tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     tokens = torch.randint(320, (1, 9))
     assert torch.equal(load_model(tmp_path)[0](tokens), model(tokens))
@@ -81,7 +83,9 @@ def test_the_cache_changes_nothing(finished_run):
     model, _ = load_model(finished_run)
     tokens, caches = torch.randint(320, (2, 20)), [KVCache(20) for _ in model.layers]
     with torch.no_grad():
-        pieces = [model(piece, caches=caches) for piece in tokens.split([7, 1, 5, 1, 6], dim=1)]
+        pieces = [
+            model.logits(model.hidden_states(piece, caches=caches)) for piece in tokens.split([7, 1, 5, 1, 6], dim=1)
+        ]
         torch.testing.assert_close(torch.cat(pieces, dim=1), model(tokens))
 
 
@@ -91,7 +95,7 @@ def test_the_cache_changes_nothing(finished_run):
 )
 def test_parameter_counts(name, count):
     cfg = load_config([f"configs/{name}.py"])
-    assert count_parameters(plan_objective(cfg, cfg.vocab_size)) == count
+    assert Objective(cfg, cfg.vocab_size).count_parameters()[0] == count
 
 
 def assert_same_with_gradients(ours, theirs, inputs):
@@ -106,12 +110,21 @@ def assert_same_with_gradients(ours, theirs, inputs):
 
 @pytest.mark.parametrize("n_tokens", [1, 64, 150])
 def test_chunked_loss_equals_cross_entropy(monkeypatch, n_tokens):
-    monkeypatch.setattr(loss, "chunk_tokens", lambda *_: 64)
+    monkeypatch.setattr(fused, "chunk_tokens", lambda *_: 64)
     torch.manual_seed(n_tokens)
     hidden, weight = torch.randn(2, n_tokens, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
-    targets = torch.randint(50, (2, n_tokens)).masked_fill(torch.rand(2, n_tokens) < 0.3, loss.IGNORE)
+    targets = torch.randint(50, (2, n_tokens)).masked_fill(torch.rand(2, n_tokens) < 0.3, IGNORE)
     expected = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
-    assert_same_with_gradients(loss.HeadLoss()(hidden, weight, targets), expected, (hidden, weight))
+    sizes = []
+
+    def loss_fn(chunk, chunk_targets):
+        sizes.append(len(chunk))
+        return F.cross_entropy(chunk @ weight.T, chunk_targets, reduction="sum")
+
+    chunked = fused.chunked_loss(loss_fn, [weight], 50, hidden.flatten(0, 1), targets.flatten())
+    assert_same_with_gradients(chunked, expected, (hidden, weight))
+    assert max(sizes) <= 64
+    assert sum(sizes) == 2 * n_tokens  # no logits are computed twice
 
 
 @pytest.mark.parametrize(("length", "kv_heads"), [(5, 4), (256, 4), (300, 2), (512, 1)])
@@ -143,32 +156,81 @@ def test_blockwise_attention_in_bf16_stays_close_to_fp32(length):
         assert (rounded - exact).norm() < 0.01 * exact.norm()
 
 
-def tiny_objective(**changes):
-    objective = plan_objective(
-        Config(dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2, seq_len=16, **changes), 64
-    )
-    return objective, objective.make_batch(Rows(np.arange(34).reshape(2, 17), np.array([17, 9])))
+def tiny_model_and_batch():
+    torch.manual_seed(0)
+    model = Llama(ModelConfig(vocab_size=64, dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2))
+    inputs, targets = torch.randint(64, (2, 2, 16))
+    targets[1, 8:] = IGNORE
+    return model, {"inputs": inputs, "targets": targets}
 
 
-def test_the_model_and_its_loss_compile_as_one_graph():
-    objective, batch = tiny_objective()
-    materialize(objective, torch.device("cpu"))
-    for parameter in objective.parameters():
+def test_the_layers_and_the_loss_each_compile_as_one_graph():
+    """These are the two methods that train.py compiles when it uses CUDA graphs."""
+    model, batch = tiny_model_and_batch()
+    for parameter in model.parameters():
         parameter.data.normal_(std=0.2)
-    compiled = torch.compile(objective, fullgraph=True, backend="aot_eager")
-    assert_same_with_gradients(compiled(batch)["loss"], objective(batch)["loss"], list(objective.parameters()))
+    eager = model(**batch)["loss"]
+    model.hidden_states = torch.compile(model.hidden_states, fullgraph=True, backend="aot_eager")
+    model.loss = torch.compile(model.loss, fullgraph=True, backend="aot_eager")
+    assert_same_with_gradients(model(**batch)["loss"], eager, list(model.parameters()))
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
-def test_a_step_has_no_host_sync(kind):
+def test_a_step_has_no_host_sync(kind, monkeypatch):
     """The meta device has no values, so it raises on anything that would wait for one."""
-    objective, batch = tiny_objective(optimizer=kind)
-    objective.to("meta")
-    optimizer = Optimizer(objective.model, objective.cfg)
-    sums = objective({name: tensor.to("meta") for name, tensor in batch.items()})
-    objective.weighted_mean(sums, objective.count(batch)).backward()
-    norm = torch.nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
+    model, batch = tiny_model_and_batch()
+    optimizer = Optimizer(model.to("meta"), Config(optimizer=kind), dim=32)
     optimizer.found_inf = torch.zeros((), device="meta")
-    optimizer.step()
+    real = torch.autocast  # which does not know the meta device
+    monkeypatch.setattr(torch, "autocast", lambda _, *args, **options: real("cpu", *args, **options))
+    batch, scaler = {name: tensor.to("meta") for name, tensor in batch.items()}, torch.amp.GradScaler(enabled=False)
+    _, norm = train.train_step(model, optimizer, scaler, [batch, dict(batch)], {"tokens": 48}, "fp32")
     with pytest.raises(RuntimeError, match="meta"):
         norm.item()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.005), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("frozen_embedding", [False, True])
+def test_the_residual_stream_is_fp32_under_autocast(dtype, tolerance, frozen_embedding):
+    model, batch = tiny_model_and_batch()
+    if frozen_embedding:  # LoRA stores it in 16 bits
+        model.embed_tokens.requires_grad_(False)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    expected = torch.autograd.grad(model(**batch)["loss"], parameters)
+    if frozen_embedding:
+        model.embed_tokens.to(dtype)
+    stream, matmuls = [], []
+    for module in model.modules():
+        if isinstance(module, Block):
+            module.register_forward_hook(lambda _, inputs, outputs: stream.extend([inputs[0].dtype, outputs[0].dtype]))
+        elif isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _, inputs, output: matmuls.append(output.dtype))
+    with torch.autocast("cpu", dtype):
+        loss = model(**batch)["loss"]
+    assert stream == [torch.float32] * 4
+    assert set(matmuls) == {dtype}
+    for found, exact in zip(torch.autograd.grad(loss, parameters), expected, strict=True):
+        assert (found - exact).norm() < tolerance * exact.norm()
+
+
+def test_three_files_alone_run_a_forward_and_a_backward_pass(tmp_path):
+    for name in ("model.py", "moe.py", "fused.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    code = """if True:
+        import math, sys, torch
+        sys.path.insert(0, ".")
+        from model import Llama, ModelConfig
+        for experts in ({}, dict(n_experts=4, experts_per_token=2, expert_dim=16)):
+            model = Llama(ModelConfig(vocab_size=64, dim=32, n_layers=2, n_heads=4, **experts))
+            inputs, targets = torch.randint(64, (2, 2, 9))
+            assert model(inputs).shape == (2, 9, 64)
+            loss = model(inputs, targets)["loss"]
+            loss.backward()
+            assert abs(loss.item() / 18 - math.log(64)) < 0.3
+            assert all(0 < parameter.grad.norm() < math.inf for parameter in model.parameters())
+        print(*sys.modules)
+    """
+    done = subprocess.run([sys.executable, "-I", "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours = {path.stem for path in (*ROOT.glob("*.py"), *(file.parent for file in ROOT.glob("*/__init__.py")))}
+    assert set(done.stdout.split()) & ours == {"model", "moe", "fused"}

@@ -15,18 +15,16 @@ from config import Config, load_config
 from generate import generate
 from model import FeedForward
 from moe import MoE
+from objective import Objective
 from pretrained.models import load_model
-from pretrained.run_shape import shape_for
-from tokens.windows import Rows
-from training.assemble import plan_objective
-from training.budget import count_active_parameters, count_parameters
 
 MOE = {"n_experts": 4, "expert_dim": 16}
 
 
 def random_layer(capacity_percent=0, **changes):
     torch.manual_seed(0)
-    layer = MoE(shape_for(Config(dim=16, n_heads=2, **{"n_experts": 8, "expert_dim": 24} | changes), 8), FeedForward)
+    cfg = Config(dim=16, n_heads=2, **{"n_experts": 8, "expert_dim": 24} | changes)
+    layer = MoE(Objective(cfg, 8).model_config, FeedForward)
     layer.capacity_percent = capacity_percent
     for parameter in layer.parameters():
         parameter.data.normal_(std=0.3)
@@ -55,7 +53,7 @@ def plain_loop(layer, x, is_real, capacity=None):
 @pytest.mark.parametrize("changes", [{}, {"experts_per_token": 1}, {"experts_per_token": 3, "n_shared_experts": 2}])
 def test_outputs_and_gradients_equal_a_plain_loop(monkeypatch, path, length, changes):
     if path == "loop":
-        monkeypatch.setattr("runtime.grouped.has_grouped_kernel", lambda *_: False)
+        monkeypatch.setattr("fused.has_grouped_kernel", lambda *_: False)
     layer = random_layer(75 if path == "capacity" else 0, **changes)
     x, is_real = torch.randn(3, length, 16, requires_grad=True), torch.arange(length) < torch.tensor([[5], [0], [20]])
     capacity = int(np.ceil(0.75 * 3 * length * layer.k / 8)) if path == "capacity" else None
@@ -64,22 +62,22 @@ def test_outputs_and_gradients_equal_a_plain_loop(monkeypatch, path, length, cha
     torch.testing.assert_close(ours[is_real], expected[is_real])
     gradients = [torch.autograd.grad(out[is_real], inputs, upstream) for out in (ours, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-    assert sums["drop_rate"] * layer.k == pytest.approx(dropped) and sums["expert_load"].sum() == pytest.approx(
-        is_real.sum()
-    )
+    assert sums["drop_rate"] * layer.k == pytest.approx(dropped)
+    assert sums["expert_load"].sum() == pytest.approx(is_real.sum())
     torch.testing.assert_close(
         layer(x, None)[0], plain_loop(layer, x, torch.ones_like(is_real))[0]
     )  # evaluation never drops
 
 
 def test_the_loop_runs_in_fp16_under_an_fp32_router(monkeypatch):
-    monkeypatch.setattr("runtime.grouped.has_grouped_kernel", lambda *_: False)
+    monkeypatch.setattr("fused.has_grouped_kernel", lambda *_: False)
     layer, x, is_real = random_layer(), torch.randn(2, 50, 16), torch.ones(2, 50, dtype=torch.bool)
     with torch.autocast("cpu", torch.float16):
         half, sums = layer(x, is_real)
     half.sum().backward()
     full, full_sums = layer(x, is_real)
-    assert 0 < (half - full).abs().max() < 0.02 and torch.equal(sums["z_loss"], full_sums["z_loss"])
+    assert 0 < (half - full).abs().max() < 0.02
+    assert torch.equal(sums["z_loss"], full_sums["z_loss"])
     assert layer.experts.up_proj.grad.isfinite().all()
 
 
@@ -115,7 +113,8 @@ def test_final_opens_in_transformers_and_we_open_theirs(tmp_path, data_dir, chan
     theirs, report = AutoModelForCausalLM.from_pretrained(
         final, output_loading_info=True, experts_implementation="eager"
     )
-    assert type(theirs).__name__ == f"{kind}ForCausalLM" and not any(report.values())
+    assert type(theirs).__name__ == f"{kind}ForCausalLM"
+    assert not any(report.values())
     (ours, tokenizer), tokens = load_model(final), torch.randint(320, (2, 20))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(
@@ -149,7 +148,8 @@ def test_dropless_training_does_not_depend_on_accumulation(tmp_path, data_dir):
 def test_an_adaptive_capacity_grows_and_resumes_exactly(tmp_path, data_dir):
     settings = MOE | {"capacity_factor": 0.5, "adaptive_capacity": True, "optimizer": "muon"}
     whole = train_tiny(data_dir, tmp_path / "whole", **settings)
-    assert column(whole, "capacity_factor")[:3] == [0.5, 1.0, 1.25] and min(column(whole, "drop_rate")[0]) >= 0.5
+    assert column(whole, "capacity_factor")[:3] == [0.5, 1.0, 1.25]
+    assert min(column(whole, "drop_rate")[0]) >= 0.5
     train_tiny(data_dir, tmp_path / "parts", stop_at_step=2, **settings)
     assert_same_run(whole, train_tiny(data_dir, tmp_path / "parts", **settings))
 
@@ -157,7 +157,9 @@ def test_an_adaptive_capacity_grows_and_resumes_exactly(tmp_path, data_dir):
 def test_a_collapsed_router_gets_a_warning(tmp_path, data_dir, capsys):
     train_tiny(data_dir, tmp_path / "healthy", **MOE)
     said = capsys.readouterr().err
-    assert "collapsing" not in said and "trainable" in said and "4 experts" in said
+    assert "collapsing" not in said
+    assert "trainable" in said
+    assert "4 experts" in said
     train_tiny(data_dir, tmp_path / "tied", init_std=0, lr=0, **MOE)  # equal logits: always the same two
     assert capsys.readouterr().err.count("is collapsing") == 2
 
@@ -182,20 +184,21 @@ def test_two_ranks_with_idle_experts_equal_one(tmp_path, data_dir, engine):
 
 
 @pytest.mark.parametrize("capacity_percent", [0, 125])
-def test_a_pass_is_one_graph_with_no_host_sync(capacity_percent):
-    objective = plan_objective(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).to("meta")
-    objective.model.layers[0].mlp.capacity_percent = capacity_percent
-    batch = objective.make_batch(Rows(np.arange(34).reshape(2, 17), np.array([17, 9])))
-    sums = torch.compile(objective, fullgraph=True, backend="aot_eager", dynamic=False)(
-        {k: v.to("meta") for k, v in batch.items()}
-    )
-    objective.weighted_mean(sums, objective.count(batch)).backward()
-    assert all(parameter.grad is not None for parameter in objective.parameters())
+def test_a_block_is_one_graph_and_a_pass_has_no_host_sync(capacity_percent):
+    model = Objective(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).new_model().to("meta")
+    (block,) = model.layers
+    block.mlp.capacity_percent = capacity_percent
+    block.forward = torch.compile(block.forward, fullgraph=True, backend="aot_eager", dynamic=False)
+    sums = model(*torch.zeros(2, 2, 16, dtype=torch.long, device="meta"))
+    assert model.loss_weights.keys() == {"loss", "balance_loss", "z_loss"}
+    sum(sums[name] for name in model.loss_weights).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
 
 
 def test_spark_moe_has_spark_v4s_active_width():
-    objective = plan_objective(load_config(["configs/spark_moe.py"]), 4096)
-    assert count_active_parameters(objective) == 4_984_064 + 6 * 8 * 256 < count_parameters(objective) == 12_074_240
+    total, _, active = Objective(load_config(["configs/spark_moe.py"]), 4096).count_parameters()
+    assert active == 4_984_064 + 6 * 8 * 256
+    assert total == 12_074_240
 
 
 @pytest.mark.parametrize(

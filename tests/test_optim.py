@@ -6,8 +6,7 @@ from torch import nn
 from transformers import get_cosine_schedule_with_warmup
 
 from config import Config
-from optim import Optimizer, orthogonalize
-from train import lr_factor
+from optim import Optimizer, lr_factor, orthogonalize
 
 
 def toy_model():
@@ -26,6 +25,12 @@ def give_gradients(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         parameter.grad = torch.randn(parameter.shape, generator=generator)
+
+
+def at_peak_lr(optimizer):
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"]
+    return optimizer
 
 
 def test_cosine_schedule_equals_transformers():
@@ -48,12 +53,11 @@ def test_orthogonalize_is_close_to_the_polar_factor(shape):
 
 def test_muon_follows_torchs_own():
     ours, theirs, start = toy_model(), toy_model(), toy_model()
-    optimizer = Optimizer(ours, Config(optimizer="muon", schedule="wsd", warmup_steps=0, muon_weight_decay=0.1))
+    optimizer = at_peak_lr(Optimizer(ours, Config(optimizer="muon", muon_weight_decay=0.1), dim=16))
     oracle = torch.optim.Muon(theirs["layers"].parameters(), lr=0.02, weight_decay=0.1)
     for step in range(4):
         give_gradients(ours, step)
         give_gradients(theirs, step)
-        optimizer.follow_schedule(step)
         optimizer.step()
         oracle.step()
     for mine, expected, first in zip(*(model["layers"].parameters() for model in (ours, theirs, start)), strict=True):
@@ -63,8 +67,7 @@ def test_muon_follows_torchs_own():
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_an_overflow_changes_nothing_but_the_loss_scale(kind):
     model, scaler = toy_model(), torch.amp.GradScaler("cpu")
-    optimizer = Optimizer(model, Config(optimizer=kind, muon_weight_decay=0.1))
-    optimizer.follow_schedule(100)
+    optimizer = at_peak_lr(Optimizer(model, Config(optimizer=kind, muon_weight_decay=0.1), dim=16))
     for overflow in (False, True):
         before = copy.deepcopy(model.state_dict() | optimizer.state_tensors())
         scaler.scale(torch.ones(()))

@@ -24,11 +24,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 
 import train
 from common.errors import UserError
-from config import load_config
+from config import Config, load_config
 from data import Dataset
-from runtime import device as hardware
-from training.assemble import plan_objective
-from training.budget import choose_micro_batch
+from objective import Objective
+from runtime.device import choose_precision, peak_flops
+from training.estimates import choose_micro_batch
 
 
 def test_twenty_steps_equal_transformers(tmp_path, data_dir):
@@ -92,7 +92,8 @@ def test_from_an_empty_folder_compiled_with_an_exact_resume(tmp_path, corpus):
     settings = {"corpus": corpus, "vocab_size": 300, "compile": True, "sample_tokens": 5, "sample_prompt": "The cat"}
     data, threads = tmp_path / "data", {"OMP_NUM_THREADS": "2"}
     done = run("train.py", *tiny_flags(data, tmp_path / "whole", **settings), env=threads)
-    assert done.stdout.startswith("The cat") and "eager" not in done.stderr
+    assert done.stdout.startswith("The cat")
+    assert "eager" not in done.stderr
     for stop in (3, None):
         run("train.py", *tiny_flags(data, tmp_path / "parts", stop_at_step=stop, **settings), env=threads)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
@@ -103,9 +104,9 @@ def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path, data_dir):
     env = {"CXX": "/nonexistent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     done = run("train.py", *tiny_flags(data_dir, tmp_path / "run", compile=True), env=env)
     n_of_the_data = len(meta_of(data_dir)["report"]["warnings"])
-    assert (
-        done.stderr.count("warning") == 1 + n_of_the_data and "eager" in done.stderr and "Traceback" not in done.stderr
-    )
+    assert done.stderr.count("warning") == 1 + n_of_the_data
+    assert "eager" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_a_mixture_reports_each_source(tmp_path, data_dir, capsys):
@@ -132,16 +133,19 @@ def test_dry_run_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert train.main(["configs/llama_1b.py", "--dry_run"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert lines["parameters"].startswith("1,235,814,400") and lines["tokens"] == f"{16_000 * 512 * 2048:,}"
-    assert {"epochs", "FLOPs", "memory", "disk"} < lines.keys() and not list(tmp_path.iterdir())
+    assert lines["parameters"].startswith("1,235,814,400")
+    assert lines["tokens"] == f"{16_000 * 512 * 2048:,}"
+    assert {"epochs", "FLOPs", "memory", "disk"} < lines.keys()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_micro_batch_shrinks_to_fit(monkeypatch):
-    objective, sizes = plan_objective(load_config(["configs/gpt2_small.py"]), 50_257), []
+    objective, sizes = Objective(load_config(["configs/gpt2_small.py"]), 50_257), []
     for gigabytes in (80, 16):
-        monkeypatch.setattr("training.budget.total_memory", lambda _, size=gigabytes: size * 1e9)
+        monkeypatch.setattr("training.estimates.total_memory", lambda _, size=gigabytes: size * 1e9)
         sizes.append(choose_micro_batch(objective, torch.device("cuda"), "bf16", world_size=2))
-    assert 256 > sizes[0] > sizes[1] > 1 and not any(256 % size for size in sizes)
+    assert 256 > sizes[0] > sizes[1] > 1
+    assert not any(256 % size for size in sizes)
 
 
 @pytest.mark.parametrize(
@@ -155,5 +159,5 @@ def test_the_micro_batch_shrinks_to_fit(monkeypatch):
 def test_the_device_decides_precision_and_peak(monkeypatch, name, native, precision, peak):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
-    assert hardware.choose_precision("auto", torch.device("cuda")) == precision
-    assert hardware.peak_flops(torch.device("cuda"), precision) == peak
+    assert choose_precision(Config(), torch.device("cuda"), 256) == precision
+    assert peak_flops(torch.device("cuda"), precision) == peak

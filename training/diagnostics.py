@@ -55,13 +55,10 @@ def watch_routers(model: Llama, rows: Sequence[dict[str, Any]], cfg: Config) -> 
                 f"it uses {in_use[-1]:.1f} of {n_experts} experts. Raise --balance_coef."
             )
     if cfg.adaptive_capacity:
-        drop_rate, busiest = (
-            sum(row["drop_rate"]) / len(row["drop_rate"]),
-            n_experts * max(map(max, row["expert_load"])),
-        )
-        if (factor := next_capacity(row["capacity_factor"], drop_rate, busiest, cfg.max_drop_rate)) != row[
-            "capacity_factor"
-        ]:
+        drop_rate = sum(row["drop_rate"]) / len(row["drop_rate"])
+        busiest = n_experts * max(map(max, row["expert_load"]))
+        factor = next_capacity(row["capacity_factor"], drop_rate, busiest, cfg.max_drop_rate)
+        if factor != row["capacity_factor"]:
             say(f"step {row['step']}: {drop_rate:.1%} of choices were dropped, so capacity_factor is now {factor}")
             set_capacity_factor(model, factor)
 

@@ -68,8 +68,6 @@ def build_model(objective: Objective, device: torch.device, precision: str) -> A
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        if precision == "fp16":
-            raise UserError("fsdp does not work with fp16's loss scaler. Use --precision=fp32, or leave out --fsdp.")
         mesh = init_device_mesh(device.type, (world_size(),))
         # Gather the weights in the matmuls' dtype, or autocast would save a cast copy of every block for the backward
         # pass. The inputs are not cast, so the residual stream and RoPE's angles stay in fp32.

@@ -32,7 +32,9 @@ def module_of(path):
 
 
 def assert_short_error(done, named):
-    assert named in done.stderr and "Traceback" not in done.stderr and len(done.stderr.splitlines()) <= 2, done.stderr
+    assert named in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert len(done.stderr.splitlines()) <= 2, done.stderr
 
 
 def test_flags_override_the_file_and_text_stays_text(tmp_path):
@@ -63,11 +65,9 @@ def test_flags_override_the_file_and_text_stays_text(tmp_path):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_does_not_wait_for_torch(script):
     done = run(f"{script}.py", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert (
-        "Keys, with their defaults" in done.stdout
-        and " torch\n" not in done.stderr
-        and " datasets\n" not in done.stderr
-    )
+    assert "Keys, with their defaults" in done.stdout
+    assert " torch\n" not in done.stderr
+    assert " datasets\n" not in done.stderr
     assert script != "train" or all(f"--{key}=" in done.stdout for key in Config.keys())  # noqa: SIM118
 
 
@@ -144,13 +144,13 @@ def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path):
     done = subprocess.run(
         arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
     )
-    assert done.stdout.startswith("    def __init__(self") and (tmp_path / "out/quickstart/final").is_dir(), done.stderr
+    assert done.stdout.startswith("    def __init__(self"), done.stderr
+    assert (tmp_path / "out/quickstart/final").is_dir(), done.stderr
     assert json.loads((tmp_path / "out/quickstart/run.json").read_text())["commit"] == "0123abc"
 
     code = """if True:
         import importlib, pkgutil, sys, nanospark
-        from nanospark.errors import UserError
-        from nanospark.pretrained import load_model
+        from nanospark.model import Llama, ModelConfig
         for module in pkgutil.walk_packages(nanospark.__path__, "nanospark."):
             importlib.import_module(module.name)
         print(nanospark.complete(*nanospark.load("out/quickstart"), "import", 3), sep="")
@@ -172,20 +172,33 @@ def test_version_prints_the_commit(capsys):
 def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_path):
     code = f"import sys, train; train.main({tiny_flags(data_dir, tmp_path, sample_tokens=1)}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "training.checkpoint" in modules and not re.search(
-        r"\b(denoise|scoring|gguf|denoise.vocabulary|common.released)", modules
-    )
+    assert "training.checkpointer" in modules
+    assert not re.search(r"\b(denoise|scoring|gguf)", modules)
+
+
+def imports_of(node):
+    """The modules that this code imports when it runs, at the top or inside a function."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield node.module or ""
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_of(child)
 
 
 def test_imports_run_one_way():
-    order = ["common", "config", "runtime", "corpus", "tokenizer", "tokens", "moe", "lora", "optim", "data", "model"]
-    order += ["pretrained", "denoise", "scoring", "generate", "chat", "training", "prepare", "train"]
+    order = ["fused", "moe", "model", "optim", "common", "config", "runtime", "corpus", "tokenizer", "tokens", "lora"]
+    order += ["data", "pretrained", "objective", "scoring", "generate", "denoise", "chat", "training"]
     assert {folder.name for folder in FOLDERS} <= set(order)
+    commands = {file.stem for file in ROOT.glob("*.py")} - set(order)
+    upward = set()
     for file in SOURCE:
-        place = module_of(file).split(".")[0]
-        if place in order and file.name != "released.py":
-            imported = re.findall(r"(?m)^ *(?:from|import) (\w+)", file.read_text(encoding="utf-8"))
-            assert not set(imported) & set(order[order.index(place) + 1 :]), file
+        if (place := module_of(file).split(".")[0]) in order:
+            above = {*order[order.index(place) + 1 :], *commands}
+            imported = {name.split(".")[0] for name in imports_of(ast.parse(file.read_bytes()))}
+            upward |= {(module_of(file), name) for name in imported & above}
+    assert upward == {("generate", "denoise")}  # `load` opens denoisers too, and imports their code only then
 
 
 def test_fetching_from_the_hub_leaves_its_settings_alone(monkeypatch):
@@ -198,14 +211,17 @@ def test_fetching_from_the_hub_leaves_its_settings_alone(monkeypatch):
 @pytest.mark.parametrize("name", [module_of(path) for path in SOURCE if ">>>" in path.read_text(encoding="utf-8")])
 def test_the_worked_examples(name):
     outcome = doctest.testmod(importlib.import_module(name))
-    assert outcome.attempted and not outcome.failed
+    assert outcome.attempted
+    assert not outcome.failed
 
 
 def test_bench_under_torchrun_with_a_profile():
     done = run("bench.py", "configs/spark_v4.py", *flags(**TINY), "--profile", ranks=2)
     result = json.loads(done.stdout.splitlines()[-1])
-    assert result["ranks"] == 2 and min(result["tokens_per_s"], result["peak_memory_mb"], result["mfu"]) > 0
-    assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01) and "attention" in result["profile"]
+    assert result["ranks"] == 2
+    assert min(result["tokens_per_s"], result["peak_memory_mb"], result["mfu"]) > 0
+    assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01)
+    assert "attention" in result["profile"]
 
 
 def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
@@ -224,4 +240,5 @@ def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
     )
     oldest = dict(re.findall(r"(\w+)==([\d.]+)", pins))
     for name, bounds in declared.items():
-        assert "<" in bounds and Version(oldest[name]) == Version(bounds[">="]), name
+        assert "<" in bounds, name
+        assert Version(oldest[name]) == Version(bounds[">="]), name

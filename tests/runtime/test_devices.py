@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,38 +11,34 @@ import torch.nn.functional as F
 from helpers import ROOT, column, run, tiny_flags, train_tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import fused
 import model
 import optim
 import sample
 import score
+import train
 from common.errors import UserError
 from config import Config, load_config
-from pretrained.weights import materialize
-from runtime import fast_paths, grouped, loss
-from runtime.compiler import compiles
-from runtime.device import Route
-from tokens.windows import Rows
-from train import join_ranks
-from training.assemble import plan_objective
-from training.budget import choose_micro_batch, count_parameters, memory_bytes
+from objective import Objective
+from runtime.compiler import should_compile
+from runtime.device import choose_precision, training_backends
+from runtime.distributed import to_device
+from training.estimates import choose_micro_batch, memory_bytes
+from training.setup import build_model
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 SMALL = dict(dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2, seq_len=16)
 
 
-def random_objective(cfg, n_rows=2):
-    objective = plan_objective(cfg, 64)
-    materialize(objective, CPU)
+def model_and_batch(cfg, n_rows=2):
     torch.manual_seed(0)
-    for parameter in objective.parameters():
-        parameter.data.normal_(std=0.2)
-    tokens = np.random.default_rng(0).integers(64, size=(n_rows, cfg.seq_len + 1))
-    return objective, objective.make_batch(Rows(tokens, np.full(n_rows, cfg.seq_len + 1)))
+    inputs, targets = torch.randint(64, (2, n_rows, cfg.seq_len))
+    return build_model(Objective(cfg, 64), CPU, "fp32"), {"inputs": inputs, "targets": targets}
 
 
 def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
     cfg, kept = load_config(["configs/spark_v4.py"]), {}
-    objective, batch = random_objective(cfg, n_rows=1)
+    objective, (llama, batch) = Objective(cfg, 64), model_and_batch(cfg, n_rows=1)
 
     def keep(tensor):
         if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
@@ -49,36 +46,34 @@ def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
         return tensor
 
     with sdpa_kernel(SDPBackend.MATH), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        objective(batch)
+        llama(**batch)
     assert 1 < memory_bytes(objective, 1, MPS, "fp32", 1)["activations"] / sum(kept.values()) < 1.4
-    monkeypatch.setattr("training.budget.total_memory", lambda _: 11e9)  # what a 16 GB Mac recommends
+    monkeypatch.setattr("training.estimates.total_memory", lambda _: 11e9)  # what a 16 GB Mac recommends
     assert choose_micro_batch(objective, MPS, "fp32", 1) * sum(kept.values()) < 11e9
 
 
 def test_the_estimate_holds_the_gradients_that_accumulate_outside_ddps_buckets():
-    objective = plan_objective(Config(batch_size=8), 4096)
+    objective = Objective(Config(batch_size=8), 4096)
     accumulated, at_once = (memory_bytes(objective, size, CUDA, "bf16", 2)["gradients"] for size in (2, 4))
-    assert accumulated - at_once == 4 * count_parameters(objective)
+    assert accumulated - at_once == 4 * objective.count_parameters()[0]
 
 
 @pytest.mark.parametrize("device", [MPS, CUDA])
 def test_only_cuda_copies_a_batch_without_blocking(monkeypatch, device):
-    runtime = join_ranks(Config(device="cpu"))
-    runtime.device = device
     monkeypatch.setattr(torch.Tensor, "to", lambda self, target, non_blocking=False: non_blocking)
-    assert runtime.to_device({"inputs": torch.zeros(1)}) == {"inputs": device == CUDA}
+    assert to_device({"inputs": torch.zeros(1)}, device) == {"inputs": device == CUDA}
 
 
 def test_mps_compiles_only_when_asked():
-    assert [compiles(load_config(flags), MPS) for flags in ([], ["--compile=True"])] == [False, True]
-    assert compiles(Config(), CUDA)
+    assert [should_compile(load_config(flags), MPS) for flags in ([], ["--compile=True"])] == [False, True]
+    assert should_compile(Config(), CUDA)
 
 
 def test_a_block_is_one_graph_at_any_length():
-    block, lengths = random_objective(Config(**SMALL))[0].model.layers[0], (9, 13)
+    block, lengths = model_and_batch(Config(**SMALL))[0].layers[0], (9, 13)
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in lengths:
-        inputs = torch.randn(2, length, 32), model.rotation_at(torch.arange(length), torch.ones(4)), None, None, None
+        inputs = torch.randn(2, length, 32), model.rope_at(torch.arange(length), torch.ones(4)), None, None, None
         torch.testing.assert_close(compiled(*inputs)[0], block(*inputs)[0])
 
 
@@ -108,20 +103,22 @@ def test_ddp_leaves_a_wide_block_whole_and_warns_of_nothing(tmp_path, data_dir):
     env = {"PYTHONPATH": str(ROOT / "tests/traced_only"), "TORCH_LOGS": "aot_graphs"}
     flags = tiny_flags(data_dir, tmp_path, compile=True, dim=256, ffn_dim=512, max_steps=2, eval_tokens=1)
     said = run("train.py", *flags, ranks=2, env=env).stderr
-    assert said.count("Backward graph") == 2 and "broadcast_buffers" not in said
+    assert said.count("Backward graph") == 4  # on each rank, one for all the blocks and one for the loss
+    assert "broadcast_buffers" not in said
 
 
 def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir, monkeypatch):
     seen, real = set(), model.Attention.forward
 
-    def forward(self, x, rotation, *rest):
-        seen.add((self.q_proj.weight.dtype, rotation[0].dtype))
-        return real(self, x, rotation, *rest)
+    def forward(self, x, rope, *rest):
+        seen.add((self.q_proj.weight.dtype, rope[0].dtype))
+        return real(self, x, rope, *rest)
 
     plain = train_tiny(data_dir, tmp_path / "plain")
     monkeypatch.setattr(model.Attention, "forward", forward)
     sharded = train_tiny(data_dir, tmp_path / "sharded", fsdp=True, precision="bf16")
-    assert seen == {(torch.bfloat16, torch.float32)} and column(sharded) == pytest.approx(column(plain), abs=0.01)
+    assert seen == {(torch.bfloat16, torch.float32)}
+    assert column(sharded) == pytest.approx(column(plain), abs=0.01)
     assert '"dtype": "float32"' in (sharded / "final/config.json").read_text()
 
 
@@ -134,22 +131,40 @@ def test_an_empty_experts_gradient_is_zero_whatever_the_kernel_leaves_there(monk
 
     monkeypatch.setattr(torch, "_grouped_mm", careless)
     x, weight = torch.randn(5, 8), torch.randn(4, 16, 8, requires_grad=True)
-    products = (product(x, weight.mT, ends) for product in (grouped.grouped_matmul, grouped.plain_grouped_matmul))
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), weight) for out in products))
+    plain = torch.cat([x[:3] @ weight[1].T, x[3:] @ weight[3].T])
+    outputs = fused.grouped_matmul(x, weight.mT, ends), plain
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), weight) for out in outputs))
 
 
 @pytest.mark.parametrize(("precision", "in_muon"), [("fp32", "none"), ("bf16", "tf32")])
 def test_tf32_serves_muon_alone_and_never_an_fp32_run(monkeypatch, precision, in_muon):
-    monkeypatch.setattr("train.choose_device", lambda *_: CUDA)
-    monkeypatch.setattr("runtime.device.has_native_bf16", lambda _: True)
-    cfg, seen = Config(**SMALL, optimizer="muon", precision=precision), set()
-    monkeypatch.setattr(optim, "orthogonalize", lambda x, _: seen.add(torch.backends.cuda.matmul.fp32_precision) or x)
-    with join_ranks(cfg) as runtime:
-        objective, batch = random_objective(cfg)
-        optimizer = optim.Optimizer(objective.model, cfg, runtime.take_route(cfg, 32, None))
-        objective(batch)["loss"].backward()
-        optimizer.step()
-        assert seen == {in_muon} and not torch.backends.cuda.matmul.allow_tf32
+    cfg, seen, real = Config(**SMALL, optimizer="muon"), set(), torch.baddbmm
+
+    def baddbmm(*args, **options):
+        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        return real(*args, **options)
+
+    monkeypatch.setattr(torch, "baddbmm", baddbmm)
+    llama, batch = model_and_batch(cfg)
+    with training_backends(CUDA, precision, 32, lengths_vary=False):
+        llama(**batch)["loss"].backward()
+        optim.Optimizer(llama, cfg, 32, precision).step()
+        assert seen == {in_muon}
+        assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_the_cuda_graph_path_gives_the_eager_losses(tmp_path, data_dir, monkeypatch):
+    modes, real = [], torch.compile
+
+    def trace(function, mode=None, **options):
+        modes.append(mode)
+        return real(function, backend="eager", fullgraph=True, **options)
+
+    monkeypatch.setattr(torch, "compile", trace)
+    monkeypatch.setattr(train, "should_use_cuda_graphs", lambda *_: True)
+    graphed = train_tiny(data_dir, tmp_path / "graphed", compile=True, max_steps=3)
+    assert modes.count("reduce-overhead") == 1
+    assert column(graphed) == column(train_tiny(data_dir, tmp_path / "eager", max_steps=3))
 
 
 def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, corpus, tmp_path, monkeypatch):
@@ -160,11 +175,13 @@ def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, co
     sample.main([str(finished_run), "--max_new_tokens=2"])
     score.main([str(finished_run), f"--corpus={corpus}", f"--task={tmp_path / 'task.jsonl'}", "--limit=1"])
     train_tiny(data_dir, tmp_path / "run", pack=False, max_steps=1)
-    assert seen and not any(seen) and torch.backends.cuda.cudnn_sdp_enabled()
+    assert seen
+    assert not any(seen)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_an_fp16_run_whose_scale_keeps_falling_stops(tmp_path, data_dir, monkeypatch):
-    monkeypatch.setattr(loss.HeadLoss, "forward", lambda self, hidden, *_: (hidden.sum() * 0).sqrt())
+    monkeypatch.setattr(model.Llama, "loss", lambda self, hidden, *_: (hidden.sum() * 0).sqrt())
     with pytest.raises(UserError, match="at any loss scale, is not finite at step 17"):
         train_tiny(data_dir, tmp_path, precision="fp16", max_steps=100)
 
@@ -173,33 +190,16 @@ def test_a_larger_card_takes_larger_chunks_of_the_loss(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     sizes = []
     for gigabytes in (16, 24, 85):
-        monkeypatch.setattr(loss, "total_memory", lambda _, size=gigabytes: size * 10**9)
-        sizes.append(loss.chunk_tokens(2**16, "cuda"))
+        card = SimpleNamespace(total_memory=gigabytes * 10**9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda card=card: card)
+        sizes.append(fused.chunk_tokens(2**16, "cuda"))
     assert sizes == [2048, 2048, 8192]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "stream", "tolerance"), [(torch.float16, torch.float32, 0.005), (torch.bfloat16, torch.bfloat16, 0.05)]
-)
-def test_the_fast_paths_multiply_less_often_to_the_same_gradients(monkeypatch, dtype, stream, tolerance):
-    objective, batch = random_objective(Config(**SMALL))
-    expected = torch.autograd.grad(objective(batch)["loss"], list(objective.parameters()))
-    monkeypatch.setattr(fast_paths, "enabled", True)
-    graphs, streams = [], []
-    objective.model.norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0].dtype))
-    with torch.autocast("cpu", dtype):
-        total = torch.compile(objective, backend=lambda graph, _: graphs.append(graph) or graph)(batch)["loss"]
-    assert streams == [stream] and sum(node.target is F.linear for node in graphs[0].graph.nodes) == 2 * 4
-    for found, exact in zip(torch.autograd.grad(total, list(objective.parameters())), expected, strict=True):
-        assert (found - exact).norm() < tolerance * exact.norm()
-
-
 def test_a_gpu_run_chooses_again_on_another_card(monkeypatch):
-    from runtime.device import choose_route
-
-    monkeypatch.setattr("runtime.device.torch.cuda.is_bf16_supported", lambda including_emulation: False)
-    on_an_h100 = {"route": vars(Route("cuda", "auto", "bf16", True, fast_paths=True))}
-    assert choose_route(Config(), CUDA, 256, on_an_h100) == Route("cuda", "auto", "fp16", False, fast_paths=True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    on_an_h100 = {"route": {"device": "cuda", "asked": "auto", "precision": "bf16"}}
+    assert choose_precision(Config(), CUDA, 256, on_an_h100) == "fp16"
 
 
 def test_the_peak_memory_is_not_that_of_the_launcher():

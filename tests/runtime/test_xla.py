@@ -20,7 +20,7 @@ from runtime import xla
 
 on_xla = pytest.mark.skipif(os.environ.get("PJRT_DEVICE") != "CPU", reason="see make test-xla")
 if os.environ.get("PJRT_DEVICE") == "CPU":
-    xla.library()  # autograd lists its devices once, at the first backward pass
+    xla.import_xla()  # autograd lists its devices once, at the first backward pass
 SMALL = [*TOY, *STEPS, "--n_layers=1"]
 
 
@@ -56,7 +56,9 @@ def test_the_counters_notice_each_fault(data_dir, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Optimizer, "step", careless)
     report = compare([*SMALL, f"--data_dir={data_dir}", "--max_steps=9"], "fp32", tmp_path)
-    assert report.late_compilations and report.fallbacks and report.waits
+    assert report.late_compilations
+    assert report.fallbacks
+    assert report.waits
 
 
 @on_xla
@@ -70,7 +72,7 @@ def test_a_run_moves_between_the_cpu_and_xla_and_resumes_exactly(data_dir, tmp_p
 
     def watched(self):
         tensors = [tensor for tensor in (*self.names, *self.state_tensors().values()) if tensor.ndim > 1]
-        layouts.extend(map(xla.library()._XLAC._get_xla_sharding_spec, tensors))
+        layouts.extend(map(xla.import_xla()._XLAC._get_xla_sharding_spec, tensors))
         step(self)
 
     monkeypatch.setattr(Optimizer, "step", watched)
@@ -82,8 +84,8 @@ def test_a_run_moves_between_the_cpu_and_xla_and_resumes_exactly(data_dir, tmp_p
 
 @on_xla
 def test_each_chip_gets_its_own_rows():
-    rows = xla.to_chips({"inputs": torch.arange(16).view(8, 2)})["inputs"]
-    parts = xla.library().distributed.spmd.XLAShardedTensor(rows).local_shards
+    rows = xla.shard_batch({"inputs": torch.arange(16).view(8, 2)})["inputs"]
+    parts = xla.import_xla().distributed.spmd.XLAShardedTensor(rows).local_shards
     assert [part.data[:, 0].tolist() for part in parts] == [[0, 2], [4, 6], [8, 10], [12, 14]]
 
 
@@ -121,7 +123,8 @@ def test_the_notebook_trains_on_it(corpus, tmp_path, monkeypatch, capsys):
     toy = {key: value for key, value in TINY.items() if key != "device"} | {"n_layers": 1}
     names |= dict(ON_TPU=True, HOME=tmp_path, FLAGS=flags(**toy, corpus=corpus, vocab_size=300))
     exec(code["train"], names)
-    assert "XLA, 4 x CPU" in capsys.readouterr().out and (tmp_path / "out/final").is_dir()
+    assert "XLA, 4 x CPU" in capsys.readouterr().out
+    assert (tmp_path / "out/final").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -138,13 +141,14 @@ def test_the_notebook_trains_on_it(corpus, tmp_path, monkeypatch, capsys):
 def test_what_does_not_run_is_refused_by_name(data_dir, tmp_path, settings):
     with pytest.raises(UserError, match="device=xla") as refusal:
         train.main(tiny_flags(data_dir, tmp_path / "run", device="xla", max_steps=0, **settings))
-    assert next(iter(settings)) in str(refusal.value) and not (tmp_path / "run").exists()
+    assert next(iter(settings)) in str(refusal.value)
+    assert not (tmp_path / "run").exists()
 
 
 def test_torchrun_and_a_missing_library_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     with pytest.raises(UserError, match="needs torch_xla"):
-        xla.library.__wrapped__()
+        xla.import_xla.__wrapped__()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="not torchrun"):
-        xla.library.__wrapped__()
+        xla.import_xla.__wrapped__()

@@ -82,5 +82,6 @@ def test_torchrun_restarts_a_dead_rank_and_passes_on_sigterm(tmp_path, data_dir)
     wait_until(lambda: newest() > killed_at + 10, job)
     job.terminate()
     said = job.communicate(timeout=60)[1]
-    assert "resuming from step" in said and "stopped by SIGTERM" in said
+    assert "resuming from step" in said
+    assert "stopped by SIGTERM" in said
     assert_same_run(train_tiny(data_dir, out, **settings), train_tiny(data_dir, tmp_path / "one", **settings), 1e-3)

@@ -17,9 +17,8 @@ def test_lr_scale_moves_every_rate_and_each_is_printed_and_logged(tmp_path, data
     muon = {"optimizer": "muon", "schedule": "wsd", "warmup_steps": 0}
     scaled = train_tiny(data_dir, tmp_path / "scaled", lr_scale=2, lr=0.01, embedding_lr=0.02, muon_lr=0.03, **muon)
     assert "rates: embedding 0.04, norms 0.02, muon 0.06" in capsys.readouterr().err
-    assert (
-        rows(scaled)[0]["lrs"] == {"embedding": 0.04, "norms": 0.02, "muon": 0.06} and column(scaled, "lr")[0] == 0.02
-    )
+    assert rows(scaled)[0]["lrs"] == {"embedding": 0.04, "norms": 0.02, "muon": 0.06}
+    assert column(scaled, "lr")[0] == 0.02
     assert_same_run(
         scaled, train_tiny(data_dir, tmp_path / "by_hand", lr=0.02, embedding_lr=0.04, muon_lr=0.06, **muon)
     )
@@ -29,7 +28,8 @@ def test_epochs_set_the_steps_and_many_get_a_warning(tmp_path, data_dir, capsys)
     n_windows = (json.loads((data_dir / "meta.json").read_text())["train"]["tokens"] - 1) // 32
     for epochs in (4, 6):
         out = train_tiny(data_dir, tmp_path / str(epochs), epochs=epochs, max_steps=None, batch_size=n_windows)
-        assert column(out, "step")[-1] == epochs and ("learn it by heart" in capsys.readouterr().err) == (epochs == 6)
+        assert column(out, "step")[-1] == epochs
+        assert ("may memorise it" in capsys.readouterr().err) == (epochs == 6)
     (tmp_path / "c.py").write_text("epochs = 3")
     assert load_config([str(tmp_path / "c.py"), "--max_steps=5"]).epochs is None
     with pytest.raises(UserError, match="both"):
@@ -46,7 +46,7 @@ def test_a_branch_off_a_kept_point_equals_a_run_that_was_planned_so(tmp_path, da
     for changes, message in (
         ({"seed": 1}, "seed was 0"),
         ({"max_steps": 6}, "max_steps"),
-        ({"branch_from": data_dir}, "no whole"),
+        ({"branch_from": data_dir}, "not an intact checkpoint"),
     ):
         with pytest.raises(UserError, match=message):
             train_tiny(data_dir, tmp_path / "refused", **point | changes)
@@ -64,15 +64,18 @@ def test_a_rising_loss_is_warned_of_and_the_best_checkpoint_opens(tmp_path, data
         train_tiny(data_dir, tmp_path, max_steps=6, eval_every=1, keep_checkpoints=1, stop_at_step=stop)
     said = capsys.readouterr().err
     assert said.count("keeps rising, from 3.000 to 4.500") == said.count("keeps rising") == 1
-    assert "worse than guessing" in said and "step_00000002 has a validation loss of 3.000, against 9.000" in said
-    assert find_model(tmp_path / "best", []) == checkpoint_path(tmp_path, 2) and load(tmp_path / "best")
+    assert "worse than guessing" in said
+    assert "step_00000002 has a validation loss of 3.000, against 9.000" in said
+    assert find_model(tmp_path / "best", []) == checkpoint_path(tmp_path, 2)
+    assert load(tmp_path / "best")
 
 
 def test_the_last_step_is_compared_with_earlier_ones_on_their_own_sample(tmp_path, data_dir, monkeypatch, capsys):
     losses = iter([3.0, 2.0])
     monkeypatch.setattr("training.validate.validate", lambda *given: {"val_loss": next(losses) if given[-1] else 4.0})
     train_tiny(data_dir, tmp_path, eval_every=4, eval_tokens=64)
-    assert "not the best" not in capsys.readouterr().err and column(tmp_path, "val_loss") == [3.0, 4.0]
+    assert "not the best" not in capsys.readouterr().err
+    assert column(tmp_path, "val_loss") == [3.0, 4.0]
     assert find_model(tmp_path / "best", []) == checkpoint_path(tmp_path, 8)
 
 

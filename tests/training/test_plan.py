@@ -9,29 +9,29 @@ from helpers import assert_same_run, column, flags, make_documents, meta_of, row
 from safetensors.torch import load_file
 
 import train
+from common import plan_rules
 from common.errors import UserError
 from config import load_config
-from training import plan, plan_rules
-from training.budget import count_parameters
-from training.pace import Pace
+from training import plan
+from training.estimates import Timing
 
 CPU = torch.device("cpu")
-PACE = Pace(start=1, token=1e-3, evaluated_token=1e-4, save=0.1)
+TIMING = Timing(start=1, token=1e-3, evaluated_token=1e-4, save=0.1)
 
 
 @pytest.fixture
-def known_pace(monkeypatch):
+def known_timing(monkeypatch):
     """Real steps are still run, but their time is fixed: no test depends on the machine's speed."""
-    timed = plan.timed_pace
-    monkeypatch.setattr(plan, "timed_pace", lambda *arguments: timed(*arguments[:-1], 0) and PACE)
-    monkeypatch.setattr(plan, "product_rate", lambda cfg, device: 1e10)
+    timed = plan.measure_timing
+    monkeypatch.setattr(plan, "measure_timing", lambda *arguments: timed(*arguments[:-1], 0) and TIMING)
+    monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: 1e10)
     monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: 0))
 
 
 def planner(monkeypatch, rate=3e11, n_tokens=1e12, n_ranks=1, device=CPU, **keys):
-    monkeypatch.setattr(plan, "product_rate", lambda cfg, device: rate)
+    monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: rate)
     monkeypatch.setattr(plan, "total_memory", lambda device: 80e9)
-    monkeypatch.setattr(plan, "choose_precision", lambda asked, device: "bf16")
+    monkeypatch.setattr(plan, "choose_precision", lambda cfg, device, dim: "bf16")
     vocab_size = plan_rules.data_keys(20 * keys.get("budget_minutes", 10) * rate * n_ranks, n_tokens)["vocab_size"]
     return plan.Planner(load_config(flags(**keys)), vocab_size, n_tokens, [20_000], device, n_ranks)
 
@@ -51,11 +51,16 @@ def test_plans_are_sane_from_a_minute_on_a_laptop_to_a_day_on_eight_h100s(monkey
     ]:
         made = planner(monkeypatch, rate, n_ranks=n_ranks, device=device, budget_minutes=minutes)
         cfg = made.config(keys := made.draft())
-        sizes.append(count_parameters(made.objective(keys)))
-        assert made.seconds_of(keys) == pytest.approx(60 * minutes, rel=0.02)
-        assert 1 < tokens_of(cfg) / sizes[-1] < 40 and 300 < cfg.max_steps < 50_000
+        sizes.append(made.objective(keys).count_parameters()[0])
+        # By the textbook's 6 FLOPs per matmul weight and token, the plan must assume an MFU that such hardware reaches.
+        weights = cfg.n_layers * (4 * cfg.dim**2 + 3 * cfg.dim * cfg.ffn_dim) + made.vocab_size * cfg.dim
+        assert 0.15 < 6 * weights * tokens_of(cfg) / (60 * minutes * rate * n_ranks) < 0.6
+        assert 1 < tokens_of(cfg) / sizes[-1] < 40
+        assert 300 < cfg.max_steps < 50_000
         assert cfg.batch_size % n_ranks == 0
-    assert sizes == sorted(sizes) and sizes[0] < 2e6 and 1e9 < sizes[-1] < 4e9
+    assert sizes == sorted(sizes)
+    assert sizes[0] < 2e6
+    assert 1e9 < sizes[-1] < 4e9
 
 
 def test_given_keys_stay_and_the_rest_fits_around_them(monkeypatch):
@@ -66,56 +71,63 @@ def test_given_keys_stay_and_the_rest_fits_around_them(monkeypatch):
         given = {key: chance.choice(values) for key, values in chance.sample(sorted(choices.items()), 3)}
         if given.get("dim", 12) % (2 * given.get("n_heads", 1)):
             continue
-        cfg = planner(monkeypatch, budget_minutes=chance.choice([1, 30]), **given).untimed()
+        cfg = planner(monkeypatch, budget_minutes=chance.choice([1, 30]), **given).estimated()
         assert {key: getattr(cfg, key) for key in given} == given
-        assert cfg.dim % (2 * cfg.n_heads) == 0 and cfg.n_heads % (cfg.n_kv_heads or 1) == 0
+        assert cfg.dim % (2 * cfg.n_heads) == 0
+        assert cfg.n_heads % (cfg.n_kv_heads or 1) == 0
 
 
 @pytest.mark.parametrize("params", [2e6, 50e6, 1e9])
 def test_a_plan_by_size(monkeypatch, params):
     made = planner(monkeypatch, params=params)
     keys = made.draft()
-    assert count_parameters(made.objective(keys)) == pytest.approx(params, rel=0.1)
+    assert made.objective(keys).count_parameters()[0] == pytest.approx(params, rel=0.1)
     assert tokens_of(made.config(keys)) == pytest.approx(12 * params, rel=0.01)
 
 
 def test_little_text_gets_the_same_few_regularised_epochs_however_long_the_budget(monkeypatch, capsys):
-    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).untimed() for minutes in (1, 600))
+    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).estimated() for minutes in (1, 600))
     assert short.as_dict() | {"budget_minutes": 600} == long.as_dict()
-    assert 4 <= tokens_of(long) / 40_000 <= 16.1 and long.muon_weight_decay > 0 < long.weight_decay
-    assert "will finish early: past" in capsys.readouterr().err
+    assert 4 <= tokens_of(long) / 40_000 <= 16.1
+    assert long.muon_weight_decay > 0 < long.weight_decay
+    assert "will finish early: after" in capsys.readouterr().err
 
 
 def test_a_budget_overrules_a_config_files_length_and_one_too_small_is_refused(monkeypatch, tmp_path):
     (config := tmp_path / "config.py").write_text("max_steps = 5\ndim = 64\n")
     assert plan.given_keys(load_config([str(config), "--budget_minutes=1"])) == {"dim": 64, "budget_minutes": 1}
-    assert tokens_of(planner(monkeypatch, n_tokens=1e6, budget_minutes=9, epochs=2).untimed()) == pytest.approx(
+    assert tokens_of(planner(monkeypatch, n_tokens=1e6, budget_minutes=9, epochs=2).estimated()) == pytest.approx(
         2e6, 0.01
     )
     with pytest.raises(UserError, match="leaves no time to train"):
-        planner(monkeypatch, budget_minutes=0.01).untimed()
+        planner(monkeypatch, budget_minutes=0.01).estimated()
 
 
-def test_a_plan_is_saved_repeats_its_run_and_is_followed_by_a_resume(tmp_path, data_dir, known_pace, monkeypatch):
+def test_a_plan_is_saved_repeats_its_run_and_is_followed_by_a_resume(tmp_path, data_dir, known_timing, monkeypatch):
     request = flags(data_dir=data_dir, budget_minutes=0.4, device="cpu")
     train.main([*request, f"--out_dir={tmp_path / 'whole'}"])
     saved = runpy.run_path(str(tmp_path / "whole/plan.py"))
     cfg = load_config([str(tmp_path / "whole/plan.py")])
-    assert not cfg.plans and column(tmp_path / "whole", "step")[-1] == saved["max_steps"] > 10
-    seconds = plan_rules.IMPORT_SECONDS + PACE.of_run(cfg, [meta_of(data_dir)["val"]["tokens"]])
+    assert not cfg.plans
+    assert column(tmp_path / "whole", "step")[-1] == saved["max_steps"] > 10
+    # Price what the run really did, by its log, at TIMING's speeds. It saves after each evaluation, and then final/.
+    n_evaluations, val_tokens = len(rows(tmp_path / "whole", "val_loss")), meta_of(data_dir)["val"]["tokens"]
+    evaluated = n_evaluations * min(cfg.eval_tokens, val_tokens) + val_tokens
+    trained = column(tmp_path / "whole", "tokens")[-1]
+    seconds = plan_rules.IMPORT_SECONDS + 1 + 1e-3 * trained + 1e-4 * evaluated + 0.1 * (n_evaluations + 1)
     assert seconds == pytest.approx(24, rel=0.05)
     train.main([str(tmp_path / "whole/plan.py"), f"--out_dir={tmp_path / 'again'}"])
     assert_same_run(tmp_path / "whole", tmp_path / "again")
 
     train.main([*request, f"--out_dir={tmp_path / 'parts'}", "--stop_at_step=6"])
-    monkeypatch.setattr(plan, "timed_pace", None)  # another machine would be timed otherwise
+    monkeypatch.setattr(plan, "measure_timing", None)  # another machine would be timed otherwise
     train.main([*request, f"--out_dir={tmp_path / 'parts'}"])
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     with pytest.raises(UserError, match=r"was planned for --budget_minutes=0\.4"):
         train.main([f"--data_dir={data_dir}", "--budget_minutes=2", f"--out_dir={tmp_path / 'parts'}"])
 
 
-def test_a_planned_run_delivers_its_best(tmp_path, data_dir, known_pace, monkeypatch):
+def test_a_planned_run_delivers_its_best(tmp_path, data_dir, known_timing, monkeypatch):
     monkeypatch.setattr(train, "lr_factor", lambda step, cfg: 1 if step < cfg.max_steps - 2 else 300)
     train.main(flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", out_dir=tmp_path))
     best = min(rows(tmp_path, "val_loss"), key=lambda row: row["val_loss"])["step"]
@@ -126,7 +138,7 @@ def test_a_planned_run_delivers_its_best(tmp_path, data_dir, known_pace, monkeyp
     assert all(final[name].equal(kept[name]) for name in kept)
 
 
-def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, known_pace):
+def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, known_timing):
     keys = dict(data_dir=data_dir, init_from=finished_run, seq_len=32, batch_size=4, compile=False, device="cpu")
     train.main(flags(**keys, budget_minutes=0.15, out_dir=tmp_path))
     assert load_config([str(tmp_path / "plan.py")]).given == {*keys, "out_dir", "max_steps", "final"}
@@ -144,14 +156,19 @@ def test_a_dry_run_counts_the_epochs_of_the_corpus_that_was_given(tmp_path, caps
     paths, before = flags(corpus=corpus, data_dir=tmp_path / "data", out_dir=tmp_path / "out"), snapshot(tmp_path)
     train.main(["configs/spark_v4_fast.py", *paths, "--dry_run"])
     printed = capsys.readouterr()
-    assert "may learn it by heart" in printed.err and "693,000,000" not in printed.out and "\ntime " in printed.out
+    assert "may memorise it" in printed.err
+    assert "693,000,000" not in printed.out
+    assert "\ntime " in printed.out
     train.main([*paths, "--budget_minutes=5", "--dry_run"])
-    assert "plan, for about" in capsys.readouterr().err and snapshot(tmp_path) == before
+    assert "plan, for about" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
 
 
 def test_two_ranks_plan_raw_text_alike(tmp_path, corpus):
     paths = flags(corpus=corpus, data_dir=tmp_path / "data", out_dir=tmp_path / "out")
     done = run("train.py", *paths, "--budget_minutes=30", "--device=cpu", ranks=2)
-    assert done.stderr.count("plan, for about") == 1 and (tmp_path / "out/final/model.safetensors").exists()
+    assert done.stderr.count("plan, for about") == 1
+    assert (tmp_path / "out/final/model.safetensors").exists()
     cfg = load_config([str(tmp_path / "out/plan.py")])
-    assert cfg.batch_size % 2 == 0 and cfg.vocab_size == meta_of(tmp_path / "data")["settings"]["vocab_size"] < 4096
+    assert cfg.batch_size % 2 == 0
+    assert cfg.vocab_size == meta_of(tmp_path / "data")["settings"]["vocab_size"] < 4096

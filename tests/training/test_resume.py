@@ -42,17 +42,20 @@ def test_ten_and_ten_steps_equal_twenty_across_an_epoch(tmp_path, data_dir, chan
     whole = train_tiny(data_dir, tmp_path / "whole", **settings)
     assert float(capsys.readouterr().err.split(" epochs")[0].split()[-1]) > 1
     parts = train_tiny(data_dir, tmp_path / "parts", stop_at_step=10, **settings)
-    assert "same command" in capsys.readouterr().err and not (parts / "final").exists()
+    assert "same command" in capsys.readouterr().err
+    assert not (parts / "final").exists()
     assert_same_run(whole, train_tiny(data_dir, parts, stop_at_step=10, **settings))
     states = [json.loads((checkpoints_in(folder)[0] / "state.json").read_text()) for folder in (whole, parts)]
-    assert states[0]["scaler"] == states[1]["scaler"] and states[0]["crc32"] == states[1]["crc32"]
+    assert states[0]["scaler"] == states[1]["scaler"]
+    assert states[0]["crc32"] == states[1]["crc32"]
 
 
 def test_sigkill_at_random_moments():
     done = subprocess.run(
         [command("")[0], "-m", "benchmarks.faults", "--kills=3", "--ranks=1"], cwd=ROOT, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "3 of 3" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 of 3" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -63,7 +66,9 @@ def test_a_signal_saves_and_says_how_to_go_on(tmp_path, data_dir, number):
     wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size, process)
     process.send_signal(number)
     said = process.communicate(timeout=60)[1]
-    assert process.returncode == 128 + number and "same command" in said and "Traceback" not in said
+    assert process.returncode == 128 + number
+    assert "same command" in said
+    assert "Traceback" not in said
     assert saved_steps(tmp_path)[-1] == rows(tmp_path)[-1]["step"]
 
 
@@ -93,7 +98,8 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, data_dir, damage, capsys)
         file.write('{"step": 7, "lo')
     train_tiny(data_dir, parts, save_every=2)
     said = capsys.readouterr().err
-    assert "damaged checkpoint" in said and "resuming from step 4" in said
+    assert "damaged checkpoint" in said
+    assert "resuming from step 4" in said
     assert_same_run(parts, train_tiny(data_dir, tmp_path / "whole"))
 
 
@@ -101,12 +107,13 @@ def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, data_dir, monkeypat
     before = snapshot(train_tiny(data_dir, tmp_path, stop_at_step=3) / "checkpoints")
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
     done = run("train.py", *tiny_flags(data_dir, tmp_path), status=1, preexec_fn=limit)
-    assert "could not save" in done.stderr and "Traceback" not in done.stderr
+    assert "could not save" in done.stderr
+    assert "Traceback" not in done.stderr
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("training.checkpoint.write_json", full)
+    monkeypatch.setattr("training.run_folder.checksum", full)
     with pytest.raises(UserError, match="No space left"):
         train_tiny(data_dir, tmp_path)
     assert snapshot(tmp_path / "checkpoints") == before
@@ -116,9 +123,9 @@ def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, data_dir, monkeypat
 def test_nothing_that_is_not_finite_is_saved(tmp_path, data_dir, monkeypatch, poisoned):
     before = snapshot(train_tiny(data_dir, tmp_path, stop_at_step=3) / "checkpoints")
     if poisoned == "loss":
-        monkeypatch.setattr(model.HeadLoss, "forward", lambda self, hidden, *_: hidden.sum() * torch.nan)
+        monkeypatch.setattr(model.Llama, "loss", lambda self, hidden, *_: hidden.sum() * torch.nan)
     else:  # the loss is finite and its gradient is not
-        monkeypatch.setattr(model.HeadLoss, "forward", lambda self, hidden, *_: (hidden.sum() * 0).sqrt())
+        monkeypatch.setattr(model.Llama, "loss", lambda self, hidden, *_: (hidden.sum() * 0).sqrt())
     with pytest.raises(UserError, match=f"{poisoned} is not finite at step 4"):
         train_tiny(data_dir, tmp_path, save_every=1, log_every=100)
     assert snapshot(tmp_path / "checkpoints") == before
@@ -126,13 +133,14 @@ def test_nothing_that_is_not_finite_is_saved(tmp_path, data_dir, monkeypatch, po
 
 def test_a_step_that_the_scaler_skips_is_no_failure(tmp_path, data_dir, monkeypatch):
     real = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: real(*args, init_scale=2.0**26, **options))
+    monkeypatch.setattr("train.GradScaler", lambda *args, **options: real(*args, init_scale=2.0**26, **options))
     norms = column(train_tiny(data_dir, tmp_path, precision="fp16", max_steps=14, save_every=1), "grad_norm")
-    assert norms[0] is None and norms[-1] > 0
+    assert norms[0] is None
+    assert norms[-1] > 0
 
 
 def test_out_of_memory_names_the_key(tmp_path, data_dir, monkeypatch):
-    monkeypatch.setattr(model.Objective, "forward", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(model.Llama, "summed_losses", lambda *_: torch.empty(2**50))
     with pytest.raises(UserError, match="micro_batch_size"):
         train_tiny(data_dir, tmp_path)
 
@@ -163,7 +171,8 @@ def test_another_run_is_refused_with_what_differs(tmp_path, data_dir, corpus):
 
 def test_a_finished_run_stays_as_it_is_until_it_is_extended(tmp_path, data_dir, capsys):
     before = snapshot(train_tiny(data_dir, tmp_path))
-    assert snapshot(train_tiny(data_dir, tmp_path)) == before and "already finished" in capsys.readouterr().err
+    assert snapshot(train_tiny(data_dir, tmp_path)) == before
+    assert "already finished" in capsys.readouterr().err
     assert [row["step"] for row in rows(train_tiny(data_dir, tmp_path, max_steps=11))] == list(range(1, 12))
     assert (
         snapshot(tmp_path)[tmp_path / "final/model.safetensors"][0] != before[tmp_path / "final/model.safetensors"][0]
@@ -181,5 +190,6 @@ def test_a_full_fine_tune_outlives_its_base(tmp_path, data_dir, finished_run):
     before = snapshot(parts)
     with pytest.raises(UserError, match="base"):
         train_tiny(data_dir, parts, init_from=base)
-    assert snapshot(parts) == before and not (parts / "final").exists()
+    assert snapshot(parts) == before
+    assert not (parts / "final").exists()
     assert_same_run(whole, train_tiny(data_dir, parts, init_from=parts))
