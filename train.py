@@ -45,7 +45,8 @@ from training.validate import validation_row
 def compile_model(model: Any, objective: Objective, micro_batch_size: int, device: torch.device) -> None:
     """Compile in place. We compile methods, not modules, so that parameter names get no `_orig_mod.` prefix."""
     model.loss = compile_or_eager(model.loss, dynamic=objective.n_targets_vary)
-    model.validation_loss = compile_or_eager(model.validation_loss, dynamic=objective.n_targets_vary)
+    if hasattr(model, "validation_loss"):  # an encoder-decoder has none
+        model.validation_loss = compile_or_eager(model.validation_loss, dynamic=objective.n_targets_vary)
     if objective.supports_cuda_graphs and should_use_cuda_graphs(objective.cfg, model.config, micro_batch_size, device):
         # With a small model, the GPU waits for Python to launch each kernel. A CUDA graph launches them all at once.
         model.hidden_states = compile_or_eager(model.hidden_states, mode="reduce-overhead")

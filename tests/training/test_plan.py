@@ -1,6 +1,7 @@
 import json
 import random
 import runpy
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ def known_timing(monkeypatch):
     timed = plan.measure_timing
     monkeypatch.setattr(plan, "measure_timing", lambda *arguments: timed(*arguments[:-1], 0) and TIMING)
     monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: 1e10)
-    monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter))
 
 
 def planner(monkeypatch, rate=3e11, n_tokens=1e12, n_ranks=1, device=CPU, **keys):
