@@ -218,7 +218,9 @@ def test_the_worked_forks(tmp_path, data_dir, title):
     assert column(out) != column(stock)
     assert column(out)[-1] < column(out)[0]
     assert (
-        ("no longer a stock LlamaForCausalLM" in said) == forks.is_forked(out / "final") == (title in ("An activation", "The logits and the loss"))
+        ("no longer a stock LlamaForCausalLM" in said)
+        == forks.is_forked(out / "final")
+        == (title in ("An activation", "The logits and the loss"))
     )
     assert ("hidden_norm" in rows(out)[0]) == (title == "A loss term")
 
