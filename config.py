@@ -241,7 +241,7 @@ class Config(Settings):
             raise UserError(f"data_dir needs at least one folder, and weights above 0, not {self.data_dir}.")
         if self.lora_rank:
             self.check_lora()
-        if self.denoises:
+        if self.objective != "causal":
             self.check_denoising()
         if self.device == "xla":
             self.check_xla()
@@ -279,10 +279,6 @@ class Config(Settings):
     @property
     def plans(self) -> bool:
         return bool(self.budget_minutes or self.params)
-
-    @property
-    def denoises(self) -> bool:
-        return self.objective != "causal"
 
     @property
     def plans_model(self) -> bool:
@@ -335,7 +331,7 @@ def warn_about_unused_flags(cfg: Config) -> None:
         (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
         (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "the init_from model has its own tokenizer"),
         (("keep_share",), not cfg.keep_corpus, "there is no keep_corpus"),
-        (("noise_rate",), not cfg.denoises, "objective=causal corrupts nothing"),
+        (("noise_rate",), cfg.objective == "causal", "objective=causal corrupts nothing"),
         (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),
         (("embedding_dim",), cfg.objective != "albert", "it is for albert"),
         (("generator_fraction", "detection_weight"), cfg.objective != "electra", "it is for electra"),

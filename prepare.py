@@ -9,7 +9,8 @@ Run the same command again to resume after an interruption. A finished folder is
 
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,6 @@ from tqdm import tqdm
 from chat.template import Template, encode_conversations, for_chat, tokenizer_for_chat_folder
 from common.errors import UserError, run_script, say
 from common.ownership import not_ours, record_in
-from common.prefetch import prefetch
 from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
@@ -263,10 +263,22 @@ def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer,
 
 
 def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
-    if cfg.denoises:
+    if cfg.objective != "causal":
         from denoise.vocabulary import Vocabulary
 
         Vocabulary(tokenizer, cfg)
+
+
+def prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Read the next batch on another thread, while the caller encodes this one."""
+    iterator, thread = iter(batches), ThreadPoolExecutor(max_workers=1)
+    try:
+        pending = thread.submit(next, iterator, None)
+        while (batch := pending.result()) is not None:
+            pending = thread.submit(next, iterator, None)
+            yield batch
+    finally:
+        thread.shutdown(wait=False)  # after Ctrl-C or an error, don't wait for a slow download
 
 
 def encode(documents: list[Document], tokenizer: Tokenizer, engine: Engine, max_doc_tokens: int | None) -> Encoded:

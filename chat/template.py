@@ -174,7 +174,7 @@ class Template:
 
 def tokenizer_for_chat_folder(cfg: Config, folder: Path, named: Tokenizer | None) -> Tokenizer:
     """The tokenizer with which prepare.py encodes conversations: the usual one, with a chat template."""
-    if cfg.max_doc_tokens or cfg.denoises:
+    if cfg.max_doc_tokens or cfg.objective != "causal":
         raise UserError("conversations need objective=causal, and are cut by seq_len, not by max_doc_tokens.")
     if not named and (folder / "tokenizer.json").exists():
         named = load_tokenizer(folder, cfg.eos_token)

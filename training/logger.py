@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common.errors import say
+from common.errors import first_line, say
 from common.storage import read_metrics, write_file
+from config import Config
 from data import Counts
 from moe import capacity_factor
 from objective import Objective
@@ -23,7 +25,6 @@ from optim import Optimizer, whole
 from runtime.device import memory_use, peak_flops, synchronize
 from runtime.distributed import means_over_ranks, rank, world_size
 from training.diagnostics import diverged, warn_about_rising_loss
-from training.trackers import Trackers
 
 
 class Logger:
@@ -141,3 +142,78 @@ def describe(scores: dict[str, Any], prefix: str) -> str:
         return f"{name.removeprefix(prefix).replace('_', ' ')} {value:{'.4f' if value < 100 else '.4g'}}{count}"
 
     return ", ".join(phrase(name, value) for name, value in scores.items() if isinstance(value, float))
+
+
+def scalars(value: Any, name: str = "") -> dict[str, float]:
+    """Flatten the lists and dicts in a row.
+
+    >>> scalars({"loss": 2.0, "grad_norm": None, "drop_rate": [0.1, 0.2]})
+    {'loss': 2.0, 'drop_rate/0': 0.1, 'drop_rate/1': 0.2}
+    """
+    if not isinstance(value, dict | list):
+        return {} if value is None else {name: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, part in parts for k, v in scalars(part, f"{name}/{key}" if name else str(key)).items()}
+
+
+class TensorBoard:
+    def __init__(self, cfg: Config, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # purge_step hides what a killed run logged after its last checkpoint.
+        self.writer = SummaryWriter(str(Path(cfg.out_dir) / "tensorboard"), purge_step=first_step + 1, flush_secs=10)
+        self.close = self.writer.close
+
+    def log(self, row: dict[str, float]) -> None:
+        for name in row.keys() - {"step"}:
+            self.writer.add_scalar(name, row[name], row["step"])
+
+
+class WeightsAndBiases:
+    def __init__(self, cfg: Config, first_step: int) -> None:
+        import wandb
+
+        out_dir = Path(cfg.out_dir).resolve()
+        if not (id_file := out_dir / "wandb_id").exists():  # so that a resumed run continues the same W&B run
+            write_file(id_file, uuid.uuid4().hex[:12].encode())
+        run = wandb.init(
+            project=cfg.wandb_project,
+            name=out_dir.name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=out_dir,
+            config=cfg.as_dict(),
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        run.define_metric("*", step_metric="step")  # W&B's own step counter can't go back to a checkpoint
+        self.log, self.close = run.log, run.finish
+
+
+class Trackers:
+    """Copies the rows of metrics.jsonl to TensorBoard and Weights & Biases. One that fails never stops the run."""
+
+    def __init__(self, cfg: Config, first_step: int) -> None:
+        self.active: dict[str, Any] = {}
+        for name, tracker_class in (("tensorboard", TensorBoard), ("wandb", WeightsAndBiases)):
+            if getattr(cfg, name) and rank() == 0:
+                with self.drop_on_error(name):
+                    self.active[name] = tracker_class(cfg, first_step)
+
+    @contextmanager
+    def drop_on_error(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            say(f"warning: {name} failed, and the run goes on without it ({first_line(error)})")
+            self.active.pop(name, None)
+
+    def log(self, row: dict[str, Any]) -> None:
+        for name, tracker in list(self.active.items()):
+            with self.drop_on_error(name):
+                tracker.log(scalars(row))
+
+    def close(self) -> None:
+        for name, tracker in list(self.active.items()):
+            with self.drop_on_error(name):
+                tracker.close()

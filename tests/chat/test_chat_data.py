@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 from chats import MANNERS, as_transformers_has_it, chat_tokenizer, conversations, write_chats
 from helpers import documents_in, meta_of, prepared
+from tokens.conversation_windows import ConversationWindows, best_fit
 
 from chat.template import Template, for_chat
 from common.errors import UserError
@@ -15,7 +16,6 @@ from common.hub import local_or_hub_folder
 from corpus.conversations import Conversation
 from corpus.sources import Corpus
 from tokenizer import TOKENIZER_FILES, load_tokenizer
-from tokens.conversation_windows import ConversationWindows, best_fit
 from tokens.data_folder import DataFolder
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Add:\n\n1, "2"'}]

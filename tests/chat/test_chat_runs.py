@@ -8,6 +8,7 @@ import transformers
 from bases import open_in_transformers, save_base
 from chats import MANNERS, as_transformers_has_it, chat_tokenizer, conversations, write_chats
 from helpers import assert_same_run, column, flags, make_documents, rows, run, write_jsonl
+from runtime.attention import cpu_attention, own_part_mask, plain_attention
 
 import export
 import sample
@@ -16,7 +17,6 @@ import train
 from chat.talk import Chat
 from common.errors import UserError
 from pretrained.models import load_model
-from runtime.attention import cpu_attention, own_part_mask, plain_attention
 
 ANSWERS = {"Who follows?": "The cat follows.", "Who measures?": "A student measures the moon.", "Where?": "İstanbul."}
 

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 
 import plot
 from common.errors import UserError
-from training.trackers import TensorBoard
+from training.logger import TensorBoard
 
 
 def test_the_panels_hold_the_logged_curves_of_a_finished_and_a_running_run(finished_run, data_dir, tmp_path):
