@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, run_script, say
-from common.model_folder import find_model
+from common.model_folder import find_model, newest_model, without_local_paths
 from common.ownership import move_in
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, start_draft, write_json
@@ -87,13 +87,14 @@ def main(argv: list[str]) -> None:
     from pretrained.hf_config import objective_of, read_denoiser_config, read_model_config
     from pretrained.models import Inheritance, save_extended_model
 
+    name = str(newest_model(models[0]))
     read_config, save = read_model_config, save_extended_model
-    if objective_of(models[0]) != "causal":
+    if objective_of(name) != "causal":
         read_config, save = read_denoiser_config, save_extended_denoiser
         if cfg.new_rows == "random":
             raise UserError("new_rows=random needs a causal model, since other embeddings may be factorised. Omit it.")
-    read_config(find_model(models[0], []))  # refuse an unsupported model before learning merges, which is slow
-    base = model_tokenizer(models[0])
+    read_config(find_model(name, []))  # refuse an unsupported model before learning merges, which is slow
+    base = model_tokenizer(name)
     check_extendable(base)
     reported = {"second_corpus": first_texts(cfg.second_corpus, cfg)} if cfg.second_corpus else {}
     texts, held_out = sample_texts(corpus)
@@ -109,22 +110,24 @@ def main(argv: list[str]) -> None:
         raise UserError(f"the corpus supplies no new token: {remedy}")
     if n_added < cfg.new_tokens:
         say(f"warning: the corpus supplies only {n_added:,} of the {cfg.new_tokens:,} tokens asked for: {remedy}")
-    scores = {name: compare(base, extended, some) for name, some in ({"held_out": held_out} | reported).items()}
+    scores = {key: compare(base, extended, some) for key, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
 
     start_draft(out_dir / "model")
     try:
-        save(models[0], base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
-        Inheritance(models[0]).pass_on(draft)
-        write_json(draft / "extension.json", report | {"settings": cfg.as_dict()})
+        save(name, base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
+        Inheritance(name).pass_on(draft)
+        write_json(
+            draft / "extension.json", without_local_paths(report) | {"settings": without_local_paths(cfg.as_dict())}
+        )
     except BaseException:
         shutil.rmtree(draft)
         raise
     move_in(draft, out_dir, last="config.json")
     say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
-    for name, score in scores.items():
+    for text, score in scores.items():
         print(
-            f"{name.replace('_', ' ')}: {score['tokens_per_word_before']:.3f} tokens per word before, "
+            f"{text.replace('_', ' ')}: {score['tokens_per_word_before']:.3f} tokens per word before, "
             f"{score['tokens_per_word_after']:.3f} after; {score['new_tokens_used']:,} of the new tokens used"
         )
     print(json.dumps(report))

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import UserError, say
+from common.model_folder import newest_model
 from model import KVCache, Llama
 from pretrained.hf_config import objective_of
 from pretrained.models import load_model
@@ -28,7 +29,7 @@ def load(
     name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[Any, Tokenizer]:
     """The model and the tokenizer of a model folder, a hub id, a checkpoint or a run's out_dir."""
-    if objective_of(name) == "causal":
+    if objective_of(name := newest_model(name)) == "causal":
         return load_model(name, device, dtype)
     from denoise.folders import load_denoiser
 
@@ -45,6 +46,7 @@ def complete(model: Llama, tokenizer: Tokenizer, prompt: str, max_new_tokens: in
 def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Callable[..., None]:
     """Load a model, and return a function of (prompts, max_new_tokens, **sampling) that prints samples."""
     device = torch.device("cpu") if device.type == "xla" else device  # XLA would recompile for every length
+    name = newest_model(name)
     if (objective := objective_of(name)) == "causal":
         return partial(print_samples, *load(name, device, dtype))
     from denoise.inference import print_filled

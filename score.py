@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common.errors import UserError, aligned, run_script
+from common.model_folder import newest_model
 from common.ownership import record_in
 from common.settings import Settings, parse_arguments, repeatable, setting
 from common.storage import expand
@@ -91,8 +92,10 @@ def main(argv: list[str]) -> None:
 
     keep_freed_memory()
     device = choose_device(cfg.device)
-    model, tokenizer = load(models[0], device, DTYPES.get(cfg.precision) or inference_dtype(device))
-    context, objective = model.config.seq_len, objective_of(models[0])
+    model, tokenizer = load(
+        name := newest_model(models[0]), device, DTYPES.get(cfg.precision) or inference_dtype(device)
+    )
+    context, objective = model.config.seq_len, objective_of(name)
     if (cfg.seq_len or 0) > context:
         raise UserError(f"seq_len={cfg.seq_len} is more than the {context} tokens of context that this model has.")
     if folder and not tokenizer.as_read_for(folder.tokenizer).has_ids_of(folder.tokenizer):

@@ -2,19 +2,22 @@
 
 import hashlib
 import os
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, first_line, say, say_once
-from common.hub import local_or_hub_folder
+from common.hub import could_be_hub_id, local_or_hub_folder
 from common.storage import check_version, expand, quick_digest, read_json
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 TRAINED = "trained.safetensors"  # a checkpoint's trainable tensors, where they differ from its model files
 LORA_RECORD = "lora.json"
 OWN_FILES = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja", "additional_chat_templates/*")
+PATH_KEYS = {"corpus", "val_corpus", "keep_corpus", "second_corpus", "tokenizer", "data_dir", "out_dir"}
+PATH_KEYS |= {"init_from", "branch_from", "base", "base_model_name_or_path"}
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:
@@ -23,12 +26,17 @@ def find_model(name: str | Path, files: list[str]) -> Path:
         if not (best := best_checkpoint(path.parent)) or not read_checkpoint_state(best):
             raise UserError(f"{path.parent} has no best checkpoint, because none is both intact and evaluated.")
         return self_contained(best)
-    folder = local_or_hub_folder(str(name), "model", ["config.json", *files])
+    folder = local_or_hub_folder(str(name), "model", ["config.json", "adapter_config.json", *files])
     if (folder / "config.json").is_file():
         return self_contained(folder)
     if (folder / "final/config.json").is_file():
-        warn_if_overtaken(folder)
+        if later := checkpoints_after_final(folder):
+            say_once(f"using the finished model {folder / 'final'}, and not the later checkpoint {later[0]}")
         return self_contained(folder / "final")
+    if (folder / "adapter_config.json").is_file():
+        if folder.resolve().name == "adapter" and (final := folder.resolve().with_name("final")).is_dir():
+            return find_model(final, files)  # the same model, with the adapter merged in
+        raise UserError(f"{name} holds only a LoRA adapter. Give the final/ of its run, which has the merged model.")
     for checkpoint in checkpoints_in(folder):
         if read_checkpoint_state(checkpoint):
             return self_contained(checkpoint)
@@ -67,13 +75,38 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def warn_if_overtaken(out_dir: Path) -> None:
-    """A finished run that is being extended keeps its old final/ until it ends again."""
-    record, checkpoints = out_dir / "final/run.json", checkpoints_in(out_dir)
-    if checkpoints and record.is_file():
-        step = read_json(record)["progress"]["step"]
-        if checkpoints[0] > checkpoint_path(out_dir, step):
-            say_once(f"warning: {out_dir} means its final/, of step {step}. For later weights, name {checkpoints[0]}")
+def checkpoints_after_final(out_dir: Path) -> list[Path]:
+    """A finished run that is being extended keeps its old final/ until it finishes again."""
+    if not checkpoints_in(out_dir) or not (record := out_dir / "final/run.json").is_file():
+        return []
+    last = checkpoint_path(out_dir, read_json(record)["progress"]["step"])
+    return [path for path in checkpoints_in(out_dir) if path > last]
+
+
+def newest_model(name: str | Path) -> str | Path:
+    """For a run that is being extended, its newest intact checkpoint, and otherwise `name`.
+
+    init_from does not call this: old checkpoints get deleted, and a LoRA run needs its base to stay the same.
+    """
+    return next(filter(read_checkpoint_state, checkpoints_after_final(expand(name))), name)
+
+
+def is_hub_id(name: str) -> bool:
+    return "/" in name and could_be_hub_id(name) and not Path(name).exists()
+
+
+def public_name(value: Any) -> Any:
+    """A local path's last part, also within a list or a {path: weight}. Hub ids and hub data sets stay as they are."""
+    if isinstance(value, dict):  # as pairs, since two folders can have the same last part
+        return [[public_name(path), weight] for path, weight in value.items()]
+    if not isinstance(value, str):
+        return list(map(public_name, value)) if isinstance(value, list | tuple) else value
+    return value if is_hub_id(re.split("[:@]", value.removeprefix("hf:"))[0]) else Path(value).name or value
+
+
+def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """For the files that people upload."""
+    return {key: public_name(value) if key in PATH_KEYS else value for key, value in settings.items()}
 
 
 def weights_digest(folder: Path) -> str:

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UserError
-from common.model_folder import LORA_RECORD, TRAINED, WEIGHT_FILES, find_lora_base, find_model, weight_files
+from common.model_folder import (
+    LORA_RECORD,
+    TRAINED,
+    WEIGHT_FILES,
+    find_lora_base,
+    find_model,
+    newest_model,
+    weight_files,
+)
 from common.storage import read_json, write_json
 from corpus.foreign_tokenizers import GENERATION, as_list
 from lora import merged
@@ -44,7 +52,7 @@ def load_model(
     name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[Llama, Tokenizer]:
     """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
-    folder, config, tokenizer = open_model(name)
+    folder, config, tokenizer = open_model(newest_model(name))
     check_rows(tokenizer, config, name)
     with torch.device("meta"):
         model = Llama(config)

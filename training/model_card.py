@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.cli import commit
-from common.hub import could_be_hub_id
-from common.model_folder import WEIGHT_FILES
+from common.model_folder import WEIGHT_FILES, is_hub_id, public_name, without_local_paths
 from common.storage import expand, read_json, read_metrics, write_file
 from config import Config
 from corpus.sources import HUB_SOURCE
@@ -30,15 +29,20 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def is_hub_id(name: str) -> bool:
-    return "/" in name and could_be_hub_id(name) and not Path(name).exists()
+def hub_sources(meta: dict[str, Any]) -> list[str]:
+    """A data folder's `sources` has the name of a hub data set, but a hash for local files."""
+    return [name for name in meta["corpus"].split(", ") if name in str(meta["sources"].get("corpus")).split(", ")]
 
 
 def hub_data_sets(data: Dataset) -> list[str]:
-    """A data folder's `sources` has the name of a hub data set, but a hash for local files."""
-    metas = [folder.meta for folder in data.folders if folder.meta["sources"].get("corpus") == folder.meta["corpus"]]
-    names = [found["name"] for meta in metas if (found := HUB_SOURCE.fullmatch(meta["corpus"]))]
-    return sorted(set(filter(is_hub_id, names)))
+    matches = [HUB_SOURCE.fullmatch(name) for folder in data.folders for name in hub_sources(folder.meta)]
+    return sorted({match["name"] for match in matches if match and is_hub_id(match["name"])})
+
+
+def corpus_name(meta: dict[str, Any], cfg: Config) -> str:
+    """Without local paths. meta.json joins several sources with commas, but a path can contain a comma too."""
+    names = cfg.corpus if ", ".join(cfg.corpus) == meta["corpus"] else [meta["corpus"]]
+    return ", ".join(public_name(name) if name in hub_sources(meta) else Path(name).name or name for name in names)
 
 
 def hub_base(cfg: Config) -> str | None:
@@ -65,15 +69,14 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
 
     rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
     last = {key: value for row in rows if row["step"] == progress["step"] for key, value in row.items()}
-    figures = {"training loss, last step": last.get("loss")}
+    figures = {"training loss at that step": last.get("loss")}
     figures |= {f"validation {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
     sources = [
-        f"{source.meta['corpus']!r}: {source.meta['train']['tokens']:,} tokens, {epochs:.3g} epochs, "
+        f"{corpus_name(source.meta, cfg)!r}: {source.meta['train']['tokens']:,} tokens, {epochs:.3g} epochs, "
         f"{share:.0%} of the batches; {source.meta['val']['tokens']:,} validation tokens"
         for source, share, epochs in zip(data.folders, data.shares, data.epochs(), strict=True)
     ]
-    defaults = Config().as_dict()
-    settings = cfg.as_dict()
+    defaults, settings = (without_local_paths(each.as_dict()) for each in (Config(), cfg))
     if cfg.init_from:  # the pretrained model decides these keys
         settings |= {key: getattr(config, key) for key in MODEL_KEYS}
     recipe = [

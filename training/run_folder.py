@@ -15,6 +15,7 @@ from common.model_folder import (
     checksum,
     find_model,
     read_checkpoint_state,
+    without_local_paths,
 )
 from common.ownership import (
     carry_over,
@@ -76,7 +77,7 @@ class RunFolder:
         self.check_same_run(done["identity"], self.path)
         if is_finished := (step := done["progress"]["step"]) >= self.cfg.max_steps:
             say(f"this run is already finished, at step {step}: see {self.final}. A larger --max_steps extends it.")
-            if changed := differences(done["config"], self.cfg.as_dict()):
+            if changed := differences(without_local_paths(done["config"]), without_local_paths(self.cfg.as_dict())):
                 say(f"warning: it had other settings: {'; '.join(changed)}. Choose another --out_dir to use these.")
         elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
             raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")
@@ -202,11 +203,14 @@ class RunFolder:
         if self.cfg.lora_rank and not fingerprint(Llama, model.config):
             start_draft(self.adapter)
             save_peft_adapter(model, objective.tokenizer, self.cfg, objective.lora_base, draft_of(self.adapter))
+            adapter_config = draft_of(self.adapter) / "adapter_config.json"
+            write_json(adapter_config, without_local_paths(record_in(adapter_config)))
             publish_keeping_theirs(self.adapter)
             say(f"the adapter is in {self.adapter}")
         if self.inheritance:
             self.inheritance.pass_on(draft)
-        write_json(draft / "run.json", self.record() | {"progress": progress, "final_step": step})
+        record = self.record() | {"config": without_local_paths(self.cfg.as_dict())}  # people upload final/
+        write_json(draft / "run.json", record | {"progress": progress, "final_step": step})
         write_model_card(draft, objective, saved_progress)
         publish_keeping_theirs(self.final)
         say(f"the model is in {self.final}")

@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import shutil
 
 import numpy as np
 import pyarrow
@@ -8,10 +9,12 @@ import pyarrow.parquet
 import pytest
 import torch
 from bases import open_in_transformers, save_base
-from helpers import OBJECTS, SUBJECTS, VERBS, column, documents_in, make_documents, train_tiny, write_jsonl
+from helpers import OBJECTS, ROOT, SUBJECTS, VERBS, column, documents_in, make_documents, train_tiny, write_jsonl
 
+import sample
 import score
 from common.errors import UserError
+from pretrained.lora_folders import Base
 from pretrained.models import load_model
 from scoring import likelihood
 from scoring.tasks import load_tasks
@@ -181,12 +184,26 @@ def test_a_continuation_longer_than_the_context_is_scored_in_parts(finished_run,
     assert found[0] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_run_that_has_gone_past_its_final_says_so_once(data_dir, tmp_path, files, capsys):
-    out = train_tiny(data_dir, tmp_path / "run", max_steps=2)
-    capsys.readouterr()
-    score.main([str(out), f"--task={files[0]}"])
-    assert "warning" not in capsys.readouterr().err
-    train_tiny(data_dir, out, max_steps=6, stop_at_step=4)
-    capsys.readouterr()
-    score.main([str(out), f"--task={files[0]}"])
-    assert capsys.readouterr().err.count(f"of step 2. For later weights, name {out}/checkpoints/step_00000004") == 1
+def test_an_extended_run_answers_with_its_newest_weights_but_stays_the_same_base(data_dir, tmp_path, capsys):
+    def outputs(model):
+        capsys.readouterr()
+        score.main([str(model), f"--corpus={data_dir}"])
+        sample.main([str(model), "--max_new_tokens=20"])
+        printed = capsys.readouterr()
+        assert "using the finished model" not in printed.err
+        return printed.out
+
+    out = train_tiny(data_dir, tmp_path / "run", max_steps=2, lr=0.02)
+    base, finished = Base(str(out)), outputs(out)
+    train_tiny(data_dir, out, max_steps=6, lr=0.02, save_every=1, stop_at_step=4)
+    assert outputs(out) == outputs(out / "checkpoints/step_00000004") != finished
+    (out / "checkpoints/step_00000004/model.safetensors").write_bytes(b"damaged")
+    assert outputs(out) == outputs(out / "checkpoints/step_00000003")
+    assert Base(str(out)).digest == base.digest
+
+
+def test_an_adapter_opens_as_the_merged_model_of_its_run(tmp_path):
+    run = ROOT / "tests/fixtures/v1/lora"
+    torch.testing.assert_close(*(load_model(run / name)[0].state_dict() for name in ("adapter", "final")))
+    with pytest.raises(UserError, match=r"only a LoRA adapter\. Give the final/"):
+        load_model(shutil.copytree(run / "adapter", tmp_path / "adapter"))

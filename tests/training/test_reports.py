@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ from huggingface_hub import ModelCard
 
 import plot
 from common.errors import UserError
+from common.model_folder import without_local_paths
+from config import Config
+from training.run_folder import RunFolder
+from training.setup import objective_for
 from training.trackers import TensorBoard
 
 
@@ -87,6 +92,33 @@ def test_the_card_is_valid_loads_the_model_and_keeps_text_as_text(corpus, tmp_pa
     assert names["model"].config.hidden_size == names["dim"] == 32
     assert names["sample_prompt"] == "\n---\n````\n# x"
     assert f"{names['model'].num_parameters():,} parameters" in card.text
+
+
+def test_what_people_upload_names_no_local_folder(corpus, finished_run, tmp_path, capsys):
+    (private := tmp_path / "clients, secret" / "inner").mkdir(parents=True)
+    text, base = shutil.copy(corpus, private / "acme.jsonl"), shutil.copytree(finished_run / "final", private / "base")
+    settings = dict(corpus=text, keep_corpus=text, init_from=base, lora_rank=2, n_kv_heads=2, val_fraction=0.2)
+    out = train_tiny(private / "data", private / "run", max_steps=1, **settings)
+    for file in [*out.glob("final/*"), *out.glob("adapter/*")]:
+        assert not re.search(rb"clients|secret|inner/|" + tmp_path.name.encode(), file.read_bytes()), file
+    assert "'acme.jsonl'" in (out / "final/README.md").read_text()
+    assert json.loads((out / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "base"
+    full = json.loads((out / "run.json").read_text())["config"]
+    assert full["corpus"] == str(text)
+    record = json.loads((out / "final/run.json").read_text())
+    for config in (record["config"], full):  # releases wrote the full paths
+        (out / "final/run.json").write_text(json.dumps(record | {"config": config}))
+        capsys.readouterr()
+        with ExitStack() as lock:
+            assert RunFolder(objective_for(Config(**full))).open(lock)
+        assert "other settings" not in capsys.readouterr().err
+
+
+def test_hub_names_stay_and_lists_and_mixtures_lose_their_paths():
+    given = {"corpus": ("/a/b/", "~/c/*.txt", "owner/set:en@main"), "data_dir": {"/a/d": 1, "/b/d": 2}, "lr": 0.1}
+    public = {"corpus": ["b", "*.txt", "owner/set:en@main"], "data_dir": [["d", 1], ["d", 2]], "lr": 0.1}
+    assert without_local_paths(given) == public
+    assert without_local_paths(public) == public
 
 
 def test_the_notebook_trains_and_goes_on_after_a_cut_off(corpus, tmp_path, monkeypatch):
