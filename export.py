@@ -13,17 +13,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from chat.template import Template
+from chat.template import QUESTION, Template, for_chat
 from common.errors import UserError, require_extra, run_script, say
 from common.model_folder import find_model
 from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, sync, write_file
+from corpus.conversations import Message
 from pretrained.hf_config import read_shape
 from tokenizer import Tokenizer
 
 MODELFILE_HEADER = "# Written by nanospark, with a checksum of {:08x}. Use it with: ollama create NAME -f THIS_FILE\n"
-SYSTEM, QUESTION, ANSWER = "\ufdd2", "\ufdd3", "\ufdd4"  # placeholder messages
+ASSISTANT = "<|im_start|>assistant\n"
+# A last message from the assistant is a prefilled answer, which stays open.
+GO_CHATML = (
+    '{{ range $i, $_ := .Messages }}{{ if and (eq $i 0) (ne .Role "system") }}DEFAULT_SYSTEM{{ end }}'
+    "<|im_start|>{{ .Role }}\n{{ .Content }}{{ if gt (len (slice $.Messages $i)) 1 }}<|im_end|>\n"
+    '{{ else if ne .Role "assistant" }}<|im_end|>\n' + ASSISTANT + "{{ end }}{{ end }}"
+)
+# Ollama swaps a Jinja template for an inexact built-in one if it is within 100 edits of a template that it knows.
+KEEP_JINJA = "{# " + "Ollama: run this template as it is. " * 8 + "#}\n"
 
 
 @dataclass
@@ -42,45 +51,40 @@ def check_replaceable(out: Path) -> None:
             raise not_ours(out, "gguf")
 
 
-def text_around(template: Template, *placeholders: str) -> list[str]:
-    """The text that the template puts before, between and after these messages."""
-    roles = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant"}
-    text = template.render([{"role": roles[each], "content": each} for each in placeholders], True)
-    if (bos_id := template.tokenizer.bos_id) is not None:  # Ollama adds the BOS itself
-        text = text.removeprefix(template.tokenizer.pipeline.id_to_token(bos_id))
-    parts = re.split(f"([{''.join(roles)}])", text)
-    if parts[1::2] != list(placeholders) or re.search(r'\{\{|"""|\{$', text, re.MULTILINE):
-        raise UserError("it can't be translated into a Go template")
-    return parts[::2]
+def ollama_template(template: Template) -> str | None:
+    """The template in Go, if it is ChatML with at most a default system message. Any other is left to Jinja."""
+
+    def chatml(messages: list[Message]) -> str:
+        return "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in messages) + ASSISTANT
+
+    tokenizer, source = template.tokenizer, template.sources["default"]
+    bos = "" if tokenizer.bos_id is None else tokenizer.pipeline.id_to_token(tokenizer.bos_id)  # Ollama adds it
+    # Messages that quote the template's source trigger whatever it looks for in them, such as </think> or /no_think.
+    system, user, answer = ({"role": role, "content": f" {source} "} for role in ("system", "user", "assistant"))
+    default = template.render([user], prompt=True).removeprefix(bos).removesuffix(chatml([user]))
+    if "tools" in source or "strftime_now" in source or re.search(r'\{\{|"""', default):
+        return None
+    for messages in ([user], [answer, user], [system, user, answer, user], [user, answer, system, user]):
+        expected = ("" if messages[0] is system else default) + chatml(messages)
+        if template.render(messages, prompt=True).removeprefix(bos) != expected:
+            return None
+    return GO_CHATML.replace("DEFAULT_SYSTEM", default)
 
 
-def go_template(template: Template) -> str:
-    """Ollama's templates are written in Go, so render ours on placeholders and rebuild it from the pieces."""
-    start, before_answer, after_answer, end = text_around(template, QUESTION, ANSWER, QUESTION)
-    with suppress(UserError):  # some templates take no system message
-        before, after, _ = text_around(template, SYSTEM, QUESTION)
-        start = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + start + "{{ end }}"
-    question = '{{ if eq .Role "user" }}{{ .Content }}'
-    answer = '{{ else if eq .Role "assistant" }}' + before_answer + "{{ .Content }}" + after_answer + "{{ end }}"
-    return start + "{{ range .Messages }}" + question + answer + "{{ end }}" + end
-
-
-def write_modelfile(gguf: Path, tokenizer: Tokenizer) -> None:
+def write_modelfile(gguf: Path, tokenizer: Tokenizer, go_template: str | None) -> None:
     """Write a Modelfile for Ollama beside the GGUF. Its checksum shows whether the user has edited it since."""
-    path, stop_ids, body = gguf.with_suffix(".Modelfile"), tokenizer.stop_ids, f'FROM "./{gguf.name}"\n'
+    path, body = gguf.with_suffix(".Modelfile"), f'FROM "./{gguf.name}"\n'
     if path.exists():
         header, _, old_body = path.read_bytes().partition(b"\n")
         if header + b"\n" != MODELFILE_HEADER.format(zlib.crc32(old_body)).encode():
             return say(f"warning: {path} was written or edited by someone else, so it is not replaced")
-    try:
-        stop_ids = (template := Template(tokenizer)).stop_ids
-        body += f'TEMPLATE """{go_template(template)}"""\n'
-    except UserError as error:
-        say(f"warning: {path} leaves the template to Ollama: {error}")
-    for token_id in stop_ids:
+    body += f'TEMPLATE """{go_template}"""\n' if go_template else "REQUIRES 0.30.0\n"
+    for token_id in tokenizer.stop_ids:
         body += f"PARAMETER stop {json.dumps(tokenizer.pipeline.id_to_token(token_id), ensure_ascii=False)}\n"
     write_file(path, (MODELFILE_HEADER.format(zlib.crc32(body.encode())) + body).encode())
-    say(f"wrote {path}, for Ollama")
+    say(
+        f"wrote {path}, for Ollama" + ("" if go_template else " 0.30 or later. Older ones can't run its chat template.")
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -102,10 +106,15 @@ def main(argv: list[str]) -> None:
     folder, _, tokenizer = open_model(models[0])
     check_rows(tokenizer, shape, models[0])
     n_tokens = min(tokenizer.vocab_size, shape.vocab_size)  # llama.cpp needs exactly one embedding row per token
+    prompt = go_template = None
+    with suppress(UserError):  # a template that is missing, or that we can't run, is exported as it is
+        template = Template(tokenizer)
+        tokenizer, prompt = for_chat(tokenizer), template.prompt([QUESTION])
+        go_template = ollama_template(template)
     # Tensors wait in a temporary file, so only one is in memory at a time.
     writer = gguf.GGUFWriter(draft := draft_of(out), architecture_of(shape), use_temp_file=True)
     writer.add_name(out.stem)
-    add_tokenizer(writer, tokenizer, n_tokens)
+    add_tokenizer(writer, tokenizer, n_tokens, prompt, KEEP_JINJA if prompt and not go_template else "")
     add_config(writer, shape, n_tokens)
     add_tensors(writer, stored_weights(folder, shape), shape, n_tokens, cfg.dtype)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +130,7 @@ def main(argv: list[str]) -> None:
         draft.unlink(missing_ok=True)
     say(f"wrote {out}: {out.stat().st_size / 1e6:,.1f} MB in {cfg.dtype}")
     if tokenizer.chat_template:
-        write_modelfile(out, tokenizer)
+        write_modelfile(out, tokenizer, go_template)
 
 
 if __name__ == "__main__":

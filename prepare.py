@@ -245,9 +245,9 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         say(f"{split}: {sizes}, {counts['bytes'] / counts['tokens']:.2f} bytes per token")
     say_report(report)
     seconds = time.perf_counter() - started
+    skipped = "records whose answers are empty or marked not to train" if corpus.is_chat else "empty documents"
     say(
-        f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
-        f"{writer.n_empty:,} empty documents left out"
+        f"wrote {folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; {writer.n_empty:,} {skipped} left out"
     )
 
 

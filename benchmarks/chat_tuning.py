@@ -29,7 +29,7 @@ ENTRANTS = {
 def copy_fitting(source: Path, copy: Path, template: Template, seq_len: int, most: int | None) -> tuple[int, int, int]:
     """Returns the numbers of conversations, of their tokens, and of the scored ones."""
     chats = [json.loads(line)["messages"] for line in source.read_bytes().splitlines()]
-    masks = [scored for _, scored in template.encode([Conversation(chat, str(source), 0) for chat in chats])]
+    masks = [template.encode(Conversation(chat, str(source)))[-1][1] for chat in chats]
     kept = [(chat, mask) for chat, mask in zip(chats, masks, strict=True) if len(mask) <= seq_len][:most]
     copy.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat, _ in kept))
     return len(kept), sum(len(mask) for _, mask in kept), sum(int(mask.sum()) for _, mask in kept)

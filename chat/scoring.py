@@ -25,7 +25,7 @@ def encode_corpus(batches: Iterable[list[Document]], tokenizer: Tokenizer) -> Se
     """A base model that has ChatML's tokens but no template is scored with ChatML, as it would be trained."""
     with_template = for_chat(tokenizer)
     template = Template(with_template if with_template.vocab_size == tokenizer.vocab_size else tokenizer)
-    return (each for documents in batches for each in template.encode(conversations_in(documents)))
+    return (each for batch in batches for chat in conversations_in(batch) for each in template.encode(chat))
 
 
 def read_val_split(folder: DataFolder, tokenizer: Tokenizer, limit: int | None) -> Sequences:

@@ -1,5 +1,9 @@
 """Turn a conversation into token ids with the model's chat template, and mark the tokens of the answers.
 
+Each answer is trained after exactly the prompt that it would get at inference: the template applied to the turns
+before it, with the generation prompt. As long as each prompt continues the tokens so far, as in ChatML, the
+conversation stays one sequence. Where a template rewrites earlier turns, a new sequence starts.
+
 Only the template may produce special tokens. If a message contains one, such as <|im_end|>, it is replaced by a
 placeholder while the template renders, and is then tokenized as ordinary text.
 """
@@ -9,20 +13,22 @@ import re
 import subprocess
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from chat import sandbox
-from common.errors import UserError
+from common.errors import UserError, say_once
 from config import Config
-from corpus.conversations import Conversation, Message
+from corpus.conversations import THOUGHTS, Conversation, Message, trained_indexes
 from corpus.foreign_tokenizers import named_templates
-from corpus.records import Document
+from corpus.records import Document, without_halves
 from corpus.sources import SplitCorpus, conversations_in
 from corpus.tokenizer_training import sample_texts
 from tokenizer import Tokenizer, load_tokenizer, tokenizer_for_folder, train_tokenizer
@@ -33,7 +39,9 @@ CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-ESCAPE, MESSAGE_END = "\ufdd0", "\ufdd1"  # Unicode reserves these for internal use. We put them around a number.
+ESCAPE, PROBE = "\ufdd0", "\ufdd1"  # Unicode reserves these for internal use, so no template contains them
+QUESTION, PROBE_ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": PROBE}
+THINK_TAGS = ("<think>", "</think>")
 
 
 def default_template(tokenizer: Tokenizer) -> str | None:
@@ -64,70 +72,88 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
+def with_inline_thought(message: Message) -> Message:
+    """Move the message's thought, if it has one, from its own field to the start of its content."""
+    if "reasoning_content" not in message:
+        return message
+    content = f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{message['content']}"
+    return {key: value for key, value in message.items() if key not in THOUGHTS} | {"content": content}
+
+
+def is_whole(answer: Message, rendered: str) -> bool:
+    """Whether all of the answer's text was rendered, apart from whitespace."""
+    rendered = "".join(rendered.split())
+    return all("".join(answer.get(key, "").split()) in rendered for key in ("content", "reasoning_content"))
+
+
 class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        if not (source := default_template(tokenizer)):
+        if not default_template(tokenizer):
             raise UserError("this model has no chat template. Tune it with configs/chat.py, which gives it one.")
-        self.tokenizer, self.source = tokenizer, source
-        self.reserved = [*sorted(tokenizer.special_tokens), ESCAPE, MESSAGE_END]
+        self.tokenizer, self.sources = tokenizer, named_templates(tokenizer.chat_template)
+        self.reserved = [*sorted(tokenizer.special_tokens), ESCAPE, PROBE]
         self.reserved_pattern, self.special_pattern = any_of(self.reserved), any_of(tokenizer.special_tokens)
-        self.generation_prompts: dict[str, str] = {}  # by the role of the message before the answer
         pipe = subprocess.PIPE
         self.process = subprocess.Popen([sys.executable, "-P", sandbox.__file__], stdin=pipe, stdout=pipe, text=True)
         weakref.finalize(self, self.process.__exit__, None, None, None)
 
-    def render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        variables = dict(messages=messages, add_generation_prompt=add_generation_prompt, tools=None, documents=None)
+    def render(self, messages: list[Message], variables: dict[str, Any] | None = None, prompt: bool = False) -> str:
+        """With `prompt`, the text ends in the generation prompt, after which the assistant answers."""
+        variables = self.tokenizer.roles | {"tools": None, "documents": None} | (variables or {})
+        source = (variables["tools"] and self.sources.get("tool_use")) or self.sources["default"]
+        request = [source, variables | {"messages": messages, "add_generation_prompt": prompt}]
         assert self.process.stdin and self.process.stdout
-        print(json.dumps([self.source, self.tokenizer.roles | variables]), file=self.process.stdin, flush=True)
+        print(json.dumps(request), file=self.process.stdin, flush=True)
         timed_out = json.dumps({"error": f"it takes over {sandbox.MAX_SECONDS} seconds"})
         if "error" in (reply := json.loads(self.process.stdout.readline() or timed_out)):
             raise UserError(f"the model's chat template fails: {reply['error']}")
         return str(reply["text"])
 
-    def escape(self, messages: list[Message]) -> list[Message]:
-        """Replace the special tokens inside the messages by numbered placeholders."""
-        if any("\0" in message["content"] for message in messages):  # it could forge the names that `unescape` gives
+    def escape(self, value: Any, keep: Sequence[str] = ()) -> Any:
+        """Replace the special tokens in all strings of a JSON value by numbered placeholders."""
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if isinstance(value, dict):
+            keep = THINK_TAGS if value.get("role") == "assistant" else ()  # an answer's own tags are meant as tags
+            return {self.escape(key): self.escape(item, keep) for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if "\0" in value:  # it could forge the names that `tokenize` gives to special tokens
             raise UserError("a message contains a NUL character. Remove it.")
-        placeholder = lambda found: f"{ESCAPE}{self.reserved.index(found[0])}{ESCAPE}"  # noqa: E731
-        return [each | {"content": self.reserved_pattern.sub(placeholder, each["content"])} for each in messages]
+        return self.reserved_pattern.sub(
+            lambda found: found[0] if found[0] in keep else f"{ESCAPE}{self.reserved.index(found[0])}{ESCAPE}",
+            without_halves(value)[0],
+        )
 
-    def unescape(self, rendered: str) -> str:
-        """Rename the template's special tokens for `pipeline`, and put the text of the placeholders back."""
+    def tokenize(self, rendered: str) -> list[int]:
+        """Rename the template's special tokens for `encode_piece`, and put the text of the placeholders back."""
         text = self.special_pattern.sub(lambda found: f"\0 {found[0]}", rendered)
-        return re.sub(rf"{ESCAPE}(\d+){ESCAPE}", lambda found: self.reserved[int(found[1]) % len(self.reserved)], text)
+        text = re.sub(rf"{ESCAPE}(\d+){ESCAPE}", lambda found: self.reserved[int(found[1]) % len(self.reserved)], text)
+        # Every prompt repeats the turns before it. No token crosses a special one, so cut there and cache the pieces.
+        # A cut after whitespace could change the ids, because a special token may strip the whitespace on its left.
+        return [token for piece in re.split(r"(?<=\S)(?=\0)", text) for token in self.encode_piece(piece)]
 
     @cached_property
-    def pipeline(self) -> tokenizers.Tokenizer:
+    def encode_piece(self) -> Callable[[str], list[int]]:
         """Matches a special token only after a NUL and a space, as Tokenizer.text_pipeline names it."""
         spec, full = (json.loads(p.to_str()) for p in (self.tokenizer.text_pipeline, self.tokenizer.pipeline))
         special = [token for token in full["added_tokens"] if token["content"] in self.tokenizer.special_tokens]
         spec["added_tokens"] += [token | {"content": f"\0 {token['content']}"} for token in special]
-        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return lru_cache(256)(lambda text: pipeline.encode(text, add_special_tokens=False).ids)
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The token ids after which the assistant answers."""
-        text = self.unescape(self.render(self.escape(messages), add_generation_prompt=True))
-        return list(self.pipeline.encode(text, add_special_tokens=False).ids)
-
-    def split(self, messages: list[Message], add_generation_prompt: bool = False) -> tuple[list[str], list[int]]:
-        """The rendered text, split where each message's content ends, and the indexes of those messages."""
-        marked = []
-        for index, message in enumerate(messages):
-            text = message["content"].rstrip()  # the mark goes before trailing spaces, which a template may trim
-            mark = "" if message["role"] == "system" else f"{MESSAGE_END}{index}{MESSAGE_END}"
-            marked.append(message | {"content": text + mark + message["content"][len(text) :]})
-        parts = re.split(rf"{MESSAGE_END}(\d+){MESSAGE_END}", self.render(marked, add_generation_prompt))
-        return parts[::2], list(map(int, parts[1::2]))
+        return self.tokenize(self.render(self.escape(messages), prompt=True))
 
     @cached_property
     def end_of_turn(self) -> str:
         """The token that the template puts after an answer."""
-        pieces, indexes = self.split([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}])
+        text = self.render([{"role": "user", "content": ESCAPE}, PROBE_ANSWER])
         added = [token.content for token in self.tokenizer.pipeline.get_added_tokens_decoder().values()]
-        if indexes != [0, 1]:
+        if (text.count(ESCAPE), text.count(PROBE)) != (1, 1):
             raise UserError("the model's chat template does not render a question and its answer exactly once each.")
-        if not (found := any_of([*added, self.tokenizer.roles["eos_token"]]).match(pieces[-1].lstrip())):
+        if not (found := any_of([*added, self.tokenizer.roles["eos_token"]]).match(text.split(PROBE)[1].lstrip())):
             raise UserError("the model's chat template puts no special token after an answer, so it would never stop.")
         return found[0]
 
@@ -135,41 +161,91 @@ class Template:
     def stop_ids(self) -> list[int]:
         return list(dict.fromkeys([*self.tokenizer.stop_ids, self.tokenizer.vocab[self.end_of_turn]]))
 
-    def find_answers(self, messages: list[Message]) -> tuple[str, list[tuple[int, int]]]:
-        """The text to tokenize, and each answer's span in it: from the end of its prompt through its end of turn."""
-        pieces, indexes = self.split(messages := self.escape(messages))
-        expected = [index for index, message in enumerate(messages) if message["role"] != "system"]
-        if indexes != expected or "".join(pieces) != self.render(messages):
-            raise UserError("the model's chat template drops or rewrites a message, so the answers can't be found.")
-        pieces, spans, end = list(map(self.unescape, pieces)), [], 0
-        closing = re.compile(r"\s*" + re.escape(self.unescape(self.end_of_turn)))
-        for index, piece, next_piece in zip(indexes, pieces, pieces[1:], strict=False):
-            end += len(piece)
-            if messages[index]["role"] == "assistant":
-                if (role := messages[index - 1]["role"]) == "system":
-                    raise UserError("an answer follows a system message. Put that message before the user's.")
-                if not (closed := closing.match(next_piece)):
-                    raise UserError(f"the model's chat template does not end each answer with {self.end_of_turn}.")
-                if role not in self.generation_prompts:
-                    self.generation_prompts[role] = self.unescape(self.split(messages[:index], True)[0][-1]).lstrip()
-                start = end - len(piece.lstrip()) + common_prefix_length(self.generation_prompts[role], piece.lstrip())
-                spans.append((start, end + closed.end()))
-        return "".join(pieces), spans
+    @cached_property
+    def thought_field(self) -> str | None:
+        """The field of a message from which the template writes a thought, if it has one."""
+        answer = {"role": "assistant", "content": "A"}
+        return next((key for key in THOUGHTS if PROBE in self.render([QUESTION, answer | {key: PROBE}])), None)
 
-    def encode(self, conversations: list[Conversation]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each conversation's token ids, and its loss mask, which is True in the answers."""
-        rendered, encoded = [], []
-        for conversation in conversations:
-            try:
-                rendered.append(self.find_answers(conversation.messages))
-            except UserError as error:
-                raise UserError(f"{conversation.where}: {error}") from None
-        encodings = self.pipeline.encode_batch([text for text, _ in rendered], add_special_tokens=False)
-        for encoding, (_, spans) in zip(encodings, rendered, strict=True):
-            starts, ends = np.array(encoding.offsets).T
-            mask = np.any([(ends > start) & (starts < end) for start, end in spans], axis=0)
-            encoded.append((np.array(encoding.ids), mask))
-        return encoded
+    @cached_property
+    def drops_system(self) -> bool:
+        return PROBE not in self.render([{"role": "system", "content": PROBE}, QUESTION], prompt=True)
+
+    def place_thought(self, message: Message) -> Message:
+        if "reasoning_content" in message and self.thought_field:
+            return message | {self.thought_field: message["reasoning_content"]}
+        return with_inline_thought(message)
+
+    def check_tools(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        """A template that doesn't know tools renders the same text without them."""
+        no_calls = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
+        no_results = [each | {"content": ""} if each["role"] == "tool" else each for each in messages]
+        variants = {"tool_calls": (no_calls, variables), "tool results": (no_results, variables)}
+        full, ignored = (messages, variables), []
+        for name, without in ({"tools": (messages, variables | {"tools": None})} | variants).items():
+            with suppress(UserError):  # a template that fails without them does use them
+                if without != full and self.render(*without) == self.render(*full):
+                    ignored.append(name)
+        if ignored:
+            raise UserError(f"the model's chat template ignores {ignored[0]}. Write them as text, or change model.")
+
+    def answer_after(self, prompt: str, messages: list[Message], variables: dict[str, Any]) -> str:
+        """The text that should follow `prompt`: the last message, whole, as the template writes it."""
+        *before, answer = messages
+        opened = re.search(r"<think>(\s*)$", prompt)  # DeepSeek-R1's prompt ends inside a thought
+        start = prompt[: opened.start()] if opened else prompt
+        # Some templates cut the thought out of an answer. They can't if they don't recognise its tags.
+        inline = with_inline_thought(answer)
+        for version in (answer, inline | {"content": inline["content"].replace("think>", f"{PROBE}think>")}):
+            text, header = self.render([*before, version], variables), start
+            if not text.startswith(header):  # as with Mistral, whose system text moves. Render the answer by itself.
+                text = self.render([QUESTION, version], variables)
+                other = self.render([QUESTION, PROBE_ANSWER], variables)
+                header = other[: common_prefix_length(other, self.render([QUESTION], variables, prompt=True))]
+                header = re.sub(r"<think>\s*$", "", header)
+            written = text[len(header) :].replace(PROBE, "")
+            if text.startswith(header) and is_whole(answer, written):
+                break
+        else:
+            raise UserError("the model's chat template drops or rewrites an answer, so it can't be trained.")
+        if opened and written.lstrip().startswith("<think>"):
+            return written.lstrip().removeprefix("<think>").removeprefix(opened[1])
+        return f"\n</think>\n\n{written}" if opened and "</think>" not in written else written
+
+    def encode(self, conversation: Conversation) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The conversation as one or more sequences: token ids, and a loss mask that is True in the answers."""
+        try:
+            return [(np.array(ids), np.array(mask)) for ids, mask in self.sequences(conversation)]
+        except UserError as error:
+            raise UserError(f"{conversation.where}: {error}") from None
+
+    def sequences(self, conversation: Conversation) -> Iterator[tuple[list[int], list[bool]]]:
+        messages = list(map(self.place_thought, self.escape(conversation.messages)))
+        variables = {"tools": None} | self.escape(conversation.variables or {})
+        self.check_tools(messages, variables)
+        if messages[0]["role"] == "system" and self.drops_system:
+            say_once("warning: the model's chat template leaves out system messages, in training as at inference")
+        stops = any_of(map(self.tokenizer.pipeline.id_to_token, self.stop_ids))
+        ids: list[int] = []
+        mask: list[bool] = []
+        for index in trained_indexes(messages):
+            prompt = self.render(messages[:index], variables, prompt=True)
+            answer = self.answer_after(prompt, messages[: index + 1], variables)
+            # If a stop token is not a special token, the answer's own text may contain it too.
+            if not (ends := list(stops.finditer(answer))[len(stops.findall(messages[index]["content"])) :]):
+                raise UserError(f"the model's chat template does not end each answer with {self.end_of_turn}.")
+            answer, rest = answer[: ends[0].end()], answer[ends[0].start() :]
+            prompt_ids, new_ids = self.tokenize(prompt), self.tokenize(prompt + answer)
+            if new_ids[: len(prompt_ids)] != prompt_ids:  # a token spans both, which can't happen at inference
+                # The control character keeps the tokenizer from adding a space, as it may at the start of a text.
+                new_ids = prompt_ids + self.tokenize("\x01" + answer)[len(self.tokenize("\x01")) :]
+            if prompt_ids[: len(ids)] != ids:
+                yield ids, mask
+                mask = []
+            ids = new_ids
+            mask += [False] * (len(prompt_ids) - len(mask)) + [True] * (len(ids) - len(prompt_ids))
+        tail = self.tokenize(rest)[len(self.tokenize(ends[0][0])) :]  # such as ChatML's last line break
+        yield ids + tail, mask + [False] * len(tail)
 
 
 def tokenizer_for_chat_folder(cfg: Config, folder: Path, named: Tokenizer | None) -> Tokenizer:
@@ -186,7 +262,10 @@ def tokenizer_for_chat_folder(cfg: Config, folder: Path, named: Tokenizer | None
 
 def encode_conversations(documents: list[Document], template: Template) -> Encoded:
     """Encode a batch for prepare.py. No BOS or EOS is added: the template writes its own."""
-    encoded = template.encode(conversations_in(documents))
-    ids, mask = (np.concatenate([np.zeros(0, bool), *(pair[side] for pair in encoded)]) for side in (0, 1))
-    lengths, n_bytes = [len(pair[0]) for pair in encoded], [document.n_bytes for document in documents]
-    return Encoded(ids, np.array(lengths, dtype=np.int64), np.array(n_bytes, dtype=np.int64), None, mask)
+    encoded = list(map(template.encode, conversations_in(documents)))
+    sequences = [sequence for some in encoded for sequence in some]
+    ids, mask = (np.concatenate([np.zeros(0, bool), *(each[side] for each in sequences)]) for side in (0, 1))
+    is_last = np.zeros(len(ids), dtype=bool)
+    is_last[np.cumsum([len(each[0]) for each in sequences], dtype=np.int64) - 1] = True
+    lengths = np.array([sum(len(each[0]) for each in some) for some in encoded], dtype=np.int64)
+    return Encoded(ids, lengths, np.array([each.n_bytes for each in documents], dtype=np.int64), None, mask, is_last)

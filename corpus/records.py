@@ -21,7 +21,16 @@ import pyarrow
 import pyarrow.parquet
 
 from common.errors import UserError, first_line, say
-from corpus.conversations import CHAT_ONLY, ChatRecord, Conversation, chat_columns, messages_of, no_conversation
+from corpus.conversations import (
+    CHAT_ONLY,
+    ChatRecord,
+    Conversation,
+    as_chat_record,
+    chat_columns,
+    no_conversation,
+    plain_text,
+    read_conversation,
+)
 from corpus.tables import check_column, table_rows
 
 MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
@@ -142,14 +151,8 @@ def too_long(where: str) -> UserError:
 
 def make_document(value: Any, where: str) -> Document:
     starts: tuple[int, ...] = ()
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(turn, dict) and {"role", "from"} & set(turn) for turn in value)
-    ):
-        value = ChatRecord(messages=value)  # in a column that text_field names
-    if isinstance(value, ChatRecord):
-        return chat_document(value, where)
+    if (record := as_chat_record(value)) is not None:
+        return chat_document(record, where)
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         sentences = [stripped for sentence in value if (stripped := sentence.strip())]
         starts = tuple(itertools.accumulate((len(sentence) + 1 for sentence in sentences[:-1]), initial=0))
@@ -169,11 +172,9 @@ def make_document(value: Any, where: str) -> Document:
 
 
 def chat_document(record: ChatRecord, where: str) -> Document:
-    messages = messages_of(record, where)
-    document = make_document("\n\n".join(message["content"] for message in messages), where)
-    messages = [message | {"content": without_halves(message["content"])[0]} for message in messages]
-    question = next(message["content"] for message in messages if message["role"] == "user")
-    return document._replace(chat=Conversation(messages, where, make_document(question.strip(), where).key))
+    if not (chat := read_conversation(record, where)):
+        return make_document(None, where)
+    return make_document("\n\n".join(filter(None, map(plain_text, chat.messages))), where)._replace(chat=chat)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:

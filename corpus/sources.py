@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +17,10 @@ from common.hub import commit_of, could_be_hub_id, stream_rows
 from common.shuffle import hash64
 from common.storage import expand, quick_digest
 from config import Config
-from corpus.conversations import CHAT_ONLY, Conversation
+from corpus.conversations import CHAT_ONLY, Conversation, first_question, stock_phrases
 from corpus.dedup import SeenSet, ValidationText, digests
 from corpus.files import Listing, files_as_first_released, list_files
-from corpus.records import KINDS, Document, divided, field_of, kind_of, read_documents
+from corpus.records import KINDS, Document, divided, field_of, kind_of, make_document, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
 MAX_LISTED_FILES = 10_000
@@ -144,9 +144,9 @@ def batched(documents: Iterable[Document], max_docs: int | None = None) -> Itera
         yield batch, n_empty
 
 
-def draw(documents: list[Document], *seeds: int) -> np.ndarray:
-    """A number in [0, 1] for each document, which depends on its text, or its first turn, and the seeds alone."""
-    keys = [document.chat.opening if document.chat else document.key for document in documents]
+def draw(documents: list[Document], *seeds: int, stock: Collection[str] = ()) -> np.ndarray:
+    """A number in [0, 1] for each document, which depends on its text, or its first question, and the seeds alone."""
+    keys = [(each.chat and make_document(first_question(each.chat, stock), "").key) or each.key for each in documents]
     return hash64(*seeds, np.array(keys, dtype=np.uint64)) / 2.0**64
 
 
@@ -202,7 +202,9 @@ class SplitCorpus:
         for documents, n_empty in batched(source, self.cfg.max_docs):
             held_out = np.zeros(len(documents), dtype=bool)
             if documents and not self.val:
-                draws = draw(documents, self.cfg.split_seed)
+                if always_held_out is None:
+                    stock = stock_phrases([document.chat for document in documents if document.chat])
+                draws = draw(documents, self.cfg.split_seed, stock=stock)
                 if always_held_out is None:  # so that a small corpus has a validation split too
                     always_held_out = draws.min()
                 held_out = (draws < self.cfg.val_fraction) | (draws == always_held_out)

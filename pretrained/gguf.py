@@ -14,7 +14,7 @@ from torch import Tensor
 
 from common.errors import UserError, say
 from common.shape import Shape
-from corpus.foreign_tokenizers import FAST_GPT2_PATTERN
+from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, named_templates
 from model import Llama
 from pretrained.forks import is_forked
 from pretrained.weights import NamedTensors, checked
@@ -202,8 +202,13 @@ def check_added_tokens(spec: dict[str, Any], special: set[str], adds_space: bool
             raise cannot_express(f"{what} the added token {content!r}")
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
-    """A byte-level BPE stays one, and a BPE with byte fallback becomes SentencePiece. Ids from n_tokens on go."""
+def add_tokenizer(
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int, prompt: list[int] | None, template_prefix: str
+) -> None:
+    """A byte-level BPE stays one, and a BPE with byte fallback becomes SentencePiece. Ids from n_tokens on are dropped.
+
+    `prompt` is any prompt from the chat template. llama.cpp must add no BOS and no space that it lacks.
+    """
     spec = json.loads(tokenizer.pipeline.to_str())
     model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
     has_bytes = model["type"] == "BPE" and model["byte_fallback"] and tokenizer.vocab.keys() >= BYTE_TOKENS
@@ -218,6 +223,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) 
             say(f"warning: the special token {token} has no row in the embedding, so it is left out")
     ordinary = [token for token in tokenizer.vocab if token not in kinds]
     adds_space = has_bytes and adds_prefix_space(spec)
+    if prompt and adds_space and (spec["pre_tokenizer"] or {}).get("prepend_scheme") == "first":
+        # llama.cpp would add the space after every special token, and tokenizers adds it only at the very start.
+        adds_space = False
+        if tokens[prompt[0]] not in added:
+            template_prefix = "{{ ' ' }}" + template_prefix
     writer.add_tokenizer_model("llama" if has_bytes else "gpt2")
     if has_bytes:
         scores = sentencepiece_scores(model, ordinary)
@@ -234,6 +244,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) 
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     add_special_ids(writer, tokenizer, n_tokens)
+    writer.add_add_bos_token(prompt[0] == tokenizer.bos_id if prompt else tokenizer.bos_id is not None)
+    writer.add_add_eos_token(False)
+    if templates := named_templates(tokenizer.chat_template).items():
+        writer.add_chat_template([{"name": name, "template": template_prefix + text} for name, text in templates])
 
 
 def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
@@ -248,7 +262,3 @@ def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int
         raise UserError(f"GGUF holds at most three stop tokens, but this model's eos_token_id is {tokenizer.stop_ids}.")
     for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), reversed(stops), strict=False):
         add(token_id)
-    writer.add_add_bos_token(tokenizer.bos_id is not None)
-    writer.add_add_eos_token(False)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)

@@ -78,7 +78,9 @@ def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[
 def report_on_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer, is_copied: Any = None) -> dict[str, Any]:
     """The part of the report that needs only the token files."""
     ends = np.fromfile(folder / "val.docs", OFFSET).astype(np.int64)
-    overlap = val_overlap(folder, dtype, ends, np.zeros(len(ends), bool) if is_copied is None else is_copied)
+    if is_copied is None or len(is_copied) != len(ends):  # a conversation may have become several sequences
+        is_copied = np.zeros(len(ends), bool)
+    overlap = val_overlap(folder, dtype, ends, is_copied)
     warnings = []
     if overlap >= MUCH_OVERLAP:
         warnings.append(
@@ -189,7 +191,11 @@ def val_overlap(folder: Path, dtype: np.dtype, ends: np.ndarray, is_copied: np.n
         spans = spans[maybe.take((spans >> (np.uint64(64) - FILTER_BITS)).view(np.int64))]
         at = np.searchsorted(distinct, spans).clip(max=len(distinct) - 1)
         found[at[distinct[at] == spans]] = True
-    covered = is_copied[np.searchsorted(ends, places, side="right")]
+    covered, is_shared = is_copied[np.searchsorted(ends, places, side="right")], found[which]
+    counted = np.ones(len(places), dtype=bool)
+    if (folder / "val.answers").exists():  # only answers are scored, so a shared system prompt is no leak
+        part = np.searchsorted(np.fromfile(folder / "val.answers", OFFSET), places, side="right")  # odd in an answer
+        counted, is_shared = part % 2 == 1, is_shared & (part[: len(which)] == part[SPAN - 1 :])
     for offset in range(SPAN):
-        covered[offset : offset + len(which)] |= found[which]
-    return float(covered.mean())
+        covered[offset : offset + len(which)] |= is_shared
+    return float(covered[counted].sum() / max(counted.sum(), 1))

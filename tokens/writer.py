@@ -30,6 +30,7 @@ class Encoded(NamedTuple):
     n_bytes: np.ndarray  # (documents,) of text
     sentence_starts: np.ndarray | None  # (tokens,) True where a sentence starts
     scored: np.ndarray | None = None  # (tokens,) True in the answers of conversations
+    sequence_ends: np.ndarray | None = None  # (tokens,) True at the end of each sequence that a conversation became
 
     def ids_of(self, chosen: np.ndarray) -> np.ndarray:
         return self.ids if chosen.all() else self.ids[np.repeat(chosen, self.lengths)]
@@ -76,6 +77,8 @@ class BinWriter:
             return
         counts = self.counts[split]
         ends = np.cumsum(batch.lengths[chosen])
+        if batch.sequence_ends is not None:
+            ends = np.flatnonzero(batch.sequence_ends[np.repeat(chosen, batch.lengths)]) + 1
         starts = np.flatnonzero(
             [] if batch.sentence_starts is None else batch.sentence_starts[np.repeat(chosen, batch.lengths)]
         )

@@ -164,9 +164,6 @@ def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
     text = (tmp_path / "chat.Modelfile").read_text()
     assert 'FROM "./chat.gguf"' in text
     assert 'PARAMETER stop "<|im_end|>"' in text
-    assert (
-        "<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}" in text
-    )
     (tmp_path / "chat.Modelfile").write_text(text + "PARAMETER top_k 1\n")
     export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
     assert (tmp_path / "chat.Modelfile").read_text().endswith("top_k 1\n")
