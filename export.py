@@ -20,7 +20,6 @@ from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, sync, write_file
 from corpus.conversations import Message
-from pretrained.hf_config import read_shape
 from tokenizer import Tokenizer
 
 MODELFILE_HEADER = "# Written by nanospark, with a checksum of {:08x}. Use it with: ollama create NAME -f THIS_FILE\n"
@@ -99,24 +98,25 @@ def main(argv: list[str]) -> None:
     import gguf  # imported late, so that --help doesn't wait for torch
 
     from pretrained.gguf import add_config, add_tensors, add_tokenizer, architecture_of, check_exportable
+    from pretrained.hf_config import read_model_config
     from pretrained.models import check_rows, open_model, stored_weights
 
-    shape = read_shape(folder := find_model(models[0], []))  # before any weights are downloaded
-    check_exportable(folder, shape)
+    config = read_model_config(folder := find_model(models[0], []))  # before any weights are downloaded
+    check_exportable(folder, config)
     folder, _, tokenizer = open_model(models[0])
-    check_rows(tokenizer, shape, models[0])
-    n_tokens = min(tokenizer.vocab_size, shape.vocab_size)  # llama.cpp needs exactly one embedding row per token
+    check_rows(tokenizer, config, models[0])
+    n_tokens = min(tokenizer.vocab_size, config.vocab_size)  # llama.cpp needs exactly one embedding row per token
     prompt = go_template = None
     with suppress(UserError):  # a template that is missing, or that we can't run, is exported as it is
         template = Template(tokenizer)
         tokenizer, prompt = for_chat(tokenizer), template.prompt([QUESTION])
         go_template = ollama_template(template)
     # Tensors wait in a temporary file, so only one is in memory at a time.
-    writer = gguf.GGUFWriter(draft := draft_of(out), architecture_of(shape), use_temp_file=True)
+    writer = gguf.GGUFWriter(draft := draft_of(out), architecture_of(config), use_temp_file=True)
     writer.add_name(out.stem)
     add_tokenizer(writer, tokenizer, n_tokens, prompt, KEEP_JINJA if prompt and not go_template else "")
-    add_config(writer, shape, n_tokens)
-    add_tensors(writer, stored_weights(folder, shape), shape, n_tokens, cfg.dtype)
+    add_config(writer, config, n_tokens)
+    add_tensors(writer, stored_weights(folder, config), config, n_tokens, cfg.dtype)
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
         writer.write_header_to_file()
