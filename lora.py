@@ -1,7 +1,8 @@
 """LoRA: the model is frozen, and each targeted matrix W (out, in) learns an update scale x B (out, r) @ A (r, in).
 
 Tokens that extend.py added need more than a low rank can give, so `new_rows` learns a full update of their rows.
-ModelConfigs: V vocabulary, D dim, r rank.
+A chat run's end-of-turn token may need one too, which `token_rows` holds by token id.
+Shapes: V vocabulary, D dim, r rank.
 """
 
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,7 @@ class LoraTable(LoraLinear):
     def __init__(self, weight: Tensor, cfg: Config, targeted: bool, n_new: int) -> None:
         super().__init__(weight, cfg, targeted)
         self.new_rows = nn.Parameter(torch.empty(n_new, weight.size(1))) if n_new else None
+        self.token_rows = nn.ParameterDict()
 
 
 class LoraEmbedding(LoraTable):
@@ -45,12 +47,16 @@ class LoraEmbedding(LoraTable):
         if self.new_rows is not None:
             index = tokens - (len(self.weight) - len(self.new_rows))
             x = x + F.embedding(index.clamp(min=0), self.new_rows) * (index >= 0)[..., None]
+        for token, row in self.token_rows.items():
+            x = x + row * (tokens == int(token))[..., None]
         return x + F.embedding(tokens, self.lora_B) * self.scale @ self.lora_A if self.targeted else x
 
 
 class LoraHead(LoraTable):
     def forward(self, hidden: Tensor) -> Tensor:
         logits = super().forward(hidden) if self.targeted else F.linear(hidden, self.weight)
+        for token, row in self.token_rows.items():
+            logits = logits + F.pad(F.linear(hidden, row), (int(token), len(self.weight) - int(token) - 1))
         if self.new_rows is None:
             return logits
         return logits + F.pad(F.linear(hidden, self.new_rows), (len(self.weight) - len(self.new_rows), 0))
@@ -67,6 +73,12 @@ def add_adapters(model: Any, cfg: Config) -> None:
     model.lm_head = LoraHead(head, cfg, "lm_head" in cfg.lora_targets, n_new)
     if model.config.tie_embeddings:  # a tied head gets its own low-rank update, but shares the new rows
         model.lm_head.new_rows = model.embed_tokens.new_rows
+
+
+def train_token_row(model: Any, token: int) -> None:
+    """After `add_adapters`: also learn a full update of this token's row in the embedding and in the head."""
+    row = model.embed_tokens.token_rows[str(token)] = nn.Parameter(torch.empty(1, model.config.dim, device="meta"))
+    model.lm_head.token_rows[str(token)] = row if model.config.tie_embeddings else nn.Parameter(torch.empty_like(row))
 
 
 def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
@@ -97,10 +109,17 @@ def merged_config(base: ModelConfig, trained: dict[str, Tensor]) -> ModelConfig:
     return replace(base, tie_embeddings=base.tie_embeddings and not untied)
 
 
-def with_new_rows(weight: Tensor, update: Tensor | None) -> Tensor:
+def token_rows(module: str, trained: dict[str, Tensor]) -> dict[int, Tensor]:
+    prefix = f"{module}.token_rows."
+    return {int(name.removeprefix(prefix)): row[0] for name, row in trained.items() if name.startswith(prefix)}
+
+
+def with_trained_rows(module: str, weight: Tensor, trained: dict[str, Tensor]) -> Tensor:
     weight = weight.to(torch.float32, copy=True)
-    if update is not None:
+    if (update := trained.get(f"{module}.new_rows")) is not None:
         weight[-len(update) :] += update
+    for token, row in token_rows(module, trained).items():
+        weight[token] += row
     return weight
 
 
@@ -116,7 +135,7 @@ def merged(
 
     for name, weight in weights:
         module = name.removesuffix(".weight")
-        weight = with_new_rows(weight, trained.get(f"{module}.new_rows"))
+        weight = with_trained_rows(module, weight, trained)
         yield (name, weight) if module == name else updated(module, weight)
         if module == "embed_tokens" and base.tie_embeddings and not merged_config(base, trained).tie_embeddings:
             yield updated("lm_head", weight.clone())

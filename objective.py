@@ -187,6 +187,10 @@ class Objective:
         """Refuse a checkpoint that was trained by a fork with a different model."""
         check_same_code(folder, Llama, read_model_config(folder) if self.cfg.lora_rank else self.model_config)
 
+    def epoch_tokens(self) -> int | None:
+        """The size of an epoch's rows at this seq_len, padding included. None if that is just the data's size."""
+        return None
+
     def count_parameters(self) -> tuple[int, int, int]:
         """All of them, the trainable ones, and the active ones that a token passes through."""
         config, total = self.model_config, sum(p.numel() for p in self.meta_model.parameters())

@@ -33,7 +33,10 @@ def group_of(name: str, parameter: Tensor, cfg: "Config") -> str:
     """Muon suits the matrices inside blocks, but not embeddings, heads or routers."""
     if parameter.ndim <= 1:
         return "norms"
-    if name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows")):
+    if (
+        name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows"))
+        or "token_rows" in name
+    ):
         return "embedding"  # these have one row per token
     return "muon" if cfg.optimizer == "muon" and "_proj" in name else "adamw"
 

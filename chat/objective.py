@@ -2,22 +2,24 @@
 
 import bisect
 import os
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chat.template import default_template, for_chat
+from chat.template import Template, default_template, for_chat
 from common.errors import UserError, say
-from common.model_folder import WEIGHT_FILES, find_model, weights_digest
+from common.model_folder import WEIGHT_FILES, checkpoints_in, find_model, weights_digest
 from common.ownership import not_ours, record_in
-from common.storage import draft_of, locked, publish_draft, start_draft, write_json
+from common.storage import draft_of, expand, locked, publish_draft, start_draft, write_json
 from config import Config
 from data import IGNORE, NO_SAMPLE, Batch, Counts, Dataset, Windows
 from fused import packed_mask
+from lora import train_token_row
 from model import Llama
 from moe import Routing
 from objective import Objective
@@ -154,6 +156,32 @@ class ChatObjective(Objective):
         if cfg.device == "xla" or cfg.cuda_graphs:
             key = "cuda_graphs" if cfg.cuda_graphs else "device=xla"
             raise UserError(f"conversations do not work with {key}, because no two batches have the same shape.")
+
+    @cached_property
+    def end_row(self) -> int | None:
+        """The end-of-turn token, if LoRA leaves its row frozen. A base that never trained it couldn't learn to stop."""
+        cfg, branch = self.cfg, expand(self.cfg.branch_from)
+        if not cfg.lora_rank or "lm_head" in cfg.lora_targets:
+            return None
+        records = [Path(cfg.out_dir) / "run.json"]
+        records += [branch / "state.json", branch / "run.json", branch.parent / "run.json"] if cfg.branch_from else []
+        earlier = next(filter(None, (record_in(path).get("identity") for path in records)), None)
+        if earlier and "end_row" not in earlier and (cfg.branch_from or checkpoints_in(Path(cfg.out_dir))):
+            return None  # a run that started without this row resumes without it
+        token = self.data.tokenizer.vocab[Template(self.data.tokenizer).end_of_turn]
+        return token if token < self.model_config.vocab_size - self.model_config.n_new_tokens else None
+
+    def new_model(self) -> Any:
+        model = super().new_model()
+        if self.end_row is not None:
+            train_token_row(model, self.end_row)
+        return model
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({} if self.end_row is None else {"end_row": self.end_row})
+
+    def epoch_tokens(self) -> int:
+        return int(sum(windows.count for windows in self.data.train) * self.cfg.window)
 
     def base_tokenizer(self) -> Tokenizer:
         return for_chat(super().base_tokenizer())

@@ -46,9 +46,9 @@ PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "p
 
 
 def architecture_of(config: ModelConfig) -> str:
-    return (
-        "qwen3" if config.qk_norm else "qwen2" if config.qkv_bias else "smollm3" if config.no_rope_layers else "llama"
-    )
+    if config.qk_norm:
+        return "qwen3"
+    return "qwen2" if config.qkv_bias else "smollm3" if config.no_rope_layers else "llama"
 
 
 def check_exportable(folder: Path, config: ModelConfig) -> None:
@@ -166,9 +166,7 @@ def adds_prefix_space(spec: dict[str, Any]) -> bool:
     if not pre and steps in ([PREPEND, REPLACE], [REPLACE]):
         return len(steps) == 2
     if not steps and pre and (pre["type"], pre.get("replacement"), pre.get("split")) == ("Metaspace", "▁", False):
-        if adds := pre["prepend_scheme"] != "never":
-            say("warning: unlike tokenizer.json, llama.cpp adds a space even before a text that starts with one")
-        return bool(adds)
+        return bool(pre["prepend_scheme"] != "never")
     raise cannot_express("a normalizer or pre-tokenizer other than Llama 2's or Mistral's")
 
 
@@ -229,6 +227,8 @@ def add_tokenizer(
         adds_space = False
         if tokens[prompt[0]] not in added:
             template_prefix = "{{ ' ' }}" + template_prefix
+    elif adds_space and spec["pre_tokenizer"]:
+        say("warning: unlike tokenizer.json, llama.cpp adds a space even before a text that starts with one")
     writer.add_tokenizer_model("llama" if has_bytes else "gpt2")
     if has_bytes:
         scores = sentencepiece_scores(model, ordinary)

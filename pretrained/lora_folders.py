@@ -9,7 +9,7 @@ from common.errors import UserError
 from common.model_folder import LORA_RECORD, WEIGHT_FILES, find_model, weights_digest
 from common.storage import expand, write_json
 from config import Config
-from lora import merged, merged_config, trainable, with_new_rows
+from lora import merged, merged_config, token_rows, trainable, with_trained_rows
 from model import Llama, ModelConfig
 from pretrained.models import save_model, stored_name, stored_weights, write_configs
 from pretrained.weights import NamedTensors, write_tensors
@@ -55,18 +55,23 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
     tensors = {}
     for name, tensor in trained.items():
         module, _, part = name.rpartition(".")
-        if module == "embed_tokens" and part != "new_rows":  # peft takes an embedding for a (D, V) matrix
+        if module == "embed_tokens" and part.startswith("lora_"):  # peft takes an embedding for a (D, V) matrix
             tensors[f"{module}.lora_embedding_{'B' if part == 'lora_A' else 'A'}"] = tensor.T
-        elif part != "new_rows":
+        elif part.startswith("lora_"):
             tensors[f"{name}.weight"] = tensor
     # peft can't train single rows of a matrix that has LoRA too, but it loads a whole matrix from an adapter.
     # A tied one goes in twice, since loading it may undo the tie.
-    tables = ["embed_tokens", "lm_head"] if model.config.n_new_tokens else []
+    tokens, token_indices = list(token_rows("embed_tokens", trained)), {}
+    is_whole = model.config.n_new_tokens or (tokens and "embed_tokens" in cfg.lora_targets)
+    tables = ["embed_tokens", "lm_head"] if is_whole else []
     for name, weight in base.weights(model.config):
         if (stored := name.removesuffix(".weight")) in tables:
             for module in tables if model.config.tie_embeddings else [stored]:
                 key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
-                tensors[key] = with_new_rows(weight, trained[f"{stored}.new_rows"])
+                tensors[key] = with_trained_rows(stored, weight, trained)
+        elif token_rows(stored, trained):  # despite its name, peft's delta holds the rows' final values
+            rows, token_indices[stored] = with_trained_rows(stored, weight, trained)[tokens], tokens
+            tensors[f"{stored}.token_adapter.trainable_tokens_delta"] = rows
     prefixed = {f"base_model.model.{stored_name(name)}": tensor for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", prefixed)
     settings = {
@@ -81,5 +86,6 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
         "bias": "none",
         "inference_mode": True,
     }
+    settings |= {"trainable_token_indices": token_indices} if token_indices else {}
     write_json(folder / "adapter_config.json", settings)
     tokenizer.for_generation().save(folder, model.config.seq_len)

@@ -106,6 +106,8 @@ class Planner:
         self.vocab_size, self.n_tokens, self.val_tokens = vocab_size, n_tokens, val_tokens
         self.device, self.n_ranks, self.peak_flops = device, n_ranks, n_ranks * matmul_flops(cfg, device)
         self.given = given_keys(cfg)
+        if epoch_tokens := objective_for(cfg, vocab_size).epoch_tokens():  # seq_len decides which conversations fit
+            self.n_tokens, self.given = epoch_tokens, self.given | {"seq_len": cfg.seq_len}
         self.cfg = replace(cfg, epochs=self.given.get("epochs"))
         self.seconds = 60 * cfg.budget_minutes if cfg.budget_minutes else math.inf
         self.length_is_given = bool(self.cfg.epochs) or "max_steps" in self.given
