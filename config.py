@@ -1,11 +1,15 @@
 """Every setting of tokenizer.py, prepare.py, train.py and bench.py, with one line of help each."""
 
-from dataclasses import dataclass
-from os.path import expanduser
-from typing import Literal
+import itertools
+import re
+from dataclasses import dataclass, replace
+from os.path import abspath, expanduser
+from pathlib import Path
+from typing import Any, Literal
 
 from common.errors import UserError, say
-from common.settings import Settings, parse_with_file, setting
+from common.ownership import record_in
+from common.settings import OneOrMore, Settings, build, read_file_and_flags, setting
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
 Quoting = Literal["auto", "csv", "none"]
@@ -20,20 +24,24 @@ class Config(Settings):
     MAIN_KEYS = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from", "max_steps", "batch_size", "lr")
     MAIN_KEYS += ("dry_run", "show")
 
-    corpus: str = setting(
+    corpus: OneOrMore = setting(
         "",
-        "training text: a file, folder, glob, or hub data set as owner/name[:subset[:split]][@revision]",
+        "training text: a file, folder, glob, or hub data set as owner/name[:subset[:split]]; may be repeated",
         section="Data",
     )
-    val_corpus: str = setting("", "validation text; without it, val_fraction of the corpus is held out")
+    val_corpus: str = setting(
+        "", "validation text; by default the corpus's own validation files, or val_fraction of it"
+    )
     keep_corpus: str = setting("", "text that a pretrained model should not forget; it is mixed into the training data")
     keep_share: float = setting(0.25, "share of the training rows that come from keep_corpus", 0.001, 0.999)
-    val_fraction: float = setting(0.05, "share of the corpus that is held out for validation", 1e-9, 0.9)
+    val_fraction: float = setting(
+        0.05, "share of the text held out for validation; the default is up to doubled for a small corpus", 1e-9, 0.9
+    )
     corpus_format: CorpusFormat = setting("auto", "how text and JSON files are divided into documents")
     text_field: str = setting("text", "the column or JSON key that holds the text")
-    separator: str = setting("", "a string that separates documents within a file; it is not trained on")
+    separator: str = setting("", "a string that separates documents, in place of markers such as <|endoftext|>")
     quoting: Quoting = setting("auto", "whether quotation marks in a CSV or TSV delimit cells (csv) or are text (none)")
-    dedup: bool = setting(False, "drop repeated documents, and training documents that copy validation text")
+    dedup: bool = setting(False, "drop documents that exactly repeat an earlier one")
     max_docs: int | None = setting(None, "read at most this many documents of the corpus", 1)
     max_tokens: int | None = setting(
         None, "stop reading the corpus before the training split exceeds this many tokens", 2
@@ -43,7 +51,7 @@ class Config(Settings):
     workers: int | None = setting(None, "number of threads that tokenize; None uses every core", 1, 1024)
     engine: Literal["auto", "tokenizers", "tiktoken", "gigatoken"] = setting("auto", "the library that tokenizes")
     data_dir: str | dict[str, float] = setting(
-        "data/default", "folder of token files, or {path: weight} to mix several"
+        "data/default", "folder of token files, or {path: weight} to mix several; with a corpus, data/ITS_NAME"
     )
     pack: bool = setting(True, "fill each row with consecutive documents; False puts one document in a row")
     pad_multiple: int = setting(64, "with pack=False, right-pad rows to a multiple of this length", 1, 2**24)
@@ -146,7 +154,11 @@ class Config(Settings):
         0.6, "with schedule=wsd, length of the linear decay as a share of max_steps", 0, 1
     )
 
-    out_dir: str = setting("out/default", "folder for the checkpoints, the log and the final model", section="Run")
+    out_dir: str = setting(
+        "out/default",
+        "folder for the checkpoints, the log and the final model; with a corpus, out/ITS_NAME",
+        section="Run",
+    )
     init_from: str = setting("", "start from this pretrained model (a folder or hub id), and use its tokenizer")
     branch_from: str = setting("", "start a new run from this checkpoint, with its optimizer state and data position")
     budget_minutes: float | None = setting(
@@ -159,7 +171,7 @@ class Config(Settings):
     epochs: float | None = setting(None, "set max_steps so that the run reads its data this many times", 1e-9)
     batch_size: int = setting(32, "sequences per optimizer step, summed over all GPUs", 1, 2**24)
     seed: int = setting(0, "seed of the initial weights and of the order of the data", 0, 2**32 - 1)
-    dry_run: bool = setting(False, "print the run's size, time and memory, write nothing, and exit")
+    dry_run: bool = setting(False, "print the files to read and the run's size, time and memory, and write nothing")
     show: int = setting(0, "print this many training rows exactly as the model gets them, and exit", 0, 10_000)
     corpus_tokens: int | None = setting(None, "approximate size of the corpus, for a dry run before it is prepared", 1)
     new_tokens: int = setting(0, "for a dry run before extend.py has run: how many of vocab_size it will add", 0)
@@ -267,6 +279,14 @@ class Config(Settings):
             raise UserError(f"lora_targets must be some of {', '.join(LORA_TARGETS)}, not {list(self.lora_targets)}.")
 
     @property
+    def corpora(self) -> tuple[str, ...]:
+        return (self.corpus,) if isinstance(self.corpus, str) else self.corpus
+
+    @property
+    def corpus_name(self) -> str:
+        return ", ".join(self.corpora)
+
+    @property
     def plans(self) -> bool:
         return bool(self.budget_minutes or self.params)
 
@@ -320,6 +340,10 @@ TOKENIZER_KEYS = (
     "tokenizer_mb",
 )
 DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *LATER_CORPUS_KEYS, *TOKENIZER_KEYS)
+# In a config file that names a corpus, these describe that corpus, and so they don't apply to another --corpus.
+LAYOUT_KEYS = ("corpus_format", "text_field", "separator", "quoting")
+OWN_CORPUS_KEYS = ("val_corpus", "val_fraction", "max_docs", "max_tokens", "corpus_tokens", *LAYOUT_KEYS)
+READER_VERSION = 2  # in meta.json; raise it when the same corpus and settings would give different tokens
 
 
 def warn_about_unused_flags(cfg: Config) -> None:
@@ -338,4 +362,63 @@ def warn_about_unused_flags(cfg: Config) -> None:
 
 
 def load_config(argv: list[str], usage: str | None = None) -> Config:
-    return parse_with_file(Config, argv, usage)
+    """Parse the command line, and give a corpus the keys and the folders that fit it."""
+    from_file, flags = read_file_and_flags(Config, argv, usage)
+    cfg = build(Config, from_file, flags)
+    if not cfg.corpus:
+        return cfg
+    # Older releases named no folder after the corpus. What they started goes on where it is, with the same keys.
+    run, meta = run_config_in(Path(cfg.out_dir)), record_in(Path(str(cfg.data_dir), "meta.json"))
+    has_run = is_same_corpus(run.get("corpus"), cfg.corpus)
+    is_its_data = is_same_corpus(meta.get("corpus"), cfg.corpus) or (has_run and run.get("data_dir") == cfg.data_dir)
+    has_old_data = bool(meta) and "reader_version" not in meta and is_its_data
+
+    replaces_corpus = bool(from_file.get("corpus")) and not is_same_corpus(from_file["corpus"], cfg.corpus)
+    if replaces_corpus and not has_old_data:
+        cfg = build(Config, {key: value for key, value in from_file.items() if key not in OWN_CORPUS_KEYS}, flags)
+    folders: dict[str, Any] = {}
+    for key, parent, stays in (("data_dir", "data", has_old_data), ("out_dir", "out", has_run)):
+        if key not in cfg.given and not stays:
+            folders[key] = folder_for(f"{parent}/", cfg)
+        elif key not in flags and not stays and replaces_corpus:  # the config's own folder is for its own corpus
+            folders[key] = folder_for(f"{getattr(cfg, key)}_", cfg)
+    return replace(cfg, **folders)
+
+
+def run_config_in(folder: Path) -> dict[str, Any]:
+    return record_in(folder / "run.json").get("config", {})
+
+
+def is_same_corpus(one: Any, other: OneOrMore) -> bool:
+    """Compare names as paths, so that books/ is ./books. meta.json joins several names with commas."""
+
+    def paths(corpus: Any) -> list[str]:
+        joined = ", ".join(map(str, corpus)) if isinstance(corpus, list | tuple) else str(corpus)
+        return [abspath(expanduser(name)) for name in joined.split(", ")]
+
+    return bool(one) and paths(one) == paths(other)
+
+
+def short_name(source: str) -> str:
+    """
+    >>> [short_name(name) for name in ("~/my books/", "web/part-*.jsonl", "a.jsonl.gz", "owner/set:en")]
+    ['my_books', 'web', 'a', 'set_en']
+    """
+    before_glob = re.sub(r"[^/]*[*?\[{].*", "", source)
+    name = Path(abspath(expanduser(before_glob))).name.lstrip(".").partition(".")[0]
+    return re.sub(r"[^\w-]+", "_", name).strip("_") or "corpus"
+
+
+def folder_for(prefix: str, cfg: Config) -> str:
+    """The folder named after the corpus, with a number if that name is taken by another corpus or by the user."""
+    name = "+".join(map(short_name, cfg.corpora))[:60]
+    for number in itertools.count(1):
+        folder = Path(prefix + name + f"_{number}" * (number > 1))
+        if used_for := record_in(folder / "meta.json").get("corpus") or run_config_in(folder).get("corpus"):
+            old_path, new_path = Path(expanduser(str(used_for))), Path(expanduser(cfg.corpus_name))
+            has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
+            if is_same_corpus(used_for, cfg.corpus) or has_moved:
+                break
+        elif (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*"))):  # ours, or empty
+            break
+    return str(folder)

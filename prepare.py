@@ -25,11 +25,11 @@ from common.prefetch import prefetch
 from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
-from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
+from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for, identities_in_older_release
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
-from tokens.data_folder import DTYPES, SPLITS, DataFolder
+from tokens.data_folder import SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
-from tokens.report import Tally, make_report, report_on_files, say_report, say_warnings
+from tokens.report import Tally, make_report, print_listing, report_on_files, say_report
 from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, with_defaults
 
 MIN_KEPT_TOKENS = 1_000_000
@@ -93,17 +93,13 @@ def ensure_prepared(cfg: Config, folder: Path) -> None:
 def describe_plan(cfg: Config, folder: Path) -> None:
     if any(folder.glob("*.bin")):
         return print(f"would adopt the .bin files in {folder}; nothing was written")
-    corpus = SplitCorpus(cfg)
-    for key, source in corpus.sources.items():
-        size = f"{len(source.files):,} files of {sum(file.stat().st_size for file in source.files) / 1e6:,.1f} MB"
-        print(f"{key}: {source.source}, {size if source.files else 'streamed'}")
-    say_warnings(report_on_files(corpus))
+    print_listing(cfg)
     print(f"would write {folder}; nothing was written")
 
 
 def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
     return {
-        "corpus": cfg.corpus,
+        "corpus": cfg.corpus_name,
         "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
         "settings": {key: getattr(cfg, key) for key in CORPUS_KEYS + LATER_CORPUS_KEYS + TOKENIZER_KEYS},
         "files": {key: source.contents() for key, source in corpus.sources.items()},
@@ -118,7 +114,7 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
     keys = [key for key in CORPUS_KEYS + LATER_CORPUS_KEYS if cfg.corpus or key in cfg.given]
     differing = differences(recorded and with_defaults(recorded), {key: getattr(cfg, key) for key in keys})
     if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
-        differing += changed_sources(folder.meta, SplitCorpus(cfg))
+        differing += changed_sources(folder, cfg)
     if named := named_tokenizer(cfg):
         named = for_chat(named) if folder.is_chat else named.as_read_for(folder.tokenizer)
         differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
@@ -138,9 +134,16 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
         )
 
 
-def changed_sources(meta: dict[str, Any], corpus: SplitCorpus) -> list[str]:
+def changed_sources(folder: DataFolder, cfg: Config) -> list[str]:
     """Describe how corpus and val_corpus differ from what the folder was made from."""
-    phrases = []
+    meta, phrases = folder.meta, []
+    if "reader_version" not in meta and meta["sources"] == identities_in_older_release(cfg, "files" not in meta):
+        say(
+            f"{folder.path} is from an older release, which read fewer files and could train on validation text. "
+            "For a new run, choose another --data_dir."
+        )
+        return []
+    corpus = SplitCorpus(cfg)
     for key, identity in meta["sources"].items():
         source, before = corpus.sources.get(key), meta.get("files", {}).get(key)
         if identity == (source and source.identity()):
@@ -159,7 +162,7 @@ def changed_sources(meta: dict[str, Any], corpus: SplitCorpus) -> list[str]:
             ]
             more = f" and {len(changes) - 5:,} more" * (len(changes) > 5)
             phrases.append(f"{key} has changed: {', '.join(changes[:5]) or 'a later file differs'}{more}")
-        elif identity != source.identity_as_first_released():
+        else:
             phrases.append(f"{key} has changed: a file is new, gone or changed")
     return phrases
 
@@ -187,6 +190,7 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
     # A hub data set may change, so a resumed preparation reads the commit that it started with.
     pinned = record_in(folder / DRAFT / "progress.json").get("commits") or {}
     commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
+    files = report_on_files(corpus)
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
     if corpus.is_chat:
         tokenizer = tokenizer_for_chat_folder(cfg, folder, named)
@@ -232,12 +236,17 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         # Validation goes first, because max_tokens ends the corpus in mid-batch, where no progress can be saved.
         encode_all("val_corpus", corpus.val_batches(), None)
         encode_all("corpus", corpus.training_batches(), cfg.max_tokens)
-    for split, other in (SPLITS, SPLITS[::-1]):
-        if not writer.counts[split]["documents"]:
-            shutil.rmtree(folder / DRAFT)
-            raise corpus.empty_split_error(split, writer.counts[other]["documents"])
-    writer.sync_files()
-    writer.origin["report"] = report = make_report(cfg, writer.draft, DTYPES[writer.dtype], tokenizer, corpus, tally)
+
+    def check_not_empty() -> None:
+        for split, other in (SPLITS, SPLITS[::-1]):
+            if not writer.counts[split]["documents"]:
+                shutil.rmtree(folder / DRAFT)
+                raise corpus.empty_split_error(split, writer.counts[other]["documents"])
+
+    check_not_empty()
+    overlap = writer.remove_leaks(corpus.val is not None, corpus.dropped)
+    check_not_empty()
+    writer.origin["report"] = report = files | make_report(cfg, writer.draft, tokenizer, corpus, tally, overlap)
     writer.finish()
 
     for split, counts in writer.counts.items():

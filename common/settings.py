@@ -16,6 +16,7 @@ from common.errors import UserError, first_line
 LARGEST = 10**15  # the upper limit of a number whose key sets none
 # Keys that no longer do anything. An unfinished run may have one in its command or its plan.py, and must still resume.
 RETIRED_KEYS = ("fast_paths",)
+OneOrMore = str | tuple[str, ...]  # the type of a key whose flag may be repeated
 S = TypeVar("S", bound="Settings")
 
 
@@ -51,10 +52,14 @@ def parse_arguments(schema: type[S], argv: list[str], usage: str | None) -> tupl
 
 def parse_with_file(schema: type[S], argv: list[str], usage: str | None) -> S:
     """Settings from an optional config file, overridden by the flags."""
+    return build(schema, *read_file_and_flags(schema, argv, usage))
+
+
+def read_file_and_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
     files, flags = split_flags(schema, argv, usage)
     if len(files) > 1:
         raise UserError(f"expected one config file, but got also {files[1]!r}. Quote a glob or a path with spaces.")
-    return build(schema, read_config_file(schema, files[0]) if files else {}, flags)
+    return read_config_file(schema, files[0]) if files else {}, flags
 
 
 def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[list[str], dict[str, Any]]:
@@ -80,8 +85,13 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
                 raise UserError(f"--{key} needs a value: write --{key}=VALUE.")
         if key in schema.keys() and schema.keys()[key].metadata.get("repeats"):  # noqa: SIM118
             flags[key] = (*flags.get(key, ()), as_utf8(text))
-        else:
-            flags[key] = read_value(text, kind)
+            continue
+        value = read_value(text, kind)
+        if flags.setdefault(key, value) == value:
+            continue
+        if kind != OneOrMore:
+            raise UserError(f"--{key} is given twice, as {flags[key]!r} and as {value!r}. Leave one out.")
+        flags[key] = (flags[key], value) if isinstance(flags[key], str) else (*flags[key], value)
     return positional, known_keys(schema, flags, "the flags")
 
 
@@ -92,7 +102,7 @@ def as_utf8(argument: str) -> str:
 
 def read_value(text: str, kind: Any) -> Any:
     """Parse a flag's value as a Python literal, unless the key takes a string."""
-    if kind is str or typing.get_origin(kind) is Literal:
+    if kind in (str, OneOrMore) or typing.get_origin(kind) is Literal:
         return text
     if str in options_of(kind) and not text.startswith("{"):
         return text

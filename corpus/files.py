@@ -1,26 +1,40 @@
-"""List the files of a corpus. Each is listed once even if links lead to it, and nanospark's own output is left out."""
+"""Decide which files of a folder or a glob are read, how they are read, and which split each belongs to."""
 
 import functools
 import glob
+import itertools
 import os
+import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import say_once
-from common.ownership import OUR_NAMES, is_our_model, is_our_output
-from corpus.records import kind_of
+from pathspec import GitIgnoreSpec
+
+from common.errors import UserError, say_once
+from common.ownership import OUR_NAMES, is_our_model, is_our_output, record_in
+from corpus.records import Document, kind_of, naming, open_bytes
 
 HERE = Path(__file__).resolve().parent
+DATA_SET_KINDS = ("json", "csv", "tsv", "parquet", "arrow")
+DATA_SET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+README = re.compile(r"(readme|licen[cs]e|copying|citation)(\.\w+)?", re.IGNORECASE)
+# The words by which the datasets library recognises a split in a file or folder name.
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
 
 
 class Listing(NamedTuple):
     files: list[Path]
-    skipped: list[Path]  # files with an unknown extension, and broken links
+    skipped: dict[Path, str]  # with the reason
 
 
-def folders_below(root: Path) -> Iterator[Path]:
+def folders_below(root: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Path]:
     """Visit each folder once, so that a loop of links ends. Links come last, so that real names are preferred."""
     seen, pending = set(), deque([root])
     while pending:
@@ -33,58 +47,175 @@ def folders_below(root: Path) -> Iterator[Path]:
                 say_once(f"warning: skipping {folder}: permission denied")
                 continue
             for entry in entries:
-                if entry.name[0] != "." and os.path.isdir(entry):
+                if entry.name[0] != "." and os.path.isdir(entry) and not is_ignored(folder / entry.name):
                     (pending.append if entry.is_symlink() else pending.appendleft)(folder / entry.name)
 
 
-def matches(pattern: Path) -> list[Path]:
+def matches(pattern: Path, is_ignored: Callable[[Path], bool] = lambda path: False) -> list[Path]:
     """Like glob.glob, whose `**` would follow a loop of links until the path is too long."""
     if "**" not in (parts := pattern.parts):
-        return list(map(Path, glob.glob(str(pattern))))
+        return [path for path in map(Path, glob.glob(str(pattern))) if not is_ignored(path)]
     before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :] or ("*",)
     roots = [root for root in map(Path, glob.glob(str(Path(*before)))) if root.is_dir()]
-    return [
-        found for root in roots for at in folders_below(root) for found in matches(Path(glob.escape(str(at)), *after))
-    ]
+    folders = [folder for root in roots for folder in folders_below(root, is_ignored)]
+    return [found for folder in folders for found in matches(Path(glob.escape(str(folder)), *after), is_ignored)]
 
 
-def list_files(path: Path, leave_out: Sequence[Path] = ()) -> Listing:
-    """The files that a file name, a folder or a glob stands for, sorted by name."""
-    excluded, is_folder = {other.resolve() for other in leave_out}, path.is_dir()
+def expand_braces(pattern: str) -> list[str]:
+    """
+    >>> expand_braces("{a,b}/*.{md,rst}")
+    ['a/*.md', 'a/*.rst', 'b/*.md', 'b/*.rst']
+    """
+    if not (found := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+        return [pattern]
+    before, after = pattern[: found.start()], pattern[found.end() :]
+    return [expanded for choice in found[1].split(",") for expanded in expand_braces(before + choice + after)]
+
+
+def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool = True) -> Listing:
+    """The files that a file name, a folder or a glob stands for, sorted by name, and without nanospark's output."""
+    excluded = {other.resolve() for other in leave_out}
     is_output, is_model = functools.cache(is_our_output), functools.cache(is_our_model)
+    in_our_package = path.resolve().is_relative_to(HERE) and path.suffix != ".py"  # the user's text is in corpus/
+    skipped: dict[Path, str] = {}
 
     def is_ours(file: Path) -> bool:
-        if file.suffix in (".py", ".pyc") and path.suffix != ".py" and HERE in file.resolve().parents:
-            return True  # the user has put text into this package's folder, corpus/
+        if in_our_package and file.suffix in (".py", ".pyc"):
+            return True
         return is_model(file.parent) or any(
             part.name in OUR_NAMES and is_output(part.parent) for part in (file, *file.parents)
         )
 
+    @functools.cache
+    def gitignores(folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
+        """The .gitignore files that apply in a folder, the innermost first."""
+        outer = [] if folder == path else gitignores(folder.parent)
+        if not (file := folder / ".gitignore").is_file():
+            return outer
+        return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "replace").splitlines())), *outer]
+
+    def is_ignored(file: Path) -> bool:
+        for folder, spec in gitignores(file.parent) if use_gitignore else ():
+            ignored = spec.check_file(file.relative_to(folder).as_posix() + "/" * file.is_dir()).include
+            if ignored:
+                skipped[file] = "in .gitignore"
+            if ignored is not None:
+                return ignored
+        return False
+
     if path.is_file():
         found = [path]
     else:
-        found = matches(Path(glob.escape(str(path)), "**") if is_folder else path)
+        if path.is_dir():
+            found = matches(Path(glob.escape(str(path)), "**"), is_ignored)
+        else:
+            found = [file for pattern in expand_braces(str(path)) for file in matches(Path(pattern))]
         found = [file for file in found if not os.path.isdir(file) and not is_ours(file)]
-    chosen: dict[Path, Path] = {}
-    skipped = []
+    chosen: dict[Path, Path] = {}  # by real path, so that a file is read once however many links lead to it
     for file in sorted(found, key=lambda file: file.parts):
         real = Path(os.path.realpath(file))
         if not excluded.isdisjoint([real, *real.parents]):
             continue
-        if not os.path.isfile(file) or (is_folder and not kind_of(file)):
-            skipped.append(file)
+        if not os.path.isfile(file):
+            skipped[file] = "broken link"
         elif real not in chosen or (chosen[real].is_symlink() and not file.is_symlink()):
             chosen[real] = file
     return Listing(sorted(chosen.values(), key=lambda file: file.parts), skipped)
 
 
-def files_as_first_released(path: Path, leave_out: Sequence[Path]) -> list[Path]:
-    """The files that the first release read. It followed no link to a folder, and skipped .xz and .bz2."""
-    if path.is_dir():
+def head_of(file: Path) -> bytes:
+    with naming(file), open_bytes(file) as stream:
+        return stream.read(8192)
+
+
+def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
+    """Binary files, and the files that only describe a data set."""
+    state_of = functools.cache(lambda folder: record_in(folder / "state.json"))
+    reasons = {}
+    for file in files:
+        saved = state_of(file.parent).get("_data_files")  # save_to_disk lists its data files; the others are caches
+        if file.name in DATA_SET_METADATA or (isinstance(saved, list) and {"filename": file.name} not in saved):
+            reasons[file] = "data set metadata"
+        elif not kind_of(file) and is_binary(head_of(file)):
+            reasons[file] = "binary"
+    rest = [file for file in files if file not in reasons and not README.fullmatch(file.name)]
+    if rest and (all(kind_of(file) in DATA_SET_KINDS for file in rest) or named_splits(rest)):
+        reasons |= {file: "data set metadata" for file in files if README.fullmatch(file.name)}
+    return reasons
+
+
+def is_binary(head: bytes) -> bool:
+    """Text in another encoding than UTF-8 is not binary: reading it fails with a message, rather than skipping it."""
+    return bool(re.search(rb"[\x00-\x06]", head)) and not head.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]]) -> list[Path]:
+    """The JSON files and tables among notes or code that have no text column, such as a package.json.
+
+    If such files hold prose and make up most of the corpus, they are a data set after all, and reading reports why not.
+    """
+
+    def has_text_column(file: Path) -> bool:
+        with suppress(UserError):
+            return not any(document.chat for document in itertools.islice(read(file), 100))
+        return False
+
+    def holds_prose(file: Path) -> bool:
+        head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
+        return len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head)
+
+    if all(kind_of(file) in DATA_SET_KINDS for file in files):
+        return []
+    found = [file for file in files if kind_of(file) in DATA_SET_KINDS and not has_text_column(file)]
+    return [] if size_of(list(filter(holds_prose, found))) > size_of(files) / 2 else found
+
+
+def size_of(files: Sequence[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def split_in_name(path: Path) -> str | None:
+    """The split that the outermost part of the path names.
+
+    >>> [split_in_name(Path(name)) for name in ("wiki.valid.raw", "train/test_1.txt", "latest.txt", "test_train.py")]
+    ['validation', 'train', None, None]
+    """
+    for part in path.parts:
+        splits = {SPLIT_WORDS[word] for word in re.split(r"[-._ 0-9]", part.lower()) if word in SPLIT_WORDS}
+        if splits:
+            return splits.pop() if len(splits) == 1 else None
+    return None
+
+
+def named_splits(files: list[Path]) -> dict[Path, str]:
+    """The split of each file that has one. A repository with a train.py and some tests has no splits."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    named = {file: split for file in files if (split := split_in_name(file.absolute().relative_to(root)))}
+    known = {file: split for file, split in named.items() if kind_of(file)}  # which leaves out source code
+    for some, share in ((known, 0.4), (named, 1.0)):  # other kinds, such as wiki.train.raw, only if all files are named
+        if {"train"} < set(some.values()) and size_of(list(some)) >= share * size_of(files):
+            return some
+    # Otherwise only a data set that is called just valid.jsonl or the like counts, as beside a corpus.jsonl.
+    named = {
+        file: split
+        for file, split in known.items()
+        if split != "train" and kind_of(file) in DATA_SET_KINDS and file.absolute().parent == Path(root)
+        if file.name.partition(".")[0].lower() in SPLIT_WORDS
+    }
+    return named if len(named) < len(files) else {}
+
+
+def files_in_older_release(path: Path, leave_out: Sequence[Path], is_first: bool) -> list[Path]:
+    """What an older release read. In a folder that was a few extensions; the first release had no .xz or .bz2."""
+    if not is_first:
+        found = list_files(path, leave_out, use_gitignore=False).files
+    elif path.is_dir():
         visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-        found = [file for file in visible if kind_of(file) and file.suffix.lower() not in (".xz", ".bz2")]
+        found = [file for file in visible if file.suffix.lower() not in (".xz", ".bz2")]
     else:
         found = [path] if path.is_file() else list(map(Path, glob.glob(str(path), recursive=True)))
+    if path.is_dir():
+        found = [file for file in found if kind_of(file) in ("text", "json", "csv", "tsv", "parquet")]
     excluded = {other.resolve() for other in leave_out}
     found = [
         file for file in found if file.is_file() and excluded.isdisjoint([file.resolve(), *file.resolve().parents])

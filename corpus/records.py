@@ -5,6 +5,7 @@ A reader for each format yields records: a line, a table cell, a JSON value or a
 """
 
 import bz2
+import functools
 import io
 import itertools
 import json
@@ -15,12 +16,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
-from common.errors import UserError, first_line, say
+from common.errors import UserError, first_line, require_extra, say, say_once
 from corpus.conversations import CHAT_ONLY, ChatRecord, Conversation, chat_columns, messages_of, no_conversation
 from corpus.tables import check_column, table_rows
 
@@ -35,9 +37,12 @@ KINDS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".pdf", ".epub", ".docx", ".rtf", ".html", ".htm", ".ipynb"), "document"),  # for kreuzberg
+    ".arrow": "arrow",
     ".csv": "csv",
     ".tsv": "tsv",
 }
+END_MARKER = re.compile(r"<\|end_?of_?text\|>|</s>|<eos>")
 
 # Each record's position (such as "line 7"), and its text or its list of sentences.
 Records = Iterator[tuple[str, Any]]
@@ -46,7 +51,7 @@ Records = Iterator[tuple[str, Any]]
 class Document(NamedTuple):
     text: str  # "" for an empty record, which is counted and left out
     n_bytes: int
-    key: int  # a hash of the text, so that copies of a document share a split
+    key: int  # a hash of the text that ignores its spacing, so that copies of a document share a split
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
     n_replaced: int = 0  # unpaired surrogates that were replaced with U+FFFD
     chat: Conversation | None = None  # then `text` is that of its messages
@@ -54,15 +59,16 @@ class Document(NamedTuple):
 
 def kind_of(path: Path) -> str | None:
     name = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return KINDS.get(name.suffix.lower())
+    kind = KINDS.get(name.suffix.lower())
+    return None if kind == "document" and name != path else kind
 
 
 def read_documents(
-    path: Path, layout: str, field: str, needs_pieces: bool = False, separator: str = "", quoting: str = "auto"
+    path: Path, layout: str, field: str, as_text: bool = False, separator: str = "", quoting: str = "auto"
 ) -> Iterator[Document]:
-    """With `needs_pieces` even a small text file is cut into pieces, so that some can be held out."""
+    """With `as_text`, the file is plain text whatever its extension."""
     with naming(path):
-        for where, value in read_records(path, layout, field, needs_pieces, separator, quoting):
+        for where, value in read_records(path, layout, field, as_text, separator, quoting):
             for document in divided(value, where, separator):
                 chat = document.chat
                 yield document._replace(chat=chat._replace(where=f"{path}: {where}")) if chat else document
@@ -83,46 +89,114 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
-    """The documents in one record, which is split at each `separator`."""
-    if separator and isinstance(value, str) and separator in value:
-        yield from (make_document(part.strip("\n"), where) for part in value.split(separator))
-    elif separator and isinstance(value, list):
-        runs = itertools.groupby(value, lambda sentence: str(sentence).strip() == separator)
-        yield from (make_document(list(sentences), where) for is_separator, sentences in runs if not is_separator)
+    """The documents in one record, which is split at each `separator`, or else at each end marker."""
+
+    def is_separator(sentence: Any) -> bool:
+        text = sentence.strip() if isinstance(sentence, str) else ""
+        return text == separator if separator else bool(END_MARKER.fullmatch(text))
+
+    if isinstance(value, str) and len(parts := split_text(value, separator)) > 1:
+        yield from (make_document(part, where) for part in parts if part.strip())
+    elif isinstance(value, list) and any(map(is_separator, value)):
+        runs = itertools.groupby(value, is_separator)
+        yield from (make_document(list(sentences), where) for separates, sentences in runs if not separates)
     else:
         yield make_document(value, where)
 
 
-def read_records(path: Path, layout: str, field: str, needs_pieces: bool, separator: str, quoting: str) -> Records:
-    kind = kind_of(path) or ("json" if layout.endswith(("_json", "chat")) else "text")
+def split_text(text: str, separator: str) -> list[str]:
+    r"""Split at each `separator`, or else at each end marker, and drop the line breaks around it.
+
+    >>> split_text("One.\n<|endoftext|>\nGPT-2 has <|endoftext|> as its EOS.<|endoftext|>Three.", "")
+    ['One.', 'GPT-2 has <|endoftext|> as its EOS.', 'Three.']
+    """
+    if separator:
+        parts = text.split(separator)
+    elif "<" not in text:  # much faster than the regex
+        return [text]
+    else:
+        cuts = [edge for marker in END_MARKER.finditer(text) if ends_document(marker) for edge in marker.span()]
+        parts = [text[start:end] for start, end in zip([0, *cuts[1::2]], [*cuts[::2], None], strict=True)]
+    for n in range(len(parts) - 1):
+        parts[n], parts[n + 1] = parts[n].rstrip("\n"), parts[n + 1].lstrip("\n")
+    return parts
+
+
+def ends_document(marker: re.Match[str]) -> bool:
+    """False for a marker that a sentence or a line of code only mentions."""
+    text, (start, end) = marker.string, marker.span()
+    before, after = text[max(start - 8, 0) : start], text[end : end + 8]
+    if not marker[0].startswith("<|"):  # </s> is also an XML tag, so it has to be alone on its line and close no <s>
+        is_alone = before[-1:] in ("", "\n") and after[:1] in ("", "\n")
+        return is_alone and not re.search("<s[ >]", text[max(start - 4096, 0) : start].rpartition(marker[0])[2])
+    if re.match(r"""[,.;:)\]`]|["'”’](?!\w)""", after):  # no document starts like this
+        return False
+    if re.search(r"""[.!?…。！？]["'”’)]* *$""", before):  # a sentence has just ended
+        return True
+    continues = after[:1].isspace() and after[1:2].islower()
+    if before[-1:] in ("", "\n"):
+        return not (continues and after[0] == " ")
+    if not before[-1].isalnum():  # a space, an opening quote, a bracket
+        return not continues and after.lstrip(" ")[:1] in ("", "\n")
+    return text[start - 1].isascii() or after[:1] in ("", "\n")  # Chinese has no spaces around a mention
+
+
+def read_records(path: Path, layout: str, field: str, as_text: bool, separator: str, quoting: str) -> Records:
+    kind = "text" if as_text else kind_of(path) or ("json" if layout.endswith(("_json", "chat")) else "text")
     field = CHAT_ONLY if layout == "chat" else field
-    if kind == "text" and layout == "chat":
+    if kind in ("text", "document") and layout == "chat":
         raise no_conversation("a text file")
-    if kind == "parquet":
-        yield from parquet_records(path, field)
-        return
-    with open_text(path) as file:
-        if kind in ("csv", "tsv"):
-            yield from table_rows(
-                numbered_lines(file), field, "\t" if kind == "tsv" else ",;\t", quoting, MAX_RECORD_CHARS
-            )
-        elif kind == "json":
-            yield from ((where, field_of(row, field, where)) for where, row in json_rows(file))
-        elif layout == "docu_text":
-            yield from ((f"line {number}", line.removesuffix("\n")) for number, line in numbered_lines(file))
-        elif layout == "sent_text":
-            yield from sentence_records(file)
-        elif separator:
-            yield from separated_records(file, separator)
-        else:
-            yield from text_records(file, needs_pieces)
+    if kind == "document":
+        yield from text_records(io.StringIO(extract_text(path, path.stat().st_mtime_ns), newline=None), separator)
+    elif kind in ("parquet", "arrow"):
+        yield from column_records(path, kind, field)
+    elif kind in ("csv", "tsv"):
+        yield from table_rows(
+            lambda: lines_of(path), field, "\t" if kind == "tsv" else ",;\t", quoting, MAX_RECORD_CHARS
+        )
+    else:
+        with open_text(path) as file:
+            if kind == "json":
+                yield from ((where, field_of(row, field, where)) for where, row in json_rows(file))
+            elif layout == "docu_text":
+                yield from ((f"line {number}", line.removesuffix("\n")) for number, line in numbered_lines(file))
+            elif layout == "sent_text":
+                yield from sentence_records(file)
+            else:
+                yield from text_records(file, separator)
+
+
+@functools.lru_cache(maxsize=128)  # a plan, the tokenizer and the encoder each read the corpus
+def extract_text(path: Path, modified: int) -> str:
+    """The text of a PDF, EPUB, DOCX, RTF or HTML file, or of a notebook. `modified` is only a key of the cache."""
+    require_extra("kreuzberg", "documents")
+    import kreuzberg
+
+    if path.suffix.lower() in (".html", ".htm"):
+        path.read_text(encoding="utf-8")  # kreuzberg would replace bad bytes in silence
+    config = kreuzberg.ExtractionConfig(use_cache=False, disable_ocr=True, enable_quality_processing=False)
+    try:
+        text = kreuzberg.extract_file_sync(path, config=config).content.replace("\0", "")
+    except (kreuzberg.KreuzbergError, RuntimeError, ValueError) as error:
+        raise UserError(f"can't extract its text ({first_line(error)[:120]}). Repair or move the file.") from None
+    if not text.strip():
+        say_once(f"warning: {path} has no text, and is left out. If it is a scan, run OCR on it first.")
+    return text
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    opener: Any = {"xz": lzma.open, "bz2": bz2.open}.get(compression or "")
+    return io.BufferedReader(opener(path) if opener else pyarrow.input_stream(path.open("rb"), compression), 2**16)
 
 
 def open_text(path: Path) -> TextIO:
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    opener: Any = {"xz": lzma.open, "bz2": bz2.open}.get(compression or "")
-    raw = opener(path) if opener else pyarrow.input_stream(path.open("rb"), compression)
-    return io.TextIOWrapper(io.BufferedReader(raw, 2**20), encoding="utf-8-sig")
+    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
+
+
+def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    with open_text(path) as file:
+        yield from numbered_lines(file)
 
 
 def check_text(text: str, first_line_number: int) -> None:
@@ -165,7 +239,9 @@ def make_document(value: Any, where: str) -> Document:
     except UnicodeEncodeError:
         value, n_replaced = without_halves(value)
         content = value.encode()
-    return Document(value, len(content), len(content) << 32 | zlib.crc32(content), starts, n_replaced)
+    # Normalising all whitespace is slow. tokens/leaks.py finds the copies of long documents that this misses.
+    plain = b" ".join(content.split()) if len(content) < 1024 else content.strip().replace(b"\n", b" ")
+    return Document(value, len(content), len(plain) << 32 | zlib.crc32(plain), starts, n_replaced)
 
 
 def chat_document(record: ChatRecord, where: str) -> Document:
@@ -195,42 +271,28 @@ def numbered_lines(file: TextIO, first: int = 1) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def text_records(file: TextIO, needs_pieces: bool) -> Records:
-    """A text file is one document, unless it is too long or is needed for both splits."""
-    rest = file.read(WHOLE_FILE_CHARS + 1)
-    if len(rest) <= WHOLE_FILE_CHARS and not needs_pieces:
-        size = WHOLE_FILE_CHARS
-    else:
-        size = min(max(len(rest) // 64, 1024), PIECE_CHARS)
-    line = 1
-    while True:
-        rest += file.read(max(0, size + 1 - len(rest)))
-        end = piece_end(rest, size)
-        piece, rest = rest[:end], rest[end:]
-        check_text(piece, line)
-        yield f"line {line}", piece
-        line += piece.count("\n")
-        if not rest:
-            return
+def text_records(file: TextIO, separator: str) -> Records:
+    """A text file is one document, unless it has separators or is too long."""
+    rest, line, is_long = "", 1, False
+    while block := file.read(2**20) + file.readline(PIECE_CHARS):
+        check_text(block, line)
+        *texts, rest = split_text(rest + block, separator)
+        is_long = len(rest) > WHOLE_FILE_CHARS or (is_long and not texts)
+        if is_long:
+            *pieces, rest = (rest[start:end] for start, end in piece_bounds(rest, PIECE_CHARS))
+            texts += pieces
+        yield from ((f"the text after line {line}", text) for text in texts)
+        line += block.count("\n")
+    yield "the end of the file", rest
 
 
-def separated_records(file: TextIO, separator: str) -> Records:
-    """The text between separators, without the line breaks around it. A text that is too long is cut into pieces."""
-    rest, line = "", 1
-    while True:
-        block = file.read(2**20)
-        *whole, rest = (rest + block).split(separator)
-        for text in whole if block else [*whole, rest]:
-            check_text(text, line)
-            yield f"line {line}", text.strip("\n")
-            line += text.count("\n") + separator.count("\n")
-        if not block:
-            return
-        while len(rest) > WHOLE_FILE_CHARS + len(separator):
-            end = piece_end(rest, WHOLE_FILE_CHARS)
-            check_text(rest[:end], line)
-            yield f"line {line}", rest[:end]
-            rest, line = rest[end:], line + rest.count("\n", 0, end)
+def piece_bounds(text: str, size: int) -> Iterator[tuple[int, int]]:
+    """The start and the end of each piece of at most `size` characters."""
+    start = 0
+    while start < len(text):
+        end = start + piece_end(text[start : start + size + 1], size)
+        yield start, end
+        start = end
 
 
 def piece_end(text: str, size: int) -> int:
@@ -296,19 +358,29 @@ def parse_json(text: str, line: int) -> Any:
         raise UserError(f"line {line} has a number that is longer than the limit of 4,300 digits.") from None
 
 
-def parquet_records(path: Path, field: str) -> Records:
-    # A buffered read keeps memory flat even when one row group holds the whole file.
-    with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
-        of_chat = chat_columns(field, names := file.schema_arrow.names, "the file")
+def column_records(path: Path, kind: str, field: str) -> Records:
+    """Read a parquet or an Arrow file a batch at a time."""
+    with path.open("rb") as raw:
+        if kind == "parquet":  # a buffered read keeps memory flat even when one row group holds the whole file
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+            names = file.schema_arrow.names
+        else:  # Arrow's file format is its stream format after 8 bytes of header
+            raw.seek(8 if raw.read(6) == b"ARROW1" else 0)
+            file = pyarrow.ipc.open_stream(raw)
+            names = file.schema.names
+        of_chat = chat_columns(field, names, "the file")
         columns = of_chat or [check_column(field, names, "the file")]
-        batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+        if kind == "parquet":
+            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+        else:
+            batches = (batch.select(columns) for batch in file)
         parts = (map(ChatRecord, batch.to_pylist()) if of_chat else batch.column(0).to_pylist() for batch in batches)
         values = itertools.chain.from_iterable(parts)
         yield from ((f"row {number}", value) for number, value in enumerate(values, 1))
 
 
 def marker_warnings(texts: list[str], special_tokens: Iterable[str]) -> list[str]:
-    """Warn if a special token, such as <|endoftext|>, occurs at least 3 times and once per 50,000 characters."""
+    """Warn if a special token, such as <|im_start|>, occurs at least 3 times and once per 50,000 characters."""
     names = [r"<\|\w+\|>", *(re.escape(token) for token in sorted(special_tokens) if len(token) > 3)]
     sample = "\n".join(text[: 2**18] for text in texts[:: len(texts) // 256 + 1])
     return [

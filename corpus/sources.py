@@ -1,10 +1,11 @@
 """Read a corpus as a stream of documents, and split it into training and validation."""
 
+import copy
 import hashlib
 import itertools
-import math
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import UserError
+from common.errors import UserError, require_extra
 from common.hub import commit_of, could_be_hub_id, stream_rows
 from common.shuffle import hash64
 from common.storage import expand, quick_digest
 from config import Config
 from corpus.conversations import CHAT_ONLY, Conversation
-from corpus.dedup import SeenSet, ValidationText, digests
-from corpus.files import Listing, files_as_first_released, list_files
-from corpus.records import KINDS, Document, divided, field_of, kind_of, read_documents
+from corpus.files import files_in_older_release, list_files, named_splits, not_data_sets, reasons_to_skip
+from corpus.records import Document, divided, field_of, kind_of, make_document, naming, piece_bounds, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
 MAX_LISTED_FILES = 10_000
+SMALL_CORPUS_BYTES = 16 * 2**20  # a corpus up to this size is read whole before it is split
+LONG_DOCUMENT_CHARS = 2**15  # in a larger corpus, a document above this size is held out in pieces
+MIN_VAL_BYTES = 40_000  # about 10,000 tokens, which is enough to compare checkpoints
 HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
 
 
@@ -37,38 +40,88 @@ class Batch(NamedTuple):
 
 
 class Corpus:
-    """A file, a folder, a glob, or a hub data set as `owner/name[:subset[:split]][@revision]`.
+    """One or more sources: a file, a folder, a glob, or a hub data set as `owner/name[:subset[:split]][@revision]`.
 
     The prefix `hf:` passes a name to the datasets library even if it is a local folder.
     """
 
     def __init__(
         self,
-        source: str,
+        source: str | Sequence[str],
         layout: str = "auto",
         field: str = "text",
         leave_out: Sequence[Path] = (),
         separator: str = "",
         quoting: str = "auto",
     ) -> None:
-        self.source, self.layout, self.field, self.leave_out = source, layout, field, leave_out
+        names = [source] if isinstance(source, str) else source
+        self.source, self.layout, self.field = ", ".join(names), layout, field
         self.separator, self.quoting = separator, quoting
-        self.files, self.skipped = find_listing(source, leave_out)  # both empty for a hub data set
-        self.commit: str | None = None  # of a hub data set, once it is pinned
+        self.files: list[Path] = []
+        self.as_text: set[Path] = set()  # JSON files and tables that are read as plain text
+        self.skipped: dict[Path, str] = {}  # with the reason
+        self.splits: dict[Path, str] = {}  # of the files whose names give one
+        self.streams: dict[str, str | None] = {}  # the hub data sets, each with its commit once that is pinned
+        for name in names:
+            self.add(name, leave_out)
 
-    def documents(self, needs_split: bool = False) -> Iterator[Document]:
-        if not self.files:
+    def add(self, name: str, leave_out: Sequence[Path]) -> None:
+        path = expand(name)
+        files, skipped = ([], {}) if name.startswith("hf:") else list_files(path, leave_out)
+        if files and not path.is_file():
+            skipped |= reasons_to_skip(files)
+            if self.layout.endswith(("_json", "chat")):
+                skipped = {file: "not JSON" for file in files if path.is_dir() and not kind_of(file)} | skipped
+            else:
+                plain = not_data_sets([file for file in files if file not in skipped], self.read)
+                skipped |= {file: "no text column" for file in plain if kind_of(file) in ("parquet", "arrow")}
+                self.as_text.update(plain)
+            files = [file for file in files if file not in skipped]
+        if files:
+            self.splits |= named_splits([file for file in files if file not in self.as_text])
+            listed = {file.resolve() for file in self.files}
+            self.files += [file for file in files if not listed or file.resolve() not in listed]
+            self.skipped |= skipped
+        elif skipped or (path.is_dir() and not list_files(path).files):
+            reasons = ", ".join(sorted(set(skipped.values()))) or "it is empty"
+            raise UserError(f"{name} has no text file to read ({reasons}). Name the files, or give a quoted glob.")
+        elif leave_out and list_files(path).files:
+            raise UserError(f"corpus and val_corpus name the same files, {name}. Leave out val_corpus to split them.")
+        elif is_hub_data_set(name):
+            self.streams[name] = None
+        else:
+            raise UserError(f"no file matches {name}. Give a file, a folder, a quoted glob or a hub data set.")
+
+    def only(self, *splits: str | None) -> "Corpus":
+        """The part of the corpus that is in these named splits. None stands for everything that names no split."""
+        part = copy.copy(self)
+        part.files = [file for file in self.files if self.splits.get(file) in splits]
+        part.streams = self.streams if None in splits else {}
+        return part
+
+    def check_extras(self) -> None:
+        """Fail before the first file is read, and not at a PDF an hour later."""
+        if file := next((file for file in self.files if kind_of(file) == "document"), None):
+            with naming(file):
+                require_extra("kreuzberg", "documents")
+
+    def read(self, file: Path) -> Iterator[Document]:
+        return read_documents(file, self.layout, self.field, file in self.as_text, self.separator, self.quoting)
+
+    def documents(self) -> Iterator[Document]:
+        self.check_extras()
+        for file in self.files:
+            yield from self.read(file)
+        for name, commit in self.streams.items():
             field = CHAT_ONLY if self.layout == "chat" else self.field
-            yield from stream_from_hub(self.source.removeprefix("hf:"), field, self.separator, self.commit)
-        for path in self.files:
-            alone = needs_split and len(self.files) == 1
-            yield from read_documents(path, self.layout, self.field, alone, self.separator, self.quoting)
+            yield from stream_from_hub(name.removeprefix("hf:"), field, self.separator, commit)
 
-    def pin(self, commit: str | None = None) -> str | None:
-        """From now on, read a hub data set at `commit`, or else at the commit that is newest now."""
-        if not self.files and (parts := HUB_SOURCE.fullmatch(self.source.removeprefix("hf:"))):
-            self.commit = commit or commit_of(parts["name"], parts["revision"])
-        return self.commit
+    def pin(self, commits: str | None) -> str | None:
+        """From now on, read the hub data sets at `commits`, an earlier result of this, or else as they are now."""
+        for name, commit in zip(self.streams, itertools.chain((commits or "").split(","), itertools.repeat(""))):  # noqa: B905
+            if parts := HUB_SOURCE.fullmatch(name.removeprefix("hf:")):
+                self.streams[name] = commit or commit_of(parts["name"], parts["revision"])
+        return ",".join(commit or "" for commit in self.streams.values()) or None
 
     @cached_property
     def digests(self) -> list[bytes]:
@@ -76,12 +129,7 @@ class Corpus:
 
     def identity(self) -> str:
         """A hash of the files' content, so that a corpus is still recognised after it has moved."""
-        return identity_of(self.digests) if self.files else self.source
-
-    def identity_as_first_released(self) -> str:
-        if not self.files:
-            return self.source
-        return identity_of(list(map(quick_digest, files_as_first_released(expand(self.source), self.leave_out))))
+        return ", ".join([identity_of(self.digests)] * bool(self.files) + list(self.streams))
 
     def contents(self) -> dict[str, str]:
         """A short hash of each file, by relative path, so that an error can say which file has changed."""
@@ -94,25 +142,31 @@ def identity_of(digests: list[bytes]) -> str:
     return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
-def corpus_for(source: str, cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
+def corpus_for(source: str | Sequence[str], cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
     """`cfg` is the settings of any command that reads text."""
     return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting)
 
 
-def find_listing(source: str, leave_out: Sequence[Path]) -> Listing:
-    path = expand(source)
-    if source.startswith("hf:"):
-        return Listing([], [])
-    if (listing := list_files(path, leave_out)).files:
-        return listing
-    if leave_out and list_files(path).files:
-        raise UserError(f"corpus and val_corpus name the same files, {source}. Leave out val_corpus to split them.")
-    if path.is_dir():
-        raise UserError(f"{source} holds no {', '.join(KINDS)} file. Name other files with a quoted glob.")
-    parts = HUB_SOURCE.fullmatch(source)
-    if parts and could_be_hub_id(parts["name"]) and not kind_of(path):
-        return listing
-    raise UserError(f"no file matches {source}. Give a file, a folder, a quoted glob or a hub data set.")
+def is_hub_data_set(name: str) -> bool:
+    parts = HUB_SOURCE.fullmatch(name)
+    return name.startswith("hf:") or bool(parts and could_be_hub_id(parts["name"]) and not kind_of(Path(name)))
+
+
+def own_folders(cfg: Config) -> list[Path]:
+    """Our output may lie inside the corpus's folder, and must not become part of the corpus."""
+    folders = [Path(folder).resolve() for folder in (*cfg.data_dirs, cfg.out_dir)]
+    return [own for own in folders if not any(expand(name).resolve().is_relative_to(own) for name in cfg.corpora)]
+
+
+def identities_in_older_release(cfg: Config, is_first: bool) -> dict[str, str | None]:
+    """What an older release, which read fewer kinds of file and knew no named splits, recorded for these sources."""
+
+    def identity(name: str, files: list[Path]) -> str | None:
+        return identity_of(list(map(quick_digest, files))) if files else name or None
+
+    val = files_in_older_release(expand(cfg.val_corpus), [], is_first) if cfg.val_corpus else []
+    train = files_in_older_release(expand(cfg.corpus_name), own_folders(cfg) + val, is_first)
+    return {"corpus": identity(cfg.corpus_name, train), "val_corpus": identity(cfg.val_corpus, val)}
 
 
 def stream_from_hub(source: str, field: str, separator: str = "", commit: str | None = None) -> Iterator[Document]:
@@ -161,6 +215,96 @@ def conversations_in(documents: list[Document], expected: bool = True) -> list[C
     return found
 
 
+class SeenSet:
+    """A set of 64-bit integers that takes 8 bytes for each. It is a few sorted arrays, merged as they grow."""
+
+    def __init__(self) -> None:
+        self.runs: list[np.ndarray] = []
+
+    def holds(self, numbers: np.ndarray) -> np.ndarray:
+        found = np.zeros(len(numbers), dtype=bool)
+        for run in self.runs:
+            found |= run[np.searchsorted(run, numbers).clip(max=len(run) - 1)] == numbers
+        return found
+
+    def add(self, numbers: np.ndarray) -> np.ndarray:
+        """Add the numbers, and return True for each one that was not in the set.
+
+        >>> seen = SeenSet()
+        >>> seen.add(np.array([5, 3, 5])), seen.add(np.array([3, 4]))
+        (array([ True,  True, False]), array([False,  True]))
+        """
+        distinct, firsts = np.unique(numbers, return_index=True)
+        unseen = ~self.holds(distinct)
+        distinct, firsts = distinct[unseen], firsts[unseen]
+        while self.runs and len(self.runs[-1]) <= len(distinct):
+            distinct = np.concatenate([self.runs.pop(), distinct])
+            distinct.sort()
+        self.runs += [distinct] if len(distinct) else []
+        return np.isin(np.arange(len(numbers)), firsts)
+
+
+def digests(documents: list[Document]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.sha256(each.text.encode()).digest()[:8] for each in documents), np.uint64)
+
+
+def keys_of(documents: list[Document]) -> np.ndarray:
+    return np.array([document.key for document in documents], dtype=np.uint64)
+
+
+def part_of(document: Document, start: int, end: int) -> Document:
+    sentences = tuple(at - start for at in document.sentence_starts if start <= at < end)
+    part = make_document(document.text[start:end], "")
+    return part._replace(sentence_starts=sentences, n_replaced=document.n_replaced * (start == 0))
+
+
+class Splitter:
+    """Holds out the documents whose `draw` is at most a threshold, so that copies end up in the same split.
+
+    A long document is drawn piece by piece, and is cut only around the pieces that are held out.
+    """
+
+    def __init__(self, cfg: Config, first_documents: list[Document], is_whole_corpus: bool) -> None:
+        self.seed, self.threshold, self.piece_chars = cfg.split_seed, cfg.val_fraction, LONG_DOCUMENT_CHARS
+        n_bytes = sum(document.n_bytes for document in first_documents)
+        wanted = cfg.val_fraction * n_bytes
+        if cfg.val_fraction == Config.val_fraction:  # by default, a small corpus gives up to twice that share
+            wanted = min(max(wanted, MIN_VAL_BYTES), 2 * wanted)
+        if is_whole_corpus:
+            self.piece_chars = min(max(int(wanted / 4), 1024), LONG_DOCUMENT_CHARS)
+        pieces = [piece for document in first_documents for _, piece in self.pieces(document) if piece.text]
+        draws, which = np.unique(draw(pieces, self.seed), return_inverse=True)
+        self.lowest = draws[0]  # always held out, so that even a tiny val_fraction leaves a validation split
+        if is_whole_corpus:  # in a small corpus, don't leave the size of the split to chance
+            sizes = np.cumsum(np.bincount(which, [piece.n_bytes for piece in pieces]))
+            self.threshold = draws[np.abs(sizes[:-1] - wanted).argmin()] if len(draws) > 1 else self.lowest
+
+    def pieces(self, document: Document) -> list[tuple[int, Document]]:
+        """Each piece with its start."""
+        if len(document.text) <= self.piece_chars or document.chat:
+            return [(0, document)]
+        bounds = piece_bounds(document.text, self.piece_chars)
+        return [(start, make_document(document.text[start:end], "")) for start, end in bounds]
+
+    def is_held_out(self, documents: list[Document]) -> np.ndarray:
+        draws = draw(documents, self.seed)
+        return (draws <= self.threshold) | (draws == self.lowest)
+
+    def split(self, documents: list[Document], n_empty: int) -> Batch:
+        parts, held_out = [], []
+        for document, is_val in zip(documents, self.is_held_out(documents), strict=True):
+            if len(pieces := self.pieces(document)) == 1:
+                parts.append(document)
+                held_out.append(is_val)
+                continue
+            flags = self.is_held_out([piece for _, piece in pieces])
+            firsts = [0, *np.flatnonzero(np.diff(flags)) + 1]  # the pieces at which the split changes
+            cuts = [*(pieces[first][0] for first in firsts), len(document.text)]
+            parts += [part_of(document, start, end) for start, end in itertools.pairwise(cuts)]
+            held_out += list(flags[firsts])
+        return Batch(parts, np.array(held_out, dtype=bool), n_empty).only(np.array([bool(p.text) for p in parts], bool))
+
+
 class SplitCorpus:
     """The training and validation documents of a config."""
 
@@ -168,64 +312,56 @@ class SplitCorpus:
         if not cfg.corpus:
             raise UserError(f"there is no prepared data in {cfg.data_dir}. Name some text with --corpus.")
         self.cfg = cfg
-        # Our own output may lie inside the corpus's folder, and must not become part of it.
-        own = [Path(folder) for folder in (*cfg.data_dirs, cfg.out_dir)]
-        own = [folder for folder in own if not expand(cfg.corpus).resolve().is_relative_to(folder.resolve())]
         self.val = corpus_for(cfg.val_corpus, cfg) if cfg.val_corpus else None
-        self.train = corpus_for(cfg.corpus, cfg, own + (self.val.files if self.val else []))
+        if self.val and "validation" in self.val.splits.values():
+            self.val = self.val.only("validation")
+        self.whole = corpus_for(cfg.corpus, cfg, own_folders(cfg) + (self.val.files if self.val else []))
+        self.train = self.whole.only("train", None)
+        if not self.val and "validation" in self.whole.splits.values():
+            self.val = self.whole.only("validation")
         self.sources = {"corpus": self.train} | ({"val_corpus": self.val} if self.val else {})
         self.cap = ""  # "max_docs" or "max_tokens", if that limit was reached before the end of the corpus
-        self.dropped: dict[str, int] = {}  # by dedup
+        self.dropped: dict[str, int] = {}  # what was left out, and how much of it
 
     @cached_property
     def is_chat(self) -> bool:
         return bool(next((document.chat for document in self.train.documents() if document.text), None))
 
     def training_batches(self) -> Iterator[Batch]:
-        """The corpus, with its held-out documents marked if there is no val_corpus."""
-        if not self.cfg.dedup:
-            yield from self.every_training_batch()
-            return
-        validation, seen = self.validation_text, SeenSet()
-        self.dropped |= {"repeated_documents": 0, "copies_of_validation_text": 0}
+        """The corpus without copies of validation documents. If we draw the split, held-out documents are marked."""
+        validation, seen = SeenSet(), SeenSet()
+        for batch in self.val_batches():
+            validation.add(keys_of(batch.documents))
+        self.dropped |= {"copies_of_validation_documents": 0, "repeated_documents": 0}
         for batch in self.every_training_batch():
-            is_new = seen.add(numbers := digests(batch.documents))
-            is_copy = (
-                is_new & ~batch.held_out & (validation.seen.holds(numbers) | validation.copies_among(batch.documents))
-            )
-            self.dropped["repeated_documents"] += int((~is_new).sum())
-            self.dropped["copies_of_validation_text"] += int(is_copy.sum())
-            yield batch.only(is_new & ~is_copy)
+            is_copy = validation.holds(keys_of(batch.documents))
+            keep = ~is_copy & (seen.add(digests(batch.documents)) if self.cfg.dedup else True)
+            self.dropped["copies_of_validation_documents"] += int(is_copy.sum())
+            self.dropped["repeated_documents"] += int((~keep & ~is_copy).sum())
+            yield batch.only(keep)
 
     def every_training_batch(self) -> Iterator[Batch]:
-        always_held_out, source = None, self.train.documents(needs_split=not self.val)
-        for documents, n_empty in batched(source, self.cfg.max_docs):
-            held_out = np.zeros(len(documents), dtype=bool)
-            if documents and not self.val:
-                draws = draw(documents, self.cfg.split_seed)
-                if always_held_out is None:  # so that a small corpus has a validation split too
-                    always_held_out = draws.min()
-                held_out = (draws < self.cfg.val_fraction) | (draws == always_held_out)
-            yield Batch(documents, held_out, n_empty)
+        source = self.train.documents()
+        batches, splitter = batched(source, self.cfg.max_docs), None
+        if not self.val:
+            first, n_bytes = deque[tuple[list[Document], int]](), 0
+            while n_bytes <= SMALL_CORPUS_BYTES and (batch := next(batches, None)):
+                first.append(batch)
+                n_bytes += sum(document.n_bytes for document in batch[0])
+            if n_bytes:
+                is_whole_corpus = n_bytes <= SMALL_CORPUS_BYTES
+                splitter = Splitter(self.cfg, [each for documents, _ in first for each in documents], is_whole_corpus)
+            batches = itertools.chain((first.popleft() for _ in range(len(first))), batches)  # frees them as it goes
+        for documents, n_empty in batches:
+            if splitter:
+                yield splitter.split(documents, n_empty)
+            else:
+                yield Batch(documents, np.zeros(len(documents), dtype=bool), n_empty)
         try:
             if any(document.text for document in source):
                 self.cap = "max_docs"
         except UserError:  # text past the limit doesn't have to be readable
             self.cap = "max_docs"
-
-    @cached_property
-    def validation_text(self) -> ValidationText:
-        """Without val_corpus this reads the corpus once more: under max_tokens, as far as 8 bytes for each."""
-
-        def held_out() -> Iterator[list[Document]]:
-            n_bytes = 0
-            for batch in self.every_training_batch():
-                yield batch.only(batch.held_out).documents
-                n_bytes += sum(document.n_bytes for document in batch.documents)
-                if n_bytes > 8 * (self.cfg.max_tokens or math.inf):
-                    return
-
-        return ValidationText((batch.documents for batch in self.val_batches()) if self.val else held_out())
 
     def val_batches(self) -> Iterator[Batch]:
         seen, n_repeated = SeenSet(), 0
@@ -239,15 +375,16 @@ class SplitCorpus:
             yield batch
 
     def empty_split_error(self, split: str, n_other: int) -> UserError:
-        if split == "train" and self.dropped.get("copies_of_validation_text"):
+        if split == "train" and any(count for what, count in self.dropped.items() if "repeated" not in what):
             return UserError(
-                f"every document of {self.cfg.corpus} copies validation text, so --dedup leaves none to train on."
+                f"all of {self.train.source} is also validation text, which leaves nothing to train on. "
+                "Give different text for validation."
             )
         if split == "val" and self.val:
-            return UserError(f"the validation corpus {self.cfg.val_corpus} is empty: it has no document with text.")
+            return UserError(f"the validation corpus {self.val.source} is empty: it has no document with text.")
         if n_other == 0 or self.val:
-            return UserError(f"the corpus {self.cfg.corpus} is empty: it has no document with text.")
+            return UserError(f"the corpus {self.train.source} is empty: it has no document with text.")
         return UserError(
-            f"{self.cfg.corpus} is too small to split: its {n_other} document(s) are needed for validation. "
+            f"{self.train.source} is too small to split: its {n_other} document(s) are needed for validation. "
             "Add text, give --val_corpus, or read one document per line with --corpus_format=docu_text."
         )

@@ -1,13 +1,16 @@
 """Read the text column of a CSV or TSV file."""
 
 import csv
-from collections.abc import Iterable, Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
 
-from common.errors import UserError, say_once
+from common.errors import UserError
 from corpus.conversations import ChatRecord, chat_columns
 
 Lines = Iterator[tuple[int, str]]  # each line with its number
 Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of its first line
+INSIDE_QUOTES = r'(?:[^"]|"")*+'  # a CSV writer doubles every quote within a cell
 
 
 def find_column(field: str, columns: list[str]) -> str | None:
@@ -31,10 +34,11 @@ def split_header(header: str, field: str, delimiters: str) -> tuple[str, list[st
 
 
 def table_rows(
-    lines: Lines, field: str, delimiters: str, quoting: str, max_chars: int
+    open_lines: Callable[[], Lines], field: str, delimiters: str, quoting: str, max_chars: int
 ) -> Iterator[tuple[str, str | ChatRecord | None]]:
     """For each row, its line number and its text or conversation."""
     csv.field_size_limit(max(max_chars, csv.field_size_limit()))
+    lines = open_lines()
     for first, header in lines:  # noqa: B007
         if header.lower().startswith("sep=") and len(header) == 6:  # Excel names the delimiter like this
             delimiters = header[4]
@@ -49,9 +53,11 @@ def table_rows(
         raise UserError(f"line {first} has two columns named {twice[0]!r}. Rename one.")
     if quoting == "none":
         rows = unquoted_rows(lines, delimiter, len(columns))
+    elif quoting == "auto" and delimiter == "\t" and not header.startswith('"'):
+        rows = tsv_rows(lines, open_lines, len(columns))
     else:
         spaced = any(name[:1] == " " for name in next(csv.reader([header], delimiter=delimiter))[1:])  # `id, text`
-        rows = quoted_rows(lines, delimiter, spaced, len(columns) * (quoting == "auto"))
+        rows = quoted_rows(lines, delimiter, spaced)
     column = max(map(columns.index, names))
     for number, row in rows:
         if any(row[len(columns) :]) or (len(row) <= column and "".join(row).strip()):
@@ -70,32 +76,56 @@ def unquoted_rows(lines: Lines, delimiter: str, n_columns: int) -> Rows:
         yield number, line.removesuffix("\n").split(delimiter, 0 if n_columns == 1 else -1)
 
 
-def quoted_rows(lines: Lines, delimiter: str, spaced: bool, n_columns: int) -> Rows:
-    """Many TSV files don't quote. Given `n_columns`, refuse a quoted cell whose lines each look like a whole row."""
-    taken: list[tuple[int, str]] = []  # the lines of the current row
+def tsv_rows(lines: Lines, open_lines: Callable[[], Lines], n_columns: int) -> Rows:
+    """Some programs quote the cells of a TSV and others don't. At the first quote, read ahead to find out."""
+    for number, line in lines:
+        if '"' in line:
+            is_quoted = quotes_cells(itertools.islice(open_lines(), number - 1, None), n_columns)
+            rest = itertools.chain([(number, line)], lines)
+            yield from quoted_rows(rest, "\t", False) if is_quoted else unquoted_rows(rest, "\t", n_columns)
+            return
+        yield from unquoted_rows(iter([(number, line)]), "\t", n_columns)
+
+
+def quotes_cells(lines: Lines, n_columns: int) -> bool:
+    """Decide by the first line that makes sense in only one way. If there is none, the user has to say."""
+    doubtful_line, is_open = 0, False  # is_open: a cell has started with a quote that is not closed yet
+    for number, line in lines:
+        cells = line.removesuffix("\n").split("\t")
+        if is_open and line.strip() and (len(cells) != n_columns or not cells[0]):
+            return True  # this is not a row, so it continues the quoted cell
+        for cell in cells:
+            cell = '"' * is_open + cell
+            if re.fullmatch(f'"{INSIDE_QUOTES}"', cell):
+                if '""' in cell[1:-1] or len(cells) != n_columns:
+                    return True
+                doubtful_line, is_open = doubtful_line or number, False
+            elif re.fullmatch(f'"{INSIDE_QUOTES}', cell):
+                is_open = True
+            elif '"' in cell:
+                return False  # a CSV writer would not write this cell
+    if doubtful_line and not is_open:
+        raise UserError(
+            f"the quotes that close in line {doubtful_line} could be part of the text, or could delimit a cell. "
+            "If they are text, give --quoting=none; if not, --quoting=csv."
+        )
+    return False
+
+
+def quoted_rows(lines: Lines, delimiter: str, spaced: bool) -> Rows:
+    numbers: list[int] = []  # of the lines of the current row
 
     def take() -> Iterator[str]:
-        for item in lines:
-            taken.append(item)
-            yield item[1]
+        for number, line in lines:
+            numbers.append(number)
+            yield line
 
     try:
         for row in csv.reader(take(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
-            if len(taken) > 1 and delimiter == "\t" and n_columns > 1:
-                whole = [line.count("\t") == n_columns - 1 and line[0] != "\t" for _, line in taken[1:] if line.strip()]
-                if all(whole) and taken[0][1].count("\t") == n_columns - 1:
-                    raise UserError(
-                        f"a quote in line {taken[0][0]} joins {len(taken)} lines that each look like a row. "
-                        "If quotes are just text here, give --quoting=none; if not, --quoting=csv."
-                    )
-            elif len(taken) > 1 and delimiter == "\t" and n_columns == 1:  # counting cells can't tell
-                say_once(
-                    "warning: quotes join several lines of a TSV. If each line is a document, give --quoting=none."
-                )
-            yield taken[0][0], row
-            taken.clear()
+            yield numbers[0], row
+            numbers.clear()
     except csv.Error as error:
         raise UserError(
-            f"line {taken[0][0]} has a stray quote ({error}). If quotes are just text here, give --quoting=none; "
+            f"line {numbers[0]} has a stray quote ({error}). If quotes are just text here, give --quoting=none; "
             "if not, quote the cell and double the quotes in it."
         ) from None

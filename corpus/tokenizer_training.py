@@ -2,19 +2,23 @@
 
 import heapq
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from common.errors import UserError
 from config import Config
-from corpus.records import PIECE_CHARS, Document, piece_end
+from corpus.records import PIECE_CHARS, Document, piece_bounds
 from corpus.sources import SplitCorpus, draw
 
 EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]")
 MAX_WORD_CHARS = 128  # merging is quadratic in a word's length, so longer ones are cut for training
 HELD_OUT_BYTES = 2**20
+# As in BERT, WordPiece takes each Chinese character as a word. None of BERT's other normalisation is applied.
+SPACES_AROUND_CJK = normalizers.BertNormalizer(
+    clean_text=False, handle_chinese_chars=True, strip_accents=False, lowercase=False
+)
 
 
 def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
@@ -45,7 +49,7 @@ def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
                 draws_kept.remove(cutoff)
             bytes_read += document.n_bytes
         # Stop early where reading everything would download a data set twice, or go far past max_tokens.
-        if (not corpus.train.files and cutoff <= 1) or (cfg.max_tokens and bytes_read > 4 * cfg.max_tokens):
+        if (corpus.train.streams and cutoff <= 1) or (cfg.max_tokens and bytes_read > 4 * cfg.max_tokens):
             break
     if not kept:
         raise corpus.empty_split_error("train", len(held_out))
@@ -64,12 +68,7 @@ def memory_cost(document: Document) -> int:
 
 def in_pieces(texts: list[str]) -> Iterator[str]:
     """Cut long texts, because tokenizers needs many bytes of memory per character of the text that it is splitting."""
-    for text in texts:
-        start = 0
-        while start < len(text):
-            end = start + piece_end(text[start : start + PIECE_CHARS + 1], PIECE_CHARS)
-            yield text[start:end]
-            start = end
+    return (text[start:end] for text in texts for start, end in piece_bounds(text, PIECE_CHARS))
 
 
 def special_tokens_for(cfg: Config) -> list[str]:
@@ -96,6 +95,7 @@ def train_pipeline(texts: list[str], cfg: Config) -> Tokenizer:
             f"vocab_size={cfg.vocab_size} can't hold the alphabet and the special tokens. Use at least {smallest}."
         )
     steps = [normalizers.NFC()] * cfg.nfc + [normalizers.Lowercase()] * cfg.lowercase
+    steps += [SPACES_AROUND_CJK] * (cfg.tokenizer_kind == "wordpiece")
     normalizer = normalizers.Sequence(steps) if steps else None
     pieces = [normalizer.normalize_str(piece) if normalizer else piece for piece in in_pieces(texts)]
     train = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}[cfg.tokenizer_kind]
@@ -130,10 +130,10 @@ def train_bpe(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
 
 
 def train_wordpiece(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
-    # Each character takes two tokens, "a" and "##a"; a quarter of the vocabulary is left for longer ones.
-    texts, alphabet = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 8)
+    # A quarter of the vocabulary is left for tokens of several characters.
+    texts, alphabet = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4, wordpiece_cost)
     # The trainer would number the "##a" in hash order, and its merges would then differ from run to run.
-    letters = [char for char in alphabet if not char.isspace()]
+    letters = [char for char in alphabet if not char.isspace() and wordpiece_cost(char) == 2]
     trainer = trainers.WordPieceTrainer(
         vocab_size=cfg.vocab_size,
         min_frequency=cfg.min_frequency,
@@ -148,8 +148,13 @@ def train_wordpiece(texts: list[str], specials: list[str], cfg: Config) -> Token
     return pipeline
 
 
+def wordpiece_cost(char: str) -> int:
+    """A character takes two tokens, "a" and "##a", unless it is Chinese and so never inside a word."""
+    return 2 if SPACES_AROUND_CJK.normalize_str(char) == char else 1
+
+
 def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
-    texts, _ = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4)
+    texts, _ = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4, lambda char: 1)
     trainer = trainers.UnigramTrainer(
         vocab_size=cfg.vocab_size, special_tokens=specials, unk_token="<unk>", show_progress=False
     )
@@ -168,11 +173,12 @@ def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> Tokeniz
     return pipeline
 
 
-def with_common_characters(texts: list[str], limit: int) -> tuple[list[str], list[str]]:
-    """Replace all but the `limit` most frequent characters with spaces. Return the texts and the kept characters."""
+def with_common_characters(texts: list[str], n_tokens: int, cost: Callable[[str], int]) -> tuple[list[str], list[str]]:
+    """Keep the most frequent characters that fit in `n_tokens`. Return the texts without the rest, and those kept."""
     counts = np.zeros(0x110000, dtype=np.int64)
     for text in texts:
         np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32), 1)
     by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    limit = np.count_nonzero(np.cumsum([cost(chr(code)) for code in by_count]) <= n_tokens)
     rare = dict.fromkeys(by_count[limit:], " ")
     return [text.translate(rare) if rare else text for text in texts], sorted(map(chr, by_count[:limit]))

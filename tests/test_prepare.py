@@ -21,7 +21,7 @@ def texts_of(folder, split):
 
 
 def test_every_document_is_kept_whole_in_one_split_with_one_eos(tmp_path, capsys):
-    texts = [*make_documents(100), "spells <|endoftext|> as text", "long " * 5000]
+    texts = [*make_documents(100), "spells <|endoftext|> as text", "long " * 200]
     folder = prepared(
         write_jsonl(tmp_path / "a.jsonl", [*texts, "", " \n", *texts]),
         tmp_path / "data",

@@ -153,6 +153,15 @@ def test_uncased_wordpiece_keeps_accents_and_hangul():
     assert uncased.decode(uncased.encode("Öğrenci 학생은")) == "öğrenci 학생은"
 
 
+def test_wordpiece_splits_chinese_into_characters_as_bert_does(tmp_path):
+    chance, characters = random.Random(0), [chr(0x4E00 + n) for n in range(200)]
+    texts = ["".join(chance.choices(characters, k=150)) + " cat" for _ in range(20)]
+    ours = train_tokenizer(Config(tokenizer_kind="wordpiece", vocab_size=300), texts)
+    ours.save(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).tokenize(texts[0]) == [*texts[0][:150], "cat"]
+    assert not [token for token in ours.vocab if token.startswith("##") and not token.isascii()]
+
+
 def test_the_sample_is_capped_seeded_distinct_and_without_validation_text(tmp_path):
     texts = make_documents(300)
     source = str(write_jsonl(tmp_path / "a.jsonl", texts * 2))

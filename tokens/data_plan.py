@@ -3,7 +3,6 @@
 import math
 
 from config import Config
-from corpus.records import read_documents
 from corpus.sources import SplitCorpus
 
 SAMPLE_BYTES = 64 * 2**20  # a larger corpus is judged by so much of it
@@ -17,12 +16,12 @@ def bytes_per_token(vocab_size: int) -> float:
 
 def text_bytes(cfg: Config) -> float | None:
     """None for a hub data set."""
-    files = SplitCorpus(cfg).train.files
+    files = (corpus := SplitCorpus(cfg).train).files
     sizes = [file.stat().st_size for file in files]
     n_bytes = n_docs = 0
     for number, file in enumerate(files):
         before = n_bytes
-        for document in read_documents(file, cfg.corpus_format, cfg.text_field, False, cfg.separator, cfg.quoting):
+        for document in corpus.read(file):
             n_bytes, n_docs = n_bytes + document.n_bytes, n_docs + bool(document.text)
             if n_docs == cfg.max_docs:
                 return n_bytes

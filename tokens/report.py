@@ -1,29 +1,22 @@
-"""Statistics and warnings about prepared data. They are printed at the end, and stored in meta.json."""
+"""Tell the user about their data: which files are read, and statistics that are also stored in meta.json."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.errors import say
-from common.shuffle import hash64
+from common.errors import aligned, say
 from config import Config
+from corpus.files import size_of
 from corpus.records import Document, marker_warnings
 from corpus.sources import SplitCorpus
 from tokenizer import Tokenizer
-from tokens.data_folder import OFFSET, SPLITS
+from tokens.data_folder import DTYPES, OFFSET, SPLITS, dtype_name
 
 # Thresholds for warnings.
-MANY_SKIPPED, MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.1, 0.1, 0.01, 10_000
-
-# val_overlap compares spans of 32 tokens. It hashes a sample of val.bin at every position and all of train.bin at
-# every eighth, so it finds every shared run of 39 tokens.
-STRIDE, SPAN = 8, 32
-PIECE, N_PIECES = 4096, 64  # the sample: up to 64 evenly spaced pieces of 4,096 tokens
-MULTIPLIERS = hash64(np.arange(STRIDE)) | np.uint64(1)
-FILTER_BITS = np.uint64(23)
+MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.25, 0.01, 2000
 
 
 class Tally:
@@ -41,14 +34,18 @@ class Tally:
         if split == "train" and len(self.keys[split]) == len(documents):  # the first batch is sample enough
             self.marker_warnings = marker_warnings([document.text for document in documents], self.special_tokens)
 
-    def duplicates(self) -> tuple[dict[str, float], np.ndarray]:
-        """Count the repeated documents, and mark the validation documents that are also in training."""
-        train, val = (np.frombuffer(self.keys[split], np.uint64) for split in SPLITS)
-        train.sort()
-        is_copied = train[np.searchsorted(train, val).clip(max=len(train) - 1)] == val
-        n_distinct = np.count_nonzero(train[1:] != train[:-1]) + 1 + len(np.unique(val[~is_copied]))
-        n_repeated = int(len(train) + len(val) - n_distinct)
-        return {"duplicates": n_repeated, "duplicate_share": round(n_repeated / (len(train) + len(val)), 4)}, is_copied
+    def duplicates(self) -> dict[str, float]:
+        """Count the documents that repeat another. A document and its copies are always in the same split."""
+        n_repeated = 0
+        for keys in self.keys.values():
+            (ordered := np.frombuffer(keys, np.uint64)).sort()
+            n_repeated += int(np.count_nonzero(ordered[1:] == ordered[:-1]))
+        n_documents = sum(map(len, self.keys.values()))
+        return {
+            "documents": n_documents,
+            "duplicates": n_repeated,
+            "duplicate_share": round(n_repeated / n_documents, 4),
+        }
 
 
 def document_lengths(path: Path) -> dict[str, int]:
@@ -75,121 +72,95 @@ def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[
     ]
 
 
-def report_on_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer, is_copied: Any = None) -> dict[str, Any]:
+def report_on_tokens(folder: Path, tokenizer: Tokenizer, overlap: float) -> dict[str, Any]:
     """The part of the report that needs only the token files."""
-    ends = np.fromfile(folder / "val.docs", OFFSET).astype(np.int64)
-    overlap = val_overlap(folder, dtype, ends, np.zeros(len(ends), bool) if is_copied is None else is_copied)
-    warnings = []
+    dtype, warnings = DTYPES[dtype_name(tokenizer)], []
     if overlap >= MUCH_OVERLAP:
         warnings.append(
-            f"{overlap:.0%} of the validation text also occurs in training, so its loss will look better than it is. "
-            "Prepare again with --dedup=True."
+            f"{overlap:.0%} of the validation text also occurs in training, such as a template or a repeated header. "
+            "Expect a higher loss on text that lacks it."
         )
-    if ends[-1] < FEW_VAL_TOKENS:
-        warnings.append(
-            f"the validation split has only {ends[-1]:,} tokens, too few to trust its loss. "
-            "Raise --val_fraction, or give --val_corpus."
-        )
+    if (n_val := (folder / "val.bin").stat().st_size // dtype.itemsize) < FEW_VAL_TOKENS:
+        warnings.append(f"the validation split has only {n_val:,} tokens, so its loss is noisy. More text would help.")
     warnings += unknown_tokens(folder, dtype, tokenizer)
     lengths = {split: document_lengths(folder / f"{split}.docs") for split in SPLITS}
     return {"document_tokens": lengths, "val_overlap": round(overlap, 4), "warnings": warnings}
 
 
+def group_files(corpus: SplitCorpus) -> dict[tuple[str, str], list[Path]]:
+    """Every file of the corpus, by what is done with it and by its kind."""
+    uses = {file: f"skipped: {why}" for each in corpus.sources.values() for file, why in each.skipped.items()}
+    uses |= {file: f"skipped: {split} split" for file, split in corpus.whole.splits.items()}
+    for use, source in zip(("train", "validation"), corpus.sources.values(), strict=False):
+        uses |= {file: f"{use}, as plain text" if file in source.as_text else use for file in source.files}
+    groups = defaultdict(list)
+    for file, use in uses.items():
+        groups[use, "folder" if file.is_dir() else file.suffix.lower() or "no extension"].append(file)
+    return dict(sorted(groups.items(), key=lambda item: (item[0][0].startswith("skipped"), item[0][0], -len(item[1]))))
+
+
+def print_listing(cfg: Config) -> None:
+    """For a dry run: what would be read and skipped, by kind and size."""
+    corpus, rows = SplitCorpus(cfg), [["use", "kind", "files", "kB", "first file"]]
+    for (use, kind), files in group_files(corpus).items():
+        size = "" if kind == "folder" else f"{size_of(files) / 1e3:,.1f}"
+        rows.append([use, kind, f"{len(files):,}", size, files[0].name[:40]])
+    if len(rows) > 1:
+        print(aligned(rows))
+    for key, source in corpus.sources.items():
+        for name in source.streams:
+            print(f"{key}: {name}, streamed")
+        source.check_extras()
+
+
 def report_on_files(corpus: SplitCorpus) -> dict[str, Any]:
-    sources = corpus.sources.values()
-    skipped = [file for source in sources for file in source.skipped]
-    kinds = Counter(file.suffix.lower() or "no extension" if file.exists() else "broken link" for file in skipped)
-    n_files = sum(len(source.files) for source in sources)
-    report: dict[str, Any] = {"files_read": n_files, "files_skipped": dict(kinds.most_common(20)), "warnings": []}
-    if len(skipped) >= MANY_SKIPPED * (n_files + len(skipped)) > 0:
-        report["warnings"].append(
-            f"{len(skipped):,} of {n_files + len(skipped):,} files were skipped "
-            f"({list_kinds(report['files_skipped'])}). A quoted glob reads any file as text."
-        )
-    return report
-
-
-def list_kinds(counts: dict[str, int]) -> str:
-    return ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
+    """Say in a line or two which files are read, and return the counts for meta.json."""
+    by_use: dict[str, list[Path]] = defaultdict(list)
+    skipped: Counter[str] = Counter()
+    for (use, kind), files in group_files(corpus).items():
+        by_use[use] += files
+        skipped[kind] += len(files) * use.startswith("skipped")
+    if by_use:
+        phrases = [
+            f"{use} ({files[0].name}{f' and {len(files) - 1:,} more' * (len(files) > 1)})"
+            for use, files in by_use.items()
+        ]
+        say(f"files: {'; '.join(phrases)}")
+    n_read = sum(len(source.files) for source in corpus.sources.values())
+    return {"files_read": n_read, "files_skipped": dict((+skipped).most_common(20))}
 
 
 def make_report(
-    cfg: Config, folder: Path, dtype: np.dtype, tokenizer: Tokenizer, corpus: SplitCorpus, tally: Tally
+    cfg: Config, folder: Path, tokenizer: Tokenizer, corpus: SplitCorpus, tally: Tally, overlap: float
 ) -> dict[str, Any]:
-    duplicates, is_copied = tally.duplicates()
-    files, tokens = report_on_files(corpus), report_on_tokens(folder, dtype, tokenizer, is_copied)
-    warnings, caps = files.pop("warnings") + tokens.pop("warnings"), [corpus.cap] if corpus.cap else []
-    # No warning if a config limits its own hub data set, or if we chose the limit for a plan or a keep_corpus.
-    if caps and caps[0] in cfg.given and (corpus.train.files or "corpus" in cfg.flags):
-        origin = "" if caps[0] in cfg.flags else "the config's "
-        warnings.append(
-            f"{origin}{caps[0]}={getattr(cfg, caps[0]):,} was reached before the end of the corpus. "
-            f"--{caps[0]}=None reads all of it."
-        )
+    duplicates, tokens = tally.duplicates(), report_on_tokens(folder, tokenizer, overlap)
+    warnings, caps = tokens.pop("warnings"), [corpus.cap] if corpus.cap else []
     if any(lengths["longest"] == cfg.max_doc_tokens for lengths in tokens["document_tokens"].values()):
         caps.append("max_doc_tokens")
     if duplicates["duplicate_share"] >= MANY_DUPLICATES:
         warnings.append(
-            f"{duplicates['duplicate_share']:.0%} of the documents are exact duplicates of others. "
-            "--dedup=True drops them."
+            f"{duplicates['duplicate_share']:.0%} of the documents repeat another. If that is not on purpose, "
+            "--dedup=True drops exact repeats."
         )
     if tally.n_replaced:
         warnings.append(f"{tally.n_replaced:,} unpaired surrogate(s), such as \\ud83d, were replaced with U+FFFD.")
     warnings += tally.marker_warnings
-    counts = {"documents": sum(map(len, tally.keys.values())), **duplicates, "replaced_characters": tally.n_replaced}
-    return files | counts | tokens | {"caps_hit": caps, "dropped": corpus.dropped, "warnings": warnings}
+    dropped = {what: count for what, count in corpus.dropped.items() if count}
+    counts = duplicates | {"replaced_characters": tally.n_replaced}
+    return counts | tokens | {"caps_hit": caps, "dropped": dropped, "warnings": warnings}
 
 
 def say_report(report: dict[str, Any]) -> None:
-    if report.get("files_read"):
-        say(f"files: {report['files_read']:,} read; skipped: {list_kinds(report['files_skipped']) or 'none'}")
     for split, lengths in report["document_tokens"].items():
         say(f"tokens in a {split} document: " + ", ".join(f"{name} {length:,}" for name, length in lengths.items()))
     if "duplicates" in report:
         say(f"duplicate documents: {report['duplicates']:,}; limits reached: {', '.join(report['caps_hit']) or 'none'}")
     if report.get("dropped"):
-        say("dropped by dedup: " + ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in report["dropped"].items()))
-    say(f"validation text that also occurs in training: {report['val_overlap']:.1%}")
+        say("left out: " + ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in report["dropped"].items()))
+    say(f"validation text that also occurs in training, such as boilerplate: {report['val_overlap']:.1%}")
     say_warnings(report)
 
 
 def say_warnings(report: dict[str, Any], where: str = "") -> None:
     for warning in report.get("warnings", []):
         say(f"warning: {where}{warning}")
-
-
-def span_hashes(ids: np.ndarray) -> np.ndarray:
-    """Hash the spans that start at 0, STRIDE, 2 x STRIDE and so on."""
-    if len(ids) < SPAN:
-        return np.zeros(0, np.uint64)
-    words = ids[: len(ids) // STRIDE * STRIDE].view(np.uint64).reshape(len(ids) // STRIDE, -1)
-    strides = sum(words[:, column] * MULTIPLIERS[column] for column in range(words.shape[1]))
-    strides ^= strides >> np.uint64(29)
-    n_spans = len(words) - SPAN // STRIDE + 1
-    return np.add.reduce([strides[k : k + n_spans] * MULTIPLIERS[4 + k] for k in range(SPAN // STRIDE)])  # type: ignore[index]
-
-
-def val_overlap(folder: Path, dtype: np.dtype, ends: np.ndarray, is_copied: np.ndarray) -> float:
-    """The share of validation tokens that also occur in training. A document that `is_copied` counts in full."""
-    n_pieces = -(-int(ends[-1]) // PIECE)
-    firsts = np.unique(np.arange(N_PIECES) * n_pieces // N_PIECES) * PIECE
-    pieces = [np.fromfile(folder / "val.bin", dtype, PIECE, offset=first * dtype.itemsize) for first in firsts.tolist()]
-    sample = np.concatenate(pieces)
-    places = np.concatenate([first + np.arange(len(piece)) for first, piece in zip(firsts, pieces, strict=True)])
-    hashes = np.zeros(max(len(sample) - SPAN + 1, 0), np.uint64)
-    for shift in range(STRIDE):
-        hashes[shift::STRIDE] = span_hashes(sample[shift:])
-    distinct, which = np.unique(hashes, return_inverse=True)
-
-    found, maybe = np.zeros(len(distinct), dtype=bool), np.zeros(2 ** int(FILTER_BITS), dtype=bool)
-    maybe[distinct >> (np.uint64(64) - FILTER_BITS)] = True  # a Bloom filter, so that few spans need the binary search
-    train, size = folder / "train.bin", 2**19
-    for start in range(0, train.stat().st_size // dtype.itemsize if len(distinct) else 0, size):
-        spans = span_hashes(np.fromfile(train, dtype, size + SPAN - STRIDE, offset=start * dtype.itemsize))
-        spans = spans[maybe.take((spans >> (np.uint64(64) - FILTER_BITS)).view(np.int64))]
-        at = np.searchsorted(distinct, spans).clip(max=len(distinct) - 1)
-        found[at[distinct[at] == spans]] = True
-    covered = is_copied[np.searchsorted(ends, places, side="right")]
-    for offset in range(SPAN):
-        covered[offset : offset + len(which)] |= found[which]
-    return float(covered.mean())

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import UserError
+from common.errors import UserError, say
 from common.ownership import move_in, not_ours
 from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_file, write_json
-from config import LATER_CORPUS_KEYS, Config
+from config import LATER_CORPUS_KEYS, READER_VERSION, Config
 from tokenizer import Tokenizer, check_free_for_tokenizer
 from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
+from tokens.leaks import Leaks
 from tokens.report import report_on_tokens
 
 DRAFT = ".partial"  # inside the data folder
@@ -49,6 +50,7 @@ class BinWriter:
         self.batches_done = {"corpus": 0, "val_corpus": 0}
         self.n_empty = 0
         self.identity = origin["sources"] | origin["settings"] | {"tokenizer": tokenizer.fingerprint}
+        self.identity["reader_version"] = READER_VERSION
         if (self.draft / "progress.json").exists():
             self.resume(read_json(self.draft / "progress.json"))
         self.draft.mkdir(exist_ok=True)
@@ -63,7 +65,10 @@ class BinWriter:
 
     def resume(self, progress: dict[str, Any]) -> None:
         check_version(progress, "data folder", self.draft / "progress.json")
-        if differing := differences(with_defaults(progress["identity"]), self.identity):
+        if progress["identity"].get("reader_version") != READER_VERSION:
+            say("starting again: the unfinished preparation is from a release that read and split text differently")
+            return (self.draft / "progress.json").unlink()
+        if differing := differences(progress["identity"], self.identity):
             raise UserError(
                 f"{self.draft.parent} holds an unfinished preparation with other settings: {'; '.join(differing)}.\n"
                 f"Delete {self.draft} to start again, or choose another --data_dir."
@@ -105,11 +110,26 @@ class BinWriter:
             file.flush()
             sync(self.draft / name)
 
+    def remove_leaks(self, val_is_given: bool, dropped: dict[str, int]) -> float:
+        """Cut text that is in both splits, and count it in `dropped`. Return the share of validation still shared."""
+        self.sync_files()
+        leaks = Leaks(self.draft, self.tokenizer)
+        if "answers" not in self.counts["val"]:  # a conversation can't be cut
+            for split, spans in leaks.choose_cuts(val_is_given).items():
+                (self.draft / "progress.json").unlink(missing_ok=True)  # the files will no longer match it
+                changes = leaks.cut(split, spans)
+                self.counts[split] = {name: count + changes[name] for name, count in self.counts[split].items()}
+                what = (
+                    "training_tokens_that_copy_validation" if split == "train" else "held_out_tokens_that_copy_training"
+                )
+                dropped[what] = -changes["tokens"]
+        return min(leaks.n_shared_tokens() / self.counts["val"]["tokens"], 1.0)
+
     def finish(self) -> None:
         self.sync_files()
         for file in self.files.values():
             file.close()
-        origin = self.origin | {"empty_documents": self.n_empty}
+        origin = self.origin | {"reader_version": READER_VERSION, "empty_documents": self.n_empty}
         write_json(self.draft / "meta.json", make_meta(self.draft, self.tokenizer, self.counts, origin))
         move_into_place(self.draft.parent)
 
@@ -143,7 +163,8 @@ def adopt(folder: Path, tokenizer: Tokenizer) -> None:
         "sources": {"corpus": "adopted .bin files"},
         "settings": {},
     }
-    origin["report"] = report_on_tokens(folder, DTYPES[dtype_name(tokenizer)], tokenizer)
+    overlap = Leaks(folder, tokenizer).n_shared_tokens() / scanned["val"][0]["tokens"]
+    origin["report"] = report_on_tokens(folder, tokenizer, overlap)
     write_json(
         folder / "meta.json", make_meta(folder, tokenizer, {split: scanned[split][0] for split in SPLITS}, origin)
     )

@@ -135,7 +135,7 @@ def dry_run(cfg: Config) -> None:
         warn_of_data(data)
     elif corpus_tokens:
         epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,.0f} tokens"
-        warn_of_epochs(cfg, cfg.corpus, tokens / corpus_tokens)
+        warn_of_epochs(cfg, cfg.corpus_name, tokens / corpus_tokens)
         data_disk = (
             f", and {megabytes(corpus_tokens * (2 if objective.model.shape.vocab_size <= 2**16 else 4))} of data"
         )

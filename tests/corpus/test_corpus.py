@@ -82,6 +82,7 @@ def test_layouts(tmp_path, layout, name, content, expected):
 @pytest.mark.parametrize("unit", ["A sentence.\n\n", "word ", "字"])
 def test_a_huge_text_file_is_read_in_pieces_that_lose_nothing(tmp_path, monkeypatch, unit):
     monkeypatch.setattr(records, "WHOLE_FILE_CHARS", 5000)
+    monkeypatch.setattr(records, "PIECE_CHARS", 1024)
     (tmp_path / "a.txt").write_text(unit * 6000, encoding="utf-8")
     pieces = texts_in(tmp_path / "a.txt")
     assert "".join(pieces) == unit * 6000

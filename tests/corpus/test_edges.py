@@ -26,6 +26,7 @@ from corpus.files import list_files
 from corpus.records import warn_of_markers
 from corpus.sources import Corpus
 from scoring.tasks import load_tasks
+from tokenizer import load_tokenizer
 from tokens import writer as bin_writer
 
 INPUTS = ROOT / "tests/inputs"
@@ -62,7 +63,9 @@ def test_a_folder_of_the_first_release_still_matches_its_corpus(linked, tmp_path
         shutil.copy(linked / name, then / name)
     meta = meta_of(data := prepared(then, tmp_path / "data", vocab_size=300))
     settings = {key: value for key, value in meta["settings"].items() if key not in ("separator", "quoting", "dedup")}
-    released = {key: meta[key] for key in meta if key not in ("files", "report", "commits")} | {"settings": settings}
+    released = {key: meta[key] for key in meta if key not in ("files", "report", "commits", "reader_version")} | {
+        "settings": settings
+    }
     (data / "meta.json").write_text(json.dumps(released))
     assert (train_tiny(data, tmp_path / "run", corpus=linked, vocab_size=300) / "final").exists()
     with pytest.raises(UserError, match="dedup was False"):
@@ -85,7 +88,7 @@ def test_runs_inside_the_corpus_are_not_part_of_it_and_a_change_is_named(tmp_pat
 
 
 def test_our_own_source_is_no_part_of_a_corpus_that_lies_beside_it():
-    ours = [file for listed in (*list_files(ROOT / "corpus"), *list_files(ROOT / "corpus/**")) for file in listed]
+    ours = [file for name in ("corpus", "corpus/**") for file in list_files(ROOT / name).files]
     assert not [file for file in ours if file.suffix in (".py", ".pyc")]
     assert list_files(ROOT / "corpus/*.py").files
 
@@ -105,12 +108,11 @@ def test_tables_and_compressions_that_are_read(tmp_path):
     assert texts_in(tmp_path / "code.tsv") == code
 
 
-def test_text_that_only_looks_odd_is_read_as_it_is(tmp_path, capsys):
+def test_text_that_only_looks_odd_is_read_as_it_is(tmp_path):
     (tmp_path / "a.txt").write_text(recipe := "x" * 256 + "mustard")
     (tmp_path / "b.csv").write_text('"Last, First",text\nDoe,  indented\n')
-    (tmp_path / "c.tsv").write_text('text\n"One\ntwo."\n')
-    assert texts_in(tmp_path) == [recipe, "  indented", "One\ntwo."]
-    assert "--quoting=none" in capsys.readouterr().err
+    (tmp_path / "c.tsv").write_text('id\ttext\n1\t"Hi," she said\n')
+    assert texts_in(tmp_path) == [recipe, "  indented", '"Hi," she said']
 
 
 def test_a_folder_that_may_not_be_read_is_named_and_passed_over(linked, monkeypatch, capsys):
@@ -125,7 +127,7 @@ def test_a_folder_that_may_not_be_read_is_named_and_passed_over(linked, monkeypa
 
 
 def test_markers_are_noticed_in_a_few_long_documents(capsys):
-    warn_of_markers([("word " * 2000 + "<|endoftext|>") * 300] * 2, [])
+    warn_of_markers([("word " * 2000 + "<|im_end|>") * 300] * 2, [])
     assert "often contains" in capsys.readouterr().err
 
 
@@ -138,9 +140,9 @@ def tar_gz():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("quotes.tsv", None, "line 2 joins 4 lines.*--quoting=none"),
+        ("quotes.tsv", None, "close in line 5.*--quoting=none"),
         ("one-column.csv", None, "line 2 has 2 cells.*--quoting=none"),
-        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "stray quote.*--quoting=none"),
+        ("a.tsv", b'text\n"One\ntwo."\n', "close in line 3.*--quoting=none"),
         ("a.csv", b"My export\n\nid,text\n1,a\n", "header in line 1 has no column 'text'; it has 'My export'"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8" + struct.pack("<I", 1 | 2 << 3)[:3] + b"hi", "zstd -d --long=31"),
         ("a.tar.gz", tar_gz(), "unpack it"),
@@ -167,11 +169,12 @@ def test_half_an_emoji_is_replaced_and_counted(tmp_path, corpus, capsys):
     assert "U+FFFD" in capsys.readouterr().err
 
 
-def test_markers_get_a_warning_and_a_separator_divides_at_them(tmp_path, capsys):
-    prepared(INPUTS / "stories.txt", tmp_path / "whole", vocab_size=300)
-    assert "--separator='<|endoftext|>'" in capsys.readouterr().err
-    data = prepared(INPUTS / "stories.txt", tmp_path / "divided", vocab_size=300, separator="<|endoftext|>")
-    assert meta_of(data)["report"]["documents"] == 20
+def test_end_markers_between_stories_end_documents(tmp_path, capsys):
+    data = prepared(INPUTS / "stories.txt", tmp_path, vocab_size=300)
+    stories = list(map(load_tokenizer(data).decode, documents_in(data, "train") + documents_in(data, "val")))
+    assert sorted(map(str.strip, stories)) == sorted(
+        set((INPUTS / "stories.txt").read_text().splitlines()) - {"<|endoftext|>"}
+    )
     assert "often contains" not in capsys.readouterr().err
 
 
@@ -246,6 +249,7 @@ def test_after_a_broken_stream_the_same_command_resumes_at_the_same_commit(tmp_p
     monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha=newest[0]))
     monkeypatch.setattr("datasets.load_dataset", Rows)
     monkeypatch.setattr("corpus.sources.BATCH_DOCS", 10)
+    monkeypatch.setattr("corpus.sources.SMALL_CORPUS_BYTES", 100)
     monkeypatch.setattr(bin_writer, "SECONDS_BETWEEN_SAVES", -1)
     with pytest.raises(UserError, match="run the command again"):
         prepared("some/set", tmp_path / "data", tokenizer=data_dir)

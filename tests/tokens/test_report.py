@@ -6,17 +6,13 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, column, documents_in, flags, meta_of, prepared, tiny_flags, train_tiny, write_jsonl
+from helpers import ROOT, column, documents_in, meta_of, prepared, tiny_flags, train_tiny, write_jsonl
 
-import prepare
 import score
 import train
 from common.errors import UserError
-from corpus.dedup import SeenSet
+from corpus.sources import SeenSet
 from tokenizer import load_tokenizer
-from tokens.report import SPAN, STRIDE, val_overlap
-
-FOOTER = " All rights are reserved by the publisher, and no part of this page may be copied without leave." * 2
 
 
 def fresh(count, seed, n_words=150):
@@ -37,57 +33,19 @@ def test_clean_text_gets_no_warning(tmp_path, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_duplicates_and_a_leak_behind_another_footer_are_warned_of_repeated_and_dropped(tmp_path, capsys):
+def test_duplicates_are_reported_when_preparing_and_training_and_dedup_drops_them(tmp_path, capsys):
     own, held_out = fresh(30, 0), fresh(30, 1)
-    training = [*own * 3, *(f"Page {n}. {text} The end." for n, text in enumerate(held_out[:15]))]
-    report = report_of(tmp_path, training, held_out)
+    report = report_of(tmp_path, own * 3, held_out)
     assert report["duplicates"] == 60
-    assert report["val_overlap"] == pytest.approx(0.5, abs=0.03)
     capsys.readouterr()
     train_tiny(tmp_path / "data", tmp_path / "run", max_steps=1)
-    said = capsys.readouterr().err
-    assert len(report["warnings"]) == 2
-    assert all(warning in said for warning in report["warnings"])
+    (warning,) = report["warnings"]
+    assert warning in capsys.readouterr().err
 
-    report = report_of(tmp_path, training, held_out, "clean", dedup=True)
+    report = report_of(tmp_path, own * 3, held_out, "clean", dedup=True)
     tokenizer = load_tokenizer(tmp_path / "clean")
     assert [tokenizer.decode(ids) for ids in documents_in(tmp_path / "clean", "train")] == own
-    assert (report["warnings"], report["val_overlap"], report["dropped"]["copies_of_validation_text"]) == ([], 0, 15)
-
-
-def test_dedup_finds_short_and_buried_copies_and_spares_a_shared_footer(tmp_path):
-    held_out = [*(text + FOOTER for text in fresh(9, 1, 20)), "A short one.", *fresh(1, 2)]
-    copies = ["A short one.", " ".join([*fresh(4, 3), held_out[-1], *fresh(4, 4)]), held_out[-1][:300]]
-    report = report_of(tmp_path, [*(text + FOOTER for text in fresh(20, 0, 20)), *copies], held_out, dedup=True)
-    assert report["dropped"]["copies_of_validation_text"] == 3
-    assert meta_of(tmp_path / "data")["train"]["documents"] == 20
-
-
-def test_dedup_also_guards_a_split_that_is_drawn(tmp_path):
-    source = write_jsonl(
-        tmp_path / "a.jsonl", [f"{text} Printed on day {n}." for n in range(3) for text in fresh(60, 0)]
-    )
-    overlaps = [
-        meta_of(prepared(source, tmp_path / str(dedup), vocab_size=300, dedup=dedup))["report"]["val_overlap"]
-        for dedup in (False, True)
-    ]
-    assert overlaps[0] > 0.9
-    assert overlaps[1] == 0
-
-
-@pytest.mark.parametrize("dtype", ["<u2", "<u4"])
-@pytest.mark.parametrize("seed", range(3))
-def test_the_overlap_is_that_of_a_plain_search(tmp_path, dtype, seed):
-    chance = np.random.default_rng(seed)
-    training, validation = (chance.integers(4096, size=size).astype(dtype) for size in (2**19 + 5000, 9000))
-    for start, place in [(2**19 - 20, 0), *chance.integers((2**19, 8500), size=(20, 2))]:
-        length = chance.integers(20, 400)
-        validation[place : place + length] = training[start : start + length]
-    training.tofile(tmp_path / "train.bin"), validation.tofile(tmp_path / "val.bin")
-    spans, covered = {training[n : n + SPAN].tobytes() for n in range(0, len(training), STRIDE)}, np.zeros(9000)
-    for place in range(9000 - SPAN + 1):
-        covered[place : place + SPAN] += validation[place : place + SPAN].tobytes() in spans
-    assert val_overlap(tmp_path, np.dtype(dtype), np.array([9000]), np.array([False])) == (covered > 0).mean() > 0.2
+    assert (report["warnings"], report["dropped"]) == ([], {"repeated_documents": 60})
 
 
 def test_the_seen_set_is_a_set():
@@ -97,20 +55,15 @@ def test_the_seen_set_is_a_set():
         assert seen.add(numbers).tolist() == [n not in plain and not plain.add(n) for n in numbers.tolist()]
 
 
-def test_skipped_files_a_configs_cap_and_a_small_split_are_named(tmp_path):
+def test_skipped_files_limits_and_a_small_split_are_reported(tmp_path):
     (books := tmp_path / "books").mkdir()
     write_jsonl(books / "a.jsonl", fresh(20, 0))
-    for name in ("b.html", "c.HTML", "d.epub"):
-        (books / name).touch()
-    (tmp_path / "c.py").write_text("max_docs = 10")
-    prepare.main([str(tmp_path / "c.py"), *flags(corpus=books, data_dir=tmp_path / "data", vocab_size=300)])
-    report = meta_of(tmp_path / "data")["report"]
-    assert (report["files_read"], report["files_skipped"], report["caps_hit"]) == (
-        1,
-        {".html": 2, ".epub": 1},
-        ["max_docs"],
-    )
-    assert re.search("3 of 4 files.*too few to trust.*the config's max_docs=10", " ".join(report["warnings"]))
+    for name in ("b.png", "c.PNG", "d.zip"):
+        (books / name).write_bytes(bytes(9))
+    report = meta_of(prepared(books, tmp_path / "data", vocab_size=300, max_docs=10))["report"]
+    assert (report["files_read"], report["files_skipped"]) == (1, {".png": 2, ".zip": 1})
+    assert report["caps_hit"] == ["max_docs"]
+    assert "its loss is noisy" in report["warnings"][0]
     for name, cap, hit in (("all", {"max_docs": 20}, []), ("tokens", {"max_tokens": 2000}, ["max_tokens"])):
         assert meta_of(prepared(books, tmp_path / name, vocab_size=300, **cap))["report"]["caps_hit"] == hit
 
