@@ -17,7 +17,7 @@ Message = dict[str, Any]
 CHAT_ONLY = "\0chat"  # stands in for text_field: read conversations, even from records that also have a text column
 
 # The names that data sets use for each thing.
-TURNS = ("messages", "conversations")
+TURNS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "prompt", "question")
 PASSAGES = ("input", "context")
 ANSWERS = ("output", "completion", "response", "answer", "chosen")
@@ -37,8 +37,7 @@ ROLES = {
 # One turn of text that is already rendered as ChatML, or in the format of Llama 3 or Gemma.
 RENDERED_TURN = re.compile(
     r"\s*(?:<s>|<bos>|<\|begin_of_text\|>)?(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)"
-    r"(\w+)(?:<\|end_header_id\|>\n)?\r?\n(.*?)(?:<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)"
-    r"\s*(?:</s>|<eos>|<\|endoftext\|>|<\|end_of_text\|>)?\s*",
+    r"(\w+)(?:<\|end_header_id\|>\n)?\r?\n(.*?)(?:<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)\s*",
     re.DOTALL,
 )
 
@@ -79,15 +78,13 @@ def rendered_turns(text: str) -> list[Message]:
     while turn := RENDERED_TURN.match(text, end):
         turns.append({"role": turn[1], "content": turn[2]})
         end = turn.end()
-    return turns if end == len(text) else []
+    return turns if end and text[end:].strip() in ("", "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>") else []
 
 
-def as_chat_record(value: Any) -> ChatRecord | None:
+def text_or_chat(value: Any) -> Any:
     """A text column may hold a conversation too, as a list of turns or already rendered."""
     turns = rendered_turns(value) if isinstance(value, str) else value
-    if isinstance(turns, list) and turns and all(map(is_turn, turns)):
-        return ChatRecord(messages=turns)
-    return value if isinstance(value, ChatRecord) else None
+    return ChatRecord(messages=turns) if are_turns(turns) else value
 
 
 def read_conversation(columns: ChatRecord, where: str) -> Conversation | None:
@@ -139,17 +136,17 @@ def present_fields(fields: dict[str, Any], where: str) -> dict[str, Any]:
 def turns_of(record: dict[str, Any], where: str) -> list[Any]:
     def as_turns(value: Any, role: str) -> list[Any]:
         turns = value if isinstance(value, list) else [value]
-        return turns if all(map(is_turn, turns)) else [{"role": role, "content": value}]
+        return turns if are_turns(turns) else [{"role": role, "content": value}]
 
     if "text" in record:
         if not (turns := rendered_turns(text_of(record["text"], where))):
             raise no_conversation(where)
         return turns
     for key in ("prompt", "completion", "chosen"):  # in a CSV their lists of turns are JSON; other JSON is just text
-        if isinstance(cell := from_json(record.get(key)), list) and cell and all(map(is_turn, cell)):
+        if are_turns(cell := from_json(record.get(key))):
             record[key] = cell
     answer = as_turns(next((record[key] for key in ANSWERS if key in record), ""), "assistant")
-    turns = json_field(record, "messages", list, where) or json_field(record, "conversations", list, where)
+    turns = next((json_field(record, key, list, where) for key in TURNS if key in record), [])
     if turns and is_turn(turns[-1]) and role_of(turns[-1], where) == "assistant":
         return list(turns)
     if "chosen" in record:
@@ -169,6 +166,10 @@ def turns_of(record: dict[str, Any], where: str) -> list[Any]:
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def are_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
 def role_of(turn: Any, where: str) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from common import plan_rules as rules
 from common.ownership import record_in
 from config import Config
-from corpus.records import read_documents
 from corpus.sources import SplitCorpus
 from runtime.device import choose_device, matmul_flops
 from runtime.distributed import world_size
@@ -25,12 +24,12 @@ def bytes_per_token(vocab_size: int) -> float:
 
 def text_bytes(cfg: Config) -> float | None:
     """None for a hub data set."""
-    files = SplitCorpus(cfg).train.files
+    files = (corpus := SplitCorpus(cfg).train).files
     sizes = [file.stat().st_size for file in files]
     n_bytes = n_docs = 0
     for number, file in enumerate(files):
         before = n_bytes
-        for document in read_documents(file, cfg.corpus_format, cfg.text_field, False, cfg.separator, cfg.quoting):
+        for document in corpus.read(file):
             n_bytes, n_docs = n_bytes + document.n_bytes, n_docs + bool(document.text)
             if n_docs == cfg.max_docs:
                 return n_bytes

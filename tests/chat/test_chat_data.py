@@ -9,13 +9,13 @@ import pytest
 from chats import MANNERS, chat_tokenizer, conversations, write_chats
 from helpers import ROOT, documents_in, meta_of, prepared
 
+from chat.objective import ConversationWindows, best_fit
 from chat.scoring import read_val_split
 from chat.template import CHATML, Template, for_chat
 from common.errors import UserError
 from corpus.conversations import Conversation, trained_indexes
 from corpus.sources import Corpus
 from tokenizer import load_tokenizer
-from tokens.conversation_windows import ConversationWindows, best_fit
 from tokens.data_folder import DataFolder
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Add:\n\n1, "2"'}]
@@ -216,6 +216,18 @@ def test_conversations_that_share_their_first_turn_share_a_split(tmp_path):
     assert val
     assert not train & val
     assert meta_of(data)["report"]["duplicates"] == 0
+
+
+def test_answers_that_both_splits_have_are_a_leak(tmp_path):
+    answer = CHAT[2] | {"content": " ".join(map(str, range(100)))}
+    paths = [write_chats(tmp_path / f"{q}.jsonl", [[CHAT[1] | {"content": q * 200}, answer]]) for q in "ab"]
+    data = prepared(paths[0], tmp_path / "data", tokenizer=saved(tmp_path), val_corpus=paths[1])
+    assert meta_of(data)["report"]["val_overlap"] > 0.9
+
+
+def test_a_text_file_that_shows_chatml_stays_text(tmp_path):
+    (path := tmp_path / "example.txt").write_text(LAYOUTS[-1]["text"])
+    assert [document.chat for document in Corpus(str(path)).documents()] == [None]
 
 
 def test_rows_hold_every_answer_that_fits_once_and_no_half_one(tmp_path):
