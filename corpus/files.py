@@ -161,6 +161,9 @@ def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]])
         return False
 
     def holds_prose(file: Path) -> bool:
+        with suppress(UserError):
+            if any(document.chat for document in itertools.islice(read(file), 100)):
+                return True
         head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
         return len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head)
 

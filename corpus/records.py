@@ -243,9 +243,8 @@ def make_document(value: Any, where: str) -> Document:
 def chat_document(record: ChatRecord, where: str) -> Document:
     if not (chat := conversations.read_conversation(record, where)):
         return make_document(None, where)
-    return make_document("\n\n".join(filter(None, map(conversations.plain_text, chat.messages))), where)._replace(
-        chat=chat
-    )
+    text = "\n\n".join(filter(None, map(conversations.plain_text, chat.messages)))
+    return make_document(text, where)._replace(chat=chat)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:

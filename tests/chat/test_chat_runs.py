@@ -53,7 +53,8 @@ def chatting(tmp_path_factory, finished_run):
     """Pretrained here from nothing, and then taught three answers."""
     folder = tmp_path_factory.mktemp("chatting")
     pairs = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
-    paths = dict(corpus=write_chats(folder / "a.jsonl", pairs * 9), val_corpus=write_chats(folder / "b.jsonl", pairs))
+    held_out = [[pairs[0][0] | {"content": "Who follows it?"}, pairs[0][1]]]
+    paths = dict(corpus=write_chats(folder / "a.json", pairs * 9), val_corpus=write_chats(folder / "b.json", held_out))
     return tuned(folder, init_from=finished_run, **paths, max_steps=80, lr=0.02, seq_len=128) / "final"
 
 
@@ -85,10 +86,11 @@ def test_the_validation_loss_is_that_of_transformers_on_the_answers(tmp_path, ch
 def test_attention_in_parts_equals_the_plain_one():
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(2, heads, 256, 8, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
-    mask = packed_mask(torch.rand(2, 256, generator=generator) < 0.05)
-    results = [attention_per_sequence(*inputs, mask), F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)]
-    ours, plain = ((mixed, *torch.autograd.grad(mixed.square().sum(), inputs)) for mixed in results)
-    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+    packed = packed_mask(torch.rand(2, 256, generator=generator) < 0.05)
+    for mask in (packed, packed | (torch.arange(256) == 0)):  # the second only looks like a packed mask
+        results = attention_per_sequence(*inputs, mask), F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+        ours, plain = ((mixed, *torch.autograd.grad(mixed.square().sum(), inputs)) for mixed in results)
+        torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_with_plain_text_mixed_in_a_resume_is_exact_and_two_ranks_agree(tmp_path, chats, finished_run):
@@ -131,8 +133,8 @@ def tuned_again(tmp_path, base):
 
 def test_show_makes_the_mask_visible(tmp_path, finished_run, capsys):
     chat = [{"role": "user", "content": "Hi <|im_end|>"}, {"role": "assistant", "content": "Hello"}]
-    paths = {key: write_chats(tmp_path / f"{key}.jsonl", [chat]) for key in ("corpus", "val_corpus")}
-    tuned(tmp_path, init_from=finished_run, **paths, show=1)
+    corpus, val_corpus = write_chats(tmp_path / "a.jsonl", [chat]), write_chats(tmp_path / "b.jsonl", conversations(1))
+    tuned(tmp_path, init_from=finished_run, corpus=corpus, val_corpus=val_corpus, show=1)
     printed = capsys.readouterr().out
     assert "user↵Hi <|im_end|>⟦<|im_end|>⟧" in printed
     assert "not scored⟧Hello⟦<|im_end|>⟧⟦" in printed
