@@ -160,6 +160,8 @@ def turns_of(record: dict[str, Any], where: str) -> list[Any]:
             raise UserError(f"{where} has a history that is not a list of [question, answer] pairs.")
         turns += as_turns(pair[0], "user") + as_turns(pair[1], "assistant")
     parts = [record[key] for key in QUESTIONS if key in record][:1] + [record[key] for key in PASSAGES if key in record]
+    if not parts and "chosen" in record:
+        raise UserError(f"{where} has a chosen text but no prompt. Add a prompt, or make chosen a list of messages.")
     question = parts[0] if len(parts) == 1 else "\n\n".join(text_of(part, where) for part in parts)
     return [*turns, *(turn | {"train": False} for turn in as_turns(question, "user")), *answer]
 

@@ -86,6 +86,7 @@ def test_a_record_with_a_text_stays_text_unless_chat_is_asked_for(tmp_path):
         ({"messages": [CHAT[1] | {"content": [{"type": "image"}]}, CHAT[2]]}, "not text"),
         ({"messages": [CHAT[1] | {"content": "\0 </s>"}, CHAT[2]]}, "NUL"),
         ({"messages": [CHAT[1], *CHAT[1:]]}, "roles must alternate"),
+        ({"chosen": "Human: a Assistant: b", "rejected": "Human: a Assistant: c"}, "no prompt"),
         ({"messages": "hello"}, "not a list"),
         ({"text": "x"}, "no conversation"),
     ],
