@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from os.path import abspath, expanduser
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from common.errors import UserError, say
 from common.ownership import record_in
@@ -21,8 +21,8 @@ LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 @dataclass
 class Config(Settings):
-    MAIN_KEYS = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from", "max_steps", "batch_size", "lr")
-    MAIN_KEYS += ("dry_run", "show")
+    MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
+    MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")
 
     corpus: OneOrMore = setting(
         "",

@@ -72,7 +72,7 @@ def expand_braces(pattern: str) -> list[str]:
     return [expanded for choice in found[1].split(",") for expanded in expand_braces(before + choice + after)]
 
 
-def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool = True) -> Listing:
+def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool = False) -> Listing:
     """The files that a file name, a folder or a glob stands for, sorted by name, and without nanospark's output."""
     excluded = {other.resolve() for other in leave_out}
     is_output, is_model = functools.cache(is_our_output), functools.cache(is_our_model)
@@ -92,7 +92,11 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool =
         outer = [] if folder == path else gitignores(folder.parent)
         if not (file := folder / ".gitignore").is_file():
             return outer
-        return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "replace").splitlines())), *outer]
+        spec = GitIgnoreSpec([])
+        for line in file.read_text("utf-8-sig", "replace").splitlines():
+            with suppress(ValueError):  # git too passes over an invalid pattern
+                spec += GitIgnoreSpec.from_lines([line])
+        return [(folder, spec), *outer]
 
     def is_ignored(file: Path) -> bool:
         for folder, spec in gitignores(file.parent) if use_gitignore else ():
@@ -152,22 +156,22 @@ def is_binary(head: bytes) -> bool:
 def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]]) -> list[Path]:
     """The JSON files and tables among notes or code that have no text column, such as a package.json.
 
-    If such files hold prose and make up most of the corpus, they are a data set after all, and reading reports why not.
+    If such files hold prose or conversations and make up most of the corpus, they are a data set after all.
     """
-
-    def has_text_column(file: Path) -> bool:
-        with suppress(UserError):
-            return not any(document.chat for document in itertools.islice(read(file), 100))
-        return False
-
-    def holds_prose(file: Path) -> bool:
-        head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
-        return len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head)
-
     if all(kind_of(file) in DATA_SET_KINDS for file in files):
         return []
-    found = [file for file in files if kind_of(file) in DATA_SET_KINDS and not has_text_column(file)]
-    return [] if size_of(list(filter(holds_prose, found))) > size_of(files) / 2 else found
+    found, prose = [], []
+    for file in (file for file in files if kind_of(file) in DATA_SET_KINDS):
+        try:
+            if not any(document.chat for document in itertools.islice(read(file), 100)):
+                continue  # it has a text column
+            prose.append(file)
+        except UserError:
+            head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
+            if len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head):
+                prose.append(file)
+        found.append(file)
+    return [] if size_of(prose) > size_of(files) / 2 else found
 
 
 def size_of(files: Sequence[Path]) -> int:
@@ -208,7 +212,7 @@ def named_splits(files: list[Path]) -> dict[Path, str]:
 def files_in_older_release(path: Path, leave_out: Sequence[Path], is_first: bool) -> list[Path]:
     """What an older release read. In a folder that was a few extensions; the first release had no .xz or .bz2."""
     if not is_first:
-        found = list_files(path, leave_out, use_gitignore=False).files
+        found = list_files(path, leave_out).files
     elif path.is_dir():
         visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
         found = [file for file in visible if file.suffix.lower() not in (".xz", ".bz2")]

@@ -174,7 +174,7 @@ def extract_text(path: Path, modified: int) -> str:
 
     if path.suffix.lower() in (".html", ".htm"):
         path.read_text(encoding="utf-8")  # kreuzberg would replace bad bytes in silence
-    config = kreuzberg.ExtractionConfig(use_cache=False, disable_ocr=True, enable_quality_processing=False)
+    config = kreuzberg.ExtractionConfig(use_cache=False, disable_ocr=True, enable_quality_processing=False)  # type: ignore[call-arg]
     try:
         text = kreuzberg.extract_file_sync(path, config=config).content.replace("\0", "")
     except (kreuzberg.KreuzbergError, RuntimeError, ValueError) as error:

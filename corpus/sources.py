@@ -67,7 +67,7 @@ class Corpus:
 
     def add(self, name: str, leave_out: Sequence[Path]) -> None:
         path = expand(name)
-        files, skipped = ([], {}) if name.startswith("hf:") else list_files(path, leave_out)
+        files, skipped = ([], {}) if name.startswith("hf:") else list_files(path, leave_out, use_gitignore=True)
         if files and not path.is_file():
             skipped |= reasons_to_skip(files)
             if self.layout.endswith(("_json", "chat")):
@@ -82,11 +82,11 @@ class Corpus:
             listed = {file.resolve() for file in self.files}
             self.files += [file for file in files if not listed or file.resolve() not in listed]
             self.skipped |= skipped
-        elif skipped or (path.is_dir() and not list_files(path).files):
+        elif leave_out and set(list_files(path, use_gitignore=True).files) - set(skipped):
+            raise UserError(f"corpus and val_corpus name the same files, {name}. Leave out val_corpus to split them.")
+        elif skipped or path.is_dir():
             reasons = ", ".join(sorted(set(skipped.values()))) or "it is empty"
             raise UserError(f"{name} has no text file to read ({reasons}). Name the files, or give a quoted glob.")
-        elif leave_out and list_files(path).files:
-            raise UserError(f"corpus and val_corpus name the same files, {name}. Leave out val_corpus to split them.")
         elif is_hub_data_set(name):
             self.streams[name] = None
         else:

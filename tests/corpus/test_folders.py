@@ -78,7 +78,7 @@ def test_every_text_file_is_read_and_the_rest_is_listed(tmp_path, capsys):
         "src/keep.log": "kept by the inner .gitignore",
         "src/main.c": "int main() {}",
     }
-    ignored = {".gitignore": "*.log\nbuild/\n", "src/.gitignore": "!keep.log", "a.log": "no", "build/b.c": "no"}
+    ignored = {".gitignore": "*.log\nbad\\\nbuild/\n", "src/.gitignore": "!keep.log", "a.log": "no", "build/b.c": "no"}
     binary = {"a.png": b"\x89PNG\r\n\x1a\n\0\0", "a.tar.gz": gzip.compress(bytes(99)), ".env": "hidden"}
     folder = write(tmp_path / "repo", read | ignored | binary)
     assert texts_in(folder) == list(read.values())
