@@ -13,7 +13,7 @@ from tokenizers import models
 from torch import Tensor
 
 from common.errors import UserError, say
-from corpus.foreign_tokenizers import FAST_GPT2_PATTERN
+from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, named_templates
 from model import Llama, ModelConfig, rope_frequencies
 from pretrained.forks import is_forked
 from pretrained.weights import NamedTensors, checked
@@ -45,46 +45,48 @@ BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
-def architecture_of(shape: ModelConfig) -> str:
-    return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "smollm3" if shape.no_rope_layers else "llama"
+def architecture_of(config: ModelConfig) -> str:
+    if config.qk_norm:
+        return "qwen3"
+    return "qwen2" if config.qkv_bias else "smollm3" if config.no_rope_layers else "llama"
 
 
-def check_exportable(folder: Path, shape: ModelConfig) -> None:
-    architecture = architecture_of(shape)
+def check_exportable(folder: Path, config: ModelConfig) -> None:
+    architecture = architecture_of(config)
     unsupported = {
-        "shared experts": shape.n_experts and shape.shared_dim,
-        "dense layers in a mixture of experts": shape.n_experts and shape.dense_layers,
-        "expert weights that are not renormalised": shape.n_experts and not shape.renormalize,
-        "experts together with QKV biases": shape.n_experts and shape.qkv_bias,
-        "these no_rope_layers": shape.no_rope_layers not in ((), tuple(range(3, shape.n_layers, 4))),
-        "a head_dim other than dim / n_heads": shape.qkv_bias and shape.n_heads * shape.head_dim != shape.dim,
-        "Llama 3's RoPE scaling": shape.rope_scaling and architecture != "llama",
+        "shared experts": config.n_experts and config.shared_dim,
+        "dense layers in a mixture of experts": config.n_experts and config.dense_layers,
+        "expert weights that are not renormalised": config.n_experts and not config.renormalize,
+        "experts together with QKV biases": config.n_experts and config.qkv_bias,
+        "these no_rope_layers": config.no_rope_layers not in ((), tuple(range(3, config.n_layers, 4))),
+        "a head_dim other than dim / n_heads": config.qkv_bias and config.n_heads * config.head_dim != config.dim,
+        "Llama 3's RoPE scaling": config.rope_scaling and architecture != "llama",
     }
     if found := [name for name, present in unsupported.items() if present]:
         raise UserError(f"can't export: llama.cpp's {architecture} architecture does not support {' or '.join(found)}.")
     with torch.device("meta"):
-        for name, _ in Llama(shape).named_parameters():
+        for name, _ in Llama(config).named_parameters():
             gguf_name(name)  # refuses a parameter that a fork has added
     if is_forked(folder):
         raise UserError(f"{folder} was trained by a fork of model.py, whose changes llama.cpp would ignore.")
 
 
-def add_config(writer: gguf.GGUFWriter, shape: ModelConfig, n_tokens: int) -> None:
+def add_config(writer: gguf.GGUFWriter, config: ModelConfig, n_tokens: int) -> None:
     writer.add_vocab_size(n_tokens)
-    writer.add_context_length(shape.seq_len)
-    writer.add_embedding_length(shape.dim)
-    writer.add_block_count(shape.n_layers)
-    writer.add_feed_forward_length(shape.expert_dim or shape.ffn_dim)
-    writer.add_head_count(shape.n_heads)
-    writer.add_head_count_kv(shape.n_kv_heads)
-    writer.add_key_length(shape.head_dim)
-    writer.add_value_length(shape.head_dim)
-    writer.add_rope_dimension_count(shape.head_dim)
-    writer.add_rope_freq_base(shape.rope_theta)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-    if shape.n_experts:
-        writer.add_expert_count(shape.n_experts)
-        writer.add_expert_used_count(shape.experts_per_token)
+    writer.add_context_length(config.seq_len)
+    writer.add_embedding_length(config.dim)
+    writer.add_block_count(config.n_layers)
+    writer.add_feed_forward_length(config.expert_dim or config.ffn_dim)
+    writer.add_head_count(config.n_heads)
+    writer.add_head_count_kv(config.n_kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    if config.n_experts:
+        writer.add_expert_count(config.n_experts)
+        writer.add_expert_used_count(config.experts_per_token)
 
 
 def gguf_name(name: str) -> str:
@@ -104,20 +106,20 @@ def interleaved(weight: Tensor, head_dim: int) -> Tensor:
     return weight.view(-1, 2, head_dim // 2, weight.size(1)).transpose(1, 2).reshape(weight.shape)
 
 
-def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, shape: ModelConfig, n_tokens: int, dtype: str) -> None:
+def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, config: ModelConfig, n_tokens: int, dtype: str) -> None:
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[dtype]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    if shape.rope_scaling:  # llama.cpp divides each unscaled RoPE frequency by one of these factors
-        plain = rope_frequencies(replace(shape, rope_scaling=None))
-        writer.add_tensor("rope_freqs.weight", np.divide(plain, rope_frequencies(shape)).astype(np.float32))
+    if config.rope_scaling:  # llama.cpp divides each unscaled RoPE frequency by one of these factors
+        plain = rope_frequencies(replace(config, rope_scaling=None))
+        writer.add_tensor("rope_freqs.weight", np.divide(plain, rope_frequencies(config)).astype(np.float32))
     with torch.device("meta"):
-        expected: dict[str, Tensor] = dict(Llama(shape).named_parameters())
+        expected: dict[str, Tensor] = dict(Llama(config).named_parameters())
     n_unquantised = 0
     for name, weight in checked(expected, weights):
         if name in ("embed_tokens.weight", "lm_head.weight"):
             weight = weight[:n_tokens]  # drop the vocabulary's padding, which must never be sampled
-        elif name.endswith(("q_proj.weight", "k_proj.weight")) and not architecture_of(shape).startswith("qwen"):
-            weight = interleaved(weight, shape.head_dim)
+        elif name.endswith(("q_proj.weight", "k_proj.weight")) and not architecture_of(config).startswith("qwen"):
+            weight = interleaved(weight, config.head_dim)
         kind = "f32" if weight.ndim == 1 or ".router." in name else dtype
         if kind == "q8_0" and weight.size(-1) % Q8_BLOCK:
             kind, n_unquantised = "f16", n_unquantised + 1
@@ -164,9 +166,7 @@ def adds_prefix_space(spec: dict[str, Any]) -> bool:
     if not pre and steps in ([PREPEND, REPLACE], [REPLACE]):
         return len(steps) == 2
     if not steps and pre and (pre["type"], pre.get("replacement"), pre.get("split")) == ("Metaspace", "▁", False):
-        if adds := pre["prepend_scheme"] != "never":
-            say("warning: unlike tokenizer.json, llama.cpp adds a space even before a text that starts with one")
-        return bool(adds)
+        return bool(pre["prepend_scheme"] != "never")
     raise cannot_express("a normalizer or pre-tokenizer other than Llama 2's or Mistral's")
 
 
@@ -201,8 +201,13 @@ def check_added_tokens(spec: dict[str, Any], special: set[str], adds_space: bool
             raise cannot_express(f"{what} the added token {content!r}")
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
-    """A byte-level BPE stays one, and a BPE with byte fallback becomes SentencePiece. Ids from n_tokens on go."""
+def add_tokenizer(
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int, prompt: list[int] | None, template_prefix: str
+) -> None:
+    """A byte-level BPE stays one, and a BPE with byte fallback becomes SentencePiece. Ids from n_tokens on are dropped.
+
+    `prompt` is any prompt from the chat template. llama.cpp must add no BOS and no space that it lacks.
+    """
     spec = json.loads(tokenizer.pipeline.to_str())
     model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
     has_bytes = model["type"] == "BPE" and model["byte_fallback"] and tokenizer.vocab.keys() >= BYTE_TOKENS
@@ -217,6 +222,13 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) 
             say(f"warning: the special token {token} has no row in the embedding, so it is left out")
     ordinary = [token for token in tokenizer.vocab if token not in kinds]
     adds_space = has_bytes and adds_prefix_space(spec)
+    if prompt and adds_space and (spec["pre_tokenizer"] or {}).get("prepend_scheme") == "first":
+        # llama.cpp would add the space after every special token, and tokenizers adds it only at the very start.
+        adds_space = False
+        if tokens[prompt[0]] not in added:
+            template_prefix = "{{ ' ' }}" + template_prefix
+    elif adds_space and spec["pre_tokenizer"]:
+        say("warning: unlike tokenizer.json, llama.cpp adds a space even before a text that starts with one")
     writer.add_tokenizer_model("llama" if has_bytes else "gpt2")
     if has_bytes:
         scores = sentencepiece_scores(model, ordinary)
@@ -233,6 +245,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) 
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     add_special_ids(writer, tokenizer, n_tokens)
+    writer.add_add_bos_token(prompt[0] == tokenizer.bos_id if prompt else tokenizer.bos_id is not None)
+    writer.add_add_eos_token(False)
+    if templates := named_templates(tokenizer.chat_template).items():
+        writer.add_chat_template([{"name": name, "template": template_prefix + text} for name, text in templates])
 
 
 def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
@@ -247,7 +263,3 @@ def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int
         raise UserError(f"GGUF holds at most three stop tokens, but this model's eos_token_id is {tokenizer.stop_ids}.")
     for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), reversed(stops), strict=False):
         add(token_id)
-    writer.add_add_bos_token(tokenizer.bos_id is not None)
-    writer.add_add_eos_token(False)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)

@@ -2,21 +2,29 @@ import json
 import shutil
 import subprocess
 
+import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from bases import open_in_transformers, save_base
+from bases import open_in_transformers, qwen_tokenizer, save_base
 from chats import MANNERS, as_transformers_has_it, chat_tokenizer, conversations, write_chats
-from helpers import assert_same_run, column, flags, make_documents, rows, run, write_jsonl
-from runtime.attention import cpu_attention, own_part_mask, plain_attention
+from helpers import assert_same_run, column, flags, make_documents, prepared, rows, run, write_jsonl
 
 import export
 import sample
 import score
 import train
+from chat.objective import ChatObjective
 from chat.talk import Chat
 from common.errors import UserError
+from config import load_config
+from fused import attention_per_sequence, packed_mask
+from lora import trainable
 from pretrained.models import load_model
+from pretrained.weights import fill, read_tensors
+from training.plan import Planner
+from training.setup import build_model, objective_for
 
 ANSWERS = {"Who follows?": "The cat follows.", "Who measures?": "A student measures the moon.", "Where?": "İstanbul."}
 
@@ -45,7 +53,8 @@ def chatting(tmp_path_factory, finished_run):
     """Pretrained here from nothing, and then taught three answers."""
     folder = tmp_path_factory.mktemp("chatting")
     pairs = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
-    paths = dict(corpus=write_chats(folder / "a.jsonl", pairs * 9), val_corpus=write_chats(folder / "b.jsonl", pairs))
+    held_out = [[pairs[0][0] | {"content": "Who follows it?"}, pairs[0][1]]]
+    paths = dict(corpus=write_chats(folder / "a.json", pairs * 9), val_corpus=write_chats(folder / "b.json", held_out))
     return tuned(folder, init_from=finished_run, **paths, max_steps=80, lr=0.02, seq_len=128) / "final"
 
 
@@ -77,9 +86,9 @@ def test_the_validation_loss_is_that_of_transformers_on_the_answers(tmp_path, ch
 def test_attention_in_parts_equals_the_plain_one():
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(2, heads, 256, 8, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
-    parted = own_part_mask(torch.rand(2, 256, generator=generator) < 0.05)
-    for mask in (parted, parted | (torch.arange(256) == 0)):  # the second only looks like it
-        results = [cpu_attention(*inputs, mask, is_causal=False, enable_gqa=True), plain_attention(*inputs, mask)]
+    packed = packed_mask(torch.rand(2, 256, generator=generator) < 0.05)
+    for mask in (packed, packed | (torch.arange(256) == 0)):  # the second only looks like a packed mask
+        results = attention_per_sequence(*inputs, mask), F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
         ours, plain = ((mixed, *torch.autograd.grad(mixed.square().sum(), inputs)) for mixed in results)
         torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
 
@@ -124,8 +133,8 @@ def tuned_again(tmp_path, base):
 
 def test_show_makes_the_mask_visible(tmp_path, finished_run, capsys):
     chat = [{"role": "user", "content": "Hi <|im_end|>"}, {"role": "assistant", "content": "Hello"}]
-    paths = {key: write_chats(tmp_path / f"{key}.jsonl", [chat]) for key in ("corpus", "val_corpus")}
-    tuned(tmp_path, init_from=finished_run, **paths, show=1)
+    corpus, val_corpus = write_chats(tmp_path / "a.jsonl", [chat]), write_chats(tmp_path / "b.jsonl", conversations(1))
+    tuned(tmp_path, init_from=finished_run, corpus=corpus, val_corpus=val_corpus, show=1)
     printed = capsys.readouterr().out
     assert "user↵Hi <|im_end|>⟦<|im_end|>⟧" in printed
     assert "not scored⟧Hello⟦<|im_end|>⟧⟦" in printed
@@ -136,6 +145,55 @@ def test_a_wider_model_gets_lower_rates_but_adapters_do_not(tmp_path, chats, fin
     for rank, expected in ((0, 2.5e-4), (2, 1e-3)):
         out = tuned(tmp_path, f"out{rank}", init_from=finished_run, **chats, lr_width=8, lora_rank=rank)
         assert rows(out)[0]["lr"] == rows(out)[0]["lrs"]["adamw"] == pytest.approx(expected)
+
+
+def base_with_twin_rows(folder, tied):
+    """The end of a turn was never trained: its rows equal those of the token before it."""
+    model, end = open_in_transformers(save_base(folder, qwen_tokenizer, tied)), qwen_tokenizer().vocab["<|im_end|>"]
+    for table in (model.lm_head.weight, model.model.embed_tokens.weight):
+        table.data[end] = table.data[end - 1]
+    for file in folder.glob("model*"):
+        file.unlink()
+    model.save_pretrained(folder)
+    return folder, end
+
+
+@pytest.mark.parametrize(("tied", "targets"), [(True, ["q_proj"]), (False, ["q_proj"]), (True, ["embed_tokens"])])
+def test_lora_trains_the_end_of_turn_row_and_merging_and_peft_keep_it(tmp_path, chats, tied, targets):
+    base, end = base_with_twin_rows(tmp_path / "base", tied)
+    keys = dict(init_from=base, lora_rank=2, lora_targets=targets, lr=0.02, precision="fp32")
+    prepared(chats["corpus"], tmp_path / "data", init_from=base)
+    out, ids = tuned(tmp_path, **keys), torch.tensor([[5, end, 7, end - 1, 9]])
+    unmerged = build_model(objective_for(load_config(arguments(tmp_path, **keys))), torch.device("cpu"), "fp32")
+    fill(trainable(unmerged), read_tensors(out / "checkpoints/step_00000004/trained.safetensors"))
+    expected, merged = unmerged.logits(unmerged.hidden_states(ids)), open_in_transformers(out / "final")
+    assert (expected[..., end] - expected[..., end - 1]).abs().max() > 0.1
+    in_peft = peft.PeftModel.from_pretrained(open_in_transformers(base), out / "adapter")
+    for logits in (merged(ids).logits, in_peft(ids).logits, load_model(out / "checkpoints/step_00000004")[0](ids)):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    changed = (merged.lm_head.weight != open_in_transformers(base).lm_head.weight).any(dim=1)
+    assert changed.nonzero().flatten().tolist() == [end]
+
+
+def test_a_lora_run_that_started_without_the_end_of_turn_row_resumes(tmp_path, chats, monkeypatch):
+    base, end = base_with_twin_rows(tmp_path / "base", tied=False)
+    keys = dict(init_from=base, lora_rank=2, lora_targets=["q_proj"], **chats)
+    with monkeypatch.context() as as_released:
+        as_released.setattr(ChatObjective, "end_row", None)
+        tuned(tmp_path, **keys, stop_at_step=2)
+    head = open_in_transformers(tuned(tmp_path, **keys) / "final").lm_head.weight
+    assert head[end].equal(head[end - 1])
+
+
+def test_a_plan_counts_the_rows_that_are_trained(tmp_path, finished_run):
+    def chat(n):
+        return [{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "moon " * (1 + 300 * (n % 2))}]
+
+    data = prepared(write_chats(tmp_path / "c.jsonl", map(chat, range(80))), tmp_path / "data", init_from=finished_run)
+    flags_given = flags(init_from=finished_run, data_dir=data, seq_len=64, budget_minutes=30, device="cpu")
+    cfg, meta = load_config(["configs/chat.py", *flags_given]), json.loads((data / "meta.json").read_text())
+    planner = Planner(cfg, meta["vocab_size"], meta["train"]["tokens"], [500], torch.device("cpu"), 1)
+    assert objective_for(planner.estimated()).data.epochs() == [pytest.approx(4, abs=0.3)]
 
 
 def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsys):
@@ -164,9 +222,6 @@ def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
     text = (tmp_path / "chat.Modelfile").read_text()
     assert 'FROM "./chat.gguf"' in text
     assert 'PARAMETER stop "<|im_end|>"' in text
-    assert (
-        "<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ else }}<|im_start|>user\n{{ end }}" in text
-    )
     (tmp_path / "chat.Modelfile").write_text(text + "PARAMETER top_k 1\n")
     export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
     assert (tmp_path / "chat.Modelfile").read_text().endswith("top_k 1\n")
