@@ -153,7 +153,7 @@ def pre_tokenizer_name(spec: dict[str, Any]) -> str:
     elif names:
         raise cannot_express(f"the {names} normalizer")
     splits_digits = steps[0] == {"type": "Digits", "individual_digits": True}
-    bare = spec | {"added_tokens": [], "normalizer": None, "pre_tokenizer": {"pretokenizers": steps[splits_digits:]}}
+    bare = dict(spec, added_tokens=[], normalizer=None, pre_tokenizer={"pretokenizers": steps[splits_digits:]})
     names_by_regex = {FAST_GPT2_PATTERN: "smollm"} if splits_digits else PRE_TOKENIZERS
     if (pattern := split_pattern(bare)) not in names_by_regex:
         raise cannot_express("a pre-tokenizer other than GPT-2's, SmolLM's, Llama 3's or Qwen 2's")
