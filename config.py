@@ -33,14 +33,18 @@ class Config(Settings):
         "", "validation text; by default the corpus's own validation files, or val_fraction of it"
     )
     keep_corpus: str = setting("", "text that a pretrained model should not forget; it is mixed into the training data")
-    keep_share: float = setting(0.25, "share of the training rows that come from keep_corpus", 0.001, 0.999)
+    keep_share: float = setting(0.25, "share of the training sequences that come from keep_corpus", 0.001, 0.999)
     val_fraction: float = setting(
         0.05, "share of the text held out for validation; the default is up to doubled for a small corpus", 1e-9, 0.9
     )
-    corpus_format: CorpusFormat = setting("auto", "how text and JSON files are divided into documents")
+    corpus_format: CorpusFormat = setting(
+        "auto", "docu_*: a document per line; sent_*: a sentence per line or list item; chat: conversations"
+    )
     text_field: str = setting("text", "the column or JSON key that holds the text")
     separator: str = setting("", "a string that separates documents, in place of markers such as <|endoftext|>")
-    quoting: Quoting = setting("auto", "whether quotation marks in a CSV or TSV delimit cells (csv) or are text (none)")
+    quoting: Quoting = setting(
+        "auto", "in a CSV or TSV, csv: quotation marks enclose cells; none: they are ordinary text"
+    )
     dedup: bool = setting(False, "drop documents that exactly repeat an earlier one")
     max_docs: int | None = setting(None, "read at most this many documents of the corpus", 1)
     max_tokens: int | None = setting(
@@ -51,10 +55,10 @@ class Config(Settings):
     workers: int | None = setting(None, "number of threads that tokenize; None uses every core", 1, 1024)
     engine: Literal["auto", "tokenizers", "tiktoken", "gigatoken"] = setting("auto", "the library that tokenizes")
     data_dir: str | dict[str, float] = setting(
-        "data/default", "folder of token files, or {path: weight} to mix several; with a corpus, data/ITS_NAME"
+        "data/default", "folder for the tokenized corpus, by default named after it; {path: weight} mixes several"
     )
-    pack: bool = setting(True, "fill each row with consecutive documents; False puts one document in a row")
-    pad_multiple: int = setting(64, "with pack=False, right-pad rows to a multiple of this length", 1, 2**24)
+    pack: bool = setting(True, "concatenate documents to fill each sequence; False puts one document in each")
+    pad_multiple: int = setting(64, "with pack=False, right-pad sequences to a multiple of this length", 1, 2**24)
 
     tokenizer: str = setting(
         "", "a tokenizer.json, folder, hub id or tiktoken:NAME; without it, a new one is trained", section="Tokenizer"
@@ -85,7 +89,9 @@ class Config(Settings):
         None, "standard deviation of the initial embedding; defaults to init_std", 1e-9
     )
     zero_init_outputs: bool = setting(False, "initialise each block's o_proj and down_proj to zero")
-    alternate_signs: bool = setting(False, "initialise the final norm to -1, 1, -1, ..., which helps a tied head learn")
+    alternate_signs: bool = setting(
+        False, "initialise the final norm to -1, 1, -1, ..., so that a tied head does not start by predicting its input"
+    )
 
     n_experts: int = setting(
         0, "number of experts in each block; 0 is a dense model", 0, 4096, section="Mixture of experts"
@@ -156,7 +162,7 @@ class Config(Settings):
 
     out_dir: str = setting(
         "out/default",
-        "folder for the checkpoints, the log and the final model; with a corpus, out/ITS_NAME",
+        "folder for the checkpoints, the log and the final model, by default named after the corpus",
         section="Run",
     )
     init_from: str = setting("", "start from this pretrained model (a folder or hub id), and use its tokenizer")
@@ -172,9 +178,9 @@ class Config(Settings):
     batch_size: int = setting(32, "sequences per optimizer step, summed over all GPUs", 1, 2**24)
     seed: int = setting(0, "seed of the initial weights and of the order of the data", 0, 2**32 - 1)
     dry_run: bool = setting(False, "print the files to read and the run's size, time and memory, and write nothing")
-    show: int = setting(0, "print this many training rows exactly as the model gets them, and exit", 0, 10_000)
+    show: int = setting(0, "print this many training sequences as the model sees them, and exit", 0, 10_000)
     corpus_tokens: int | None = setting(None, "approximate size of the corpus, for a dry run before it is prepared", 1)
-    new_tokens: int = setting(0, "for a dry run before extend.py has run: how many of vocab_size it will add", 0)
+    new_tokens: int = setting(0, "with dry_run: how many of vocab_size are tokens that extend.py will add", 0)
 
     device: Literal["auto", "cuda", "mps", "xla", "cpu"] = setting(
         "auto", "where to train; xla is a TPU", section="Speed and memory"
@@ -199,7 +205,7 @@ class Config(Settings):
     save_every_minutes: float = setting(15.0, "save a checkpoint every this many minutes; 0 turns this off", 0)
     keep_checkpoints: int = setting(3, "number of recent checkpoints to keep, in addition to the best one", 1)
     final: Literal["last", "best"] = setting(
-        "last", "whether final/ gets the last weights or the best by validation loss"
+        "best", "which weights go into out_dir/final: the last, or those with the lowest validation loss"
     )
     keep_every: int = setting(0, "every this many steps, save a checkpoint that is never deleted; 0 turns this off", 0)
     stop_at_step: int | None = setting(None, "save and exit at this step; the schedule still runs to max_steps", 1)
@@ -373,13 +379,21 @@ def load_config(argv: list[str], usage: str | None = None) -> Config:
     for key, parent, stays in (("data_dir", "data", has_old_data), ("out_dir", "out", has_run)):
         if key not in cfg.given and not stays:
             folders[key] = folder_for(f"{parent}/", cfg)
-        elif key not in flags and not stays and replaces_corpus:  # the config's own folder is for its own corpus
-            folders[key] = folder_for(f"{getattr(cfg, key)}_", cfg)
+        elif key not in flags and not stays and replaces_corpus:
+            # The config's own folder serves this corpus too, unless another one has taken it.
+            named, owner = folder_for(f"{getattr(cfg, key)}_", cfg), corpus_in(Path(str(getattr(cfg, key))))
+            if Path(named).exists() or (owner and not is_same_corpus(owner, cfg.corpus)):
+                folders[key] = named
     return replace(cfg, **folders)
 
 
 def run_config_in(folder: Path) -> dict[str, Any]:
     return record_in(folder / "run.json").get("config", {})
+
+
+def corpus_in(folder: Path) -> Any:
+    """The corpus that a data folder or a run was made from."""
+    return record_in(folder / "meta.json").get("corpus") or run_config_in(folder).get("corpus")
 
 
 def is_same_corpus(one: Any, other: OneOrMore) -> bool:
@@ -407,7 +421,7 @@ def folder_for(prefix: str, cfg: Config) -> str:
     name = "+".join(map(short_name, cfg.corpora))[:60]
     for number in itertools.count(1):
         folder = Path(prefix + name + f"_{number}" * (number > 1))
-        if used_for := record_in(folder / "meta.json").get("corpus") or run_config_in(folder).get("corpus"):
+        if used_for := corpus_in(folder):
             old_path, new_path = Path(expanduser(str(used_for))), Path(expanduser(cfg.corpus_name))
             has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
             if is_same_corpus(used_for, cfg.corpus) or has_moved:

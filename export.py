@@ -15,7 +15,7 @@ from typing import Literal
 
 from chat.template import QUESTION, Template, for_chat
 from common.errors import UserError, require_extra, run_script, say
-from common.model_folder import find_model
+from common.model_folder import find_model, newest_model
 from common.ownership import not_ours
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand, sync, write_file
@@ -101,10 +101,12 @@ def main(argv: list[str]) -> None:
     from pretrained.hf_config import read_model_config
     from pretrained.models import check_rows, open_model, stored_weights
 
-    config = read_model_config(folder := find_model(models[0], []))  # before any weights are downloaded
+    config = read_model_config(
+        folder := find_model(name := newest_model(models[0]), [])
+    )  # before any weights are downloaded
     check_exportable(folder, config)
-    folder, _, tokenizer = open_model(models[0])
-    check_rows(tokenizer, config, models[0])
+    folder, _, tokenizer = open_model(name)
+    check_rows(tokenizer, config, name)
     n_tokens = min(tokenizer.vocab_size, config.vocab_size)  # llama.cpp needs exactly one embedding row per token
     prompt = go_template = None
     with suppress(UserError):  # a template that is missing, or that we can't run, is exported as it is

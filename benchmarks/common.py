@@ -14,10 +14,17 @@ from common.storage import read_metrics
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def overridden(arguments: Iterable[object]) -> list[str]:
+    """Of several --key=value with one key, keep the last. Our commands refuse a key that is given twice."""
+    texts = list(map(str, arguments))
+    keys = [text.partition("=")[0] if text.startswith("--") and "=" in text else None for text in texts]
+    return [text for n, text in enumerate(texts) if keys[n] in (None, "--task") or keys[n] not in keys[n + 1 :]]
+
+
 def python(*arguments: object, env: dict[str, str] | None = None) -> str:
     """Run Python in the checkout, and return its stdout."""
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True, check=False
+        [sys.executable, *overridden(arguments)], cwd=ROOT, env=env, capture_output=True, text=True, check=False
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stderr[-3000:]}")

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import train
-from benchmarks.common import python
+from benchmarks.common import overridden, python
 from common.model_folder import checkpoints_in
 from pretrained.weights import read_tensors
 from training.checkpointer import distributed_checkpoint
@@ -38,7 +38,7 @@ def train_with(flags: Sequence[str], n_ranks: int = 0) -> None:
         python("train.py", *flags)
     else:
         with contextlib.redirect_stderr(io.StringIO()):
-            train.main(list(flags))
+            train.main(overridden(flags))
 
 
 def plain_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:

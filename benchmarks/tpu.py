@@ -19,7 +19,7 @@ import numpy as np
 
 import bench
 import train
-from benchmarks.common import ROOT, print_table, rows_of
+from benchmarks.common import ROOT, overridden, print_table, rows_of
 from benchmarks.gpu import TEXT, TOY, cause_of
 from config import FRAMING_TOKENS
 from runtime import xla
@@ -72,7 +72,7 @@ def compare(flags: list[str], precision: str, scratch: Path) -> Report:
         return call
 
     flags = [*flags, "--sample_tokens=0"]
-    train.main([*flags, "--device=cpu", "--precision=fp32", "--fsdp=False", f"--out_dir={scratch / 'cpu'}"])
+    train.main(overridden([*flags, "--device=cpu", "--precision=fp32", "--fsdp=False", f"--out_dir={scratch / 'cpu'}"]))
     metrics.clear_all()
     with (
         patch.object(xla, "wait", wraps=xla.wait) as wait,
@@ -80,7 +80,7 @@ def compare(flags: list[str], precision: str, scratch: Path) -> Report:
         patch.object(Logger, "log_validation", noted("evaluation", Logger.log_validation)),
         patch.object(Checkpointer, "save", noted("save", Checkpointer.save)),
     ):
-        train.main([*flags, "--device=xla", f"--precision={precision}", f"--out_dir={scratch / 'xla'}"])
+        train.main(overridden([*flags, "--device=xla", f"--precision={precision}", f"--out_dir={scratch / 'xla'}"]))
 
     # We count the waits from one step to the next, unless the first of them logs, evaluates or saves.
     logged = {row["step"] for row in rows_of(scratch / "xla", "loss")}

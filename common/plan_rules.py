@@ -141,5 +141,4 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "eval_every": math.ceil(steps / 8),
         "eval_tokens": power_of_two(max(2 * seq_len, tokens / 250)),
         "save_every": 0,
-        "final": "best",
     }

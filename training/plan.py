@@ -127,7 +127,7 @@ class Planner:
     def draft(self) -> Keys:
         """A plan based on the speed of this machine's matmuls."""
         if not self.cfg.plans_model:
-            return self.fit_steps(lambda tokens: {"final": "best"}, self.timing_of({}), self.seconds)
+            return self.fit_steps(lambda tokens: {}, self.timing_of({}), self.seconds)
         shapes = rules.shapes(self.given)
         if self.cfg.params:
             return self.keys_for(self.shape_of_size(shapes, self.cfg.params))

@@ -77,7 +77,8 @@ class RunFolder:
         self.check_same_run(done["identity"], self.path)
         if is_finished := (step := done["progress"]["step"]) >= self.cfg.max_steps:
             say(f"this run is already finished, at step {step}: see {self.final}. A larger --max_steps extends it.")
-            if changed := differences(without_local_paths(done["config"]), without_local_paths(self.cfg.as_dict())):
+            asked = {key: value for key, value in self.cfg.as_dict().items() if key != "final" or key in self.cfg.given}
+            if changed := differences(without_local_paths(done["config"]), without_local_paths(asked)):
                 say(f"warning: it had other settings: {'; '.join(changed)}. Choose another --out_dir to use these.")
         elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
             raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")

@@ -20,7 +20,7 @@ from runtime.device import choose_device, choose_precision, describe_precision, 
 from runtime.distributed import rank, world_size
 from tokenizer import load_tokenizer
 from tokens.data_plan import estimate_tokens, with_data_plan
-from tokens.report import say_warnings
+from tokens.report import print_listing, say_warnings
 from training.diagnostics import warn_about_epochs
 from training.estimates import checkpoint_bytes, choose_micro_batch, estimate_timing, memory_bytes
 from training.plan import Planner, saved_plan
@@ -96,7 +96,7 @@ def vocab_size_without_download(cfg: Config) -> int:
 
 
 def is_made_from(meta: dict[str, Any], cfg: Config) -> bool:
-    if meta["corpus"] == cfg.corpus or meta["sources"].get("corpus") == SplitCorpus(cfg).train.identity():
+    if meta["corpus"] == cfg.corpus_name or meta["sources"].get("corpus") == SplitCorpus(cfg).train.identity():
         return True
     say(f"warning: {cfg.data_dir} was prepared from {meta['corpus']}. This corpus needs another --data_dir.")
     return False
@@ -113,6 +113,8 @@ def dry_run(cfg: Config) -> None:
         vocab_size, corpus_tokens = metas[0]["vocab_size"], sum(meta["train"]["tokens"] for meta in metas)
         val_tokens = [meta["val"]["tokens"] for meta in metas]
     else:
+        if cfg.corpus and rank() == 0:
+            print_listing(cfg)
         corpus_tokens = estimate_tokens(cfg, vocab_size := vocab_size_without_download(cfg))
         val_tokens = [max(2, round((corpus_tokens or 0) * cfg.val_fraction))]
     if (cfg.epochs or cfg.plans) and not corpus_tokens:

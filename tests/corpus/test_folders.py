@@ -182,7 +182,14 @@ def test_a_configs_own_corpus_keys_do_not_apply_to_another(tmp_path, monkeypatch
     own, other = (load_config(["configs/spark_v4.py", *more]) for more in ([], ["--corpus=mine/", "--max_tokens=9"]))
     assert (own.max_docs, own.data_dir, own.out_dir) == (500_000, "data/spark_v4", "out/spark_v4")
     assert (other.max_docs, other.corpus_tokens, other.max_tokens, other.dim) == (None, None, 9, 256)
-    assert (other.data_dir, other.out_dir) == ("data/spark_v4_mine", "out/spark_v4_mine")
+    assert (other.data_dir, other.out_dir) == (own.data_dir, own.out_dir)
+    write(
+        tmp_path,
+        {"data/spark_v4/meta.json": '{"corpus": "mine"}', "out/spark_v4/run.json": '{"config": {"corpus": "mine"}}'},
+    )
+    same, second = (load_config(["configs/spark_v4.py", f"--corpus={name}"]) for name in ("mine/", "notes/"))
+    assert (same.data_dir, same.out_dir) == (own.data_dir, own.out_dir)
+    assert (second.data_dir, second.out_dir) == ("data/spark_v4_notes", "out/spark_v4_notes")
 
 
 def test_each_corpus_gets_folders_of_its_own(tmp_path, monkeypatch, data_dir):
