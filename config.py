@@ -1,5 +1,6 @@
 """Every setting of tokenizer.py, prepare.py, train.py and bench.py, with one line of help each."""
 
+import ast
 import itertools
 import re
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from os.path import abspath, expanduser
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from common.cli import ROOT
 from common.errors import UserError, say
 from common.ownership import record_in
 from common.settings import OneOrMore, Settings, build, read_file_and_flags, setting
@@ -17,9 +19,31 @@ ObjectiveName = Literal["causal", "bert", "roberta", "albert", "electra", "bart"
 # The tokens that a denoising objective puts around a window of text, such as [CLS] and [SEP].
 FRAMING_TOKENS = {"bert": 3, "roberta": 2, "albert": 3, "electra": 2, "bart": 1, "t5": 1, "ul2": 2}
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
+# The fields of ModelConfig that a stock model has.
+STOCK_FIELDS = {"vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "seq_len", "qk_norm"}
+STOCK_FIELDS |= {"tie_embeddings", "rope_theta", "norm_eps", "n_experts", "experts_per_token", "expert_dim", "family"}
+STOCK_FIELDS |= {"shared_dim", "dense_layers", "renormalize", "rope_scaling", "qkv_bias", "no_rope_layers", "window"}
+STOCK_FIELDS |= {"first_new_token"}
+MODEL_OPTIONS: dict[str, Any] = {}  # the fields that a fork has added, with their defaults
+
+
+def with_model_options(cls: Any) -> Any:
+    """Give each field that a fork has added to ModelConfig a key. We parse model.py, since importing torch is slow."""
+    source = (ROOT / "model.py").read_text(encoding="utf-8")
+    (definition,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "ModelConfig")
+    for node in definition.body:  # type: ignore[attr-defined]
+        if isinstance(node, ast.AnnAssign) and node.value and (key := ast.unparse(node.target)) not in STOCK_FIELDS:
+            kind, MODEL_OPTIONS[key] = (eval(ast.unparse(part)) for part in (node.annotation, node.value))
+            if key not in cls.__annotations__:
+                comment = source.split("\n")[node.lineno - 1].partition("  # ")[2]
+                cls.__annotations__[key] = kind
+                section = "Options that this fork has added to model.py" * (len(MODEL_OPTIONS) == 1)
+                setattr(cls, key, setting(MODEL_OPTIONS[key], comment, section=section))
+    return cls
 
 
 @dataclass
+@with_model_options
 class Config(Settings):
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
     MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")

@@ -39,6 +39,7 @@ class LoraTable(LoraLinear):
         super().__init__(weight, cfg, targeted)
         self.new_rows = nn.Parameter(torch.empty(n_new, weight.size(1))) if n_new else None
         self.token_rows = nn.ParameterDict()
+        self.optimizer_groups = dict.fromkeys(("lora_B", "new_rows", "token_rows"), "embedding")  # one row per token
 
 
 class LoraEmbedding(LoraTable):

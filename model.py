@@ -28,6 +28,8 @@ Rope = tuple[Tensor, Tensor]  # cos and sin of each position's angles, both (T, 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A field that you add here becomes a flag of train.py, and is saved with the model."""
+
     vocab_size: int = 4096  # rows of the embedding; may be padded beyond the tokenizer's size
     dim: int = 256
     n_layers: int = 6
@@ -257,6 +259,7 @@ def initial_weights(
     alternate_signs: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each parameter's name and initial value. We draw on the CPU, so the weights don't depend on the device."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, parameter in model.named_parameters():
         value = torch.empty(parameter.shape, device="cpu")
         if name == "norm.weight" and alternate_signs:
@@ -267,5 +270,5 @@ def initial_weights(
         elif zero_init_outputs and ("o_proj" in name or "down_proj" in name):
             yield name, value.zero_()  # each block then starts as the identity
         else:
-            std = embedding_std if embedding_std and name == "embed_tokens.weight" else init_std
+            std = embedding_std if embedding_std and parameter in embeddings else init_std
             yield name, value.normal_(std=std, generator=generator)

@@ -62,6 +62,7 @@ class MoE(nn.Module):
         # 100 x capacity_factor, or 0 to drop nothing. It is an int, because the compiler treats those as constants.
         self.capacity_percent = 0
         self.router = nn.Linear(config.dim, config.n_experts, bias=False)
+        self.optimizer_groups = {"router": "adamw", "shared_expert_gate": "adamw"}  # never Muon
         self.experts = Experts(config.n_experts, config.dim, config.expert_dim)
         self.shared_expert = None
         if config.shared_dim:  # several shared experts are equivalent to one wide expert

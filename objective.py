@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import UserError
 from common.model_folder import TRAINED, find_model
 from common.storage import differences
-from config import Config
+from config import MODEL_OPTIONS, Config
 from data import Dataset
-from lora import add_adapters, initial_adapters, trainable
+from lora import LoraEmbedding, add_adapters, initial_adapters, trainable
 from model import IGNORE, Llama, ModelConfig, initial_weights
 from moe import set_capacity_factor
 from optim import whole
@@ -47,12 +48,18 @@ MOE_KEYS = ("n_experts", "experts_per_token", "expert_dim", "dense_layers", "ren
 INIT_KEYS = ("init_std", "embedding_std", "zero_init_outputs", "alternate_signs")
 # If one of these differs, a checkpoint belongs to another run. Other keys may change on a resume.
 IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack", "lora_rank")
+# The FLOPs of fused.py's custom ops, from the shapes of their arguments and of their result.
+GROUPED_FLOPS = {
+    torch.ops.nanospark.grouped_matmul: lambda x, *_, out_shape: 2 * math.prod(x) * out_shape[1],
+    torch.ops.nanospark.grouped_weight_grad: lambda grad, x, *_, out_shape: 2 * math.prod(grad) * x[1],
+}
 
 
 class Objective:
     dataset_class: type[Dataset] = Dataset
     model_class: type[Llama] = Llama
     supports_cuda_graphs = True
+    masked_share = 0.5  # of the attention scores; fused kernels skip these, so we don't count their FLOPs
     tuning_note = "It was not tuned to follow instructions by this run"  # for the model card
 
     def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
@@ -74,7 +81,7 @@ class Objective:
                 vocab_size=math.ceil(n_tokens / cfg.vocab_multiple) * cfg.vocab_multiple,
                 seq_len=cfg.seq_len,
                 first_new_token=n_tokens - cfg.new_tokens if cfg.dry_run and cfg.new_tokens else None,
-                **{key: getattr(cfg, key) for key in MODEL_KEYS},
+                **{key: getattr(cfg, key) for key in (*MODEL_KEYS, *MODEL_OPTIONS)},
             )
             return with_experts(dense, cfg, cfg.expert_dim or cfg.ffn_dim)
         base = self.read_base_config(find_model(cfg.init_from, []))
@@ -89,7 +96,8 @@ class Objective:
                 f"{cfg.init_from} has a sliding_window of {config.window['sliding_window']:,} tokens, and nanospark "
                 f"supports only a context that fits in it. Lower seq_len={cfg.seq_len}."
             )
-        return replace(config, seq_len=max(config.seq_len, cfg.seq_len))
+        options = {key: getattr(cfg, key) for key in MODEL_OPTIONS if key in cfg.given}
+        return replace(config, seq_len=max(config.seq_len, cfg.seq_len), **options)
 
     def read_base_config(self, folder: Path) -> ModelConfig:
         return read_model_config(folder)
@@ -201,12 +209,30 @@ class Objective:
         return total, n_trainable, total - n_unused_experts * 3 * config.dim * config.expert_dim
 
     def flops_per_token(self) -> float:
-        """Forward and backward: 6 per active matmul weight (4 if it is frozen), plus the causal half of attention."""
+        try:
+            return self.count_flops()
+        except RuntimeError:  # a fork whose model reads values from its tensors can't run on the meta device
+            return self.rough_flops_per_token()
+
+    def count_flops(self) -> float:
+        """Per token, from torch's counter, for a forward and a backward pass of one row on the meta device."""
+        model, tokens = self.new_model().eval(), torch.zeros(1, self.cfg.seq_len, dtype=torch.long, device="meta")
+        with FlopCounterMode(display=False, custom_mapping=GROUPED_FLOPS) as counter:
+            self.dummy_loss(model.to("meta"), tokens).backward()
+        attention = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0)  # on meta, SDPA is two bmm
+        return (counter.get_total_flops() - self.masked_share * attention) / self.cfg.window
+
+    def dummy_loss(self, model: Any, tokens: Tensor) -> Tensor:
+        return model.logits(model.hidden_states(tokens)).sum()
+
+    def rough_flops_per_token(self) -> float:
+        """The planner tries too many models to count each one. So: 6 per matmul weight, or 4 if it is frozen."""
         config, (total, n_trainable, active) = self.model_config, self.count_parameters()
-        embedding = 0 if config.tie_embeddings else config.vocab_size * config.dim  # a lookup, not a matmul
+        tables = {m.weight for m in self.meta_model.modules() if isinstance(m, nn.Embedding | LoraEmbedding)}
+        lookups = sum(table.numel() for table in tables - {self.meta_model.lm_head.weight})
         attention = config.n_layers * self.cfg.seq_len * config.n_heads * config.head_dim
-        frozen = total - n_trainable - embedding if total > n_trainable else 0
-        return 6 * (active - embedding + attention) - 2 * frozen
+        frozen = total - n_trainable - lookups if total > n_trainable else 0
+        return 6 * (active - lookups + attention) - 2 * frozen
 
     def depth(self) -> float:
         """How many LLaMA blocks' worth of activations a forward pass saves, for the memory estimate."""

@@ -29,16 +29,21 @@ def lr_factor(step: int, cfg: "Config") -> float:
     return min(1.0, (step + 1) / max(1, warmup), (cfg.max_steps - step) / cooldown)  # warm up, hold, decay
 
 
-def group_of(name: str, parameter: Tensor, cfg: "Config") -> str:
-    """Muon suits the matrices inside blocks, but not embeddings, heads or routers."""
-    if parameter.ndim <= 1:
-        return "norms"
-    if (
-        name.endswith(("embed_tokens.weight", "embed_tokens.lora_B", "lm_head.lora_B", ".new_rows"))
-        or "token_rows" in name
-    ):
-        return "embedding"  # these have one row per token
-    return "muon" if cfg.optimizer == "muon" and "_proj" in name else "adamw"
+def parameter_groups(model: nn.Module, cfg: "Config") -> dict[Tensor, str]:
+    """Each trainable parameter's group. Muon suits the matrices inside blocks, but not embeddings, heads or routers.
+
+    A module can assign its own parameters, with an attribute like `optimizer_groups = {"router.weight": "adamw"}`.
+    """
+    groups = {p: "norms" if p.ndim <= 1 else "adamw" for p in model.parameters() if p.requires_grad}
+    for module in model.modules():  # parents come before their children, so the more specific rule wins
+        if isinstance(module, nn.ModuleList) and cfg.optimizer == "muon":
+            groups |= {p: "muon" for p in module.parameters() if groups.get(p) == "adamw"}
+        assigned = (
+            {"weight": "embedding"} if isinstance(module, nn.Embedding) else getattr(module, "optimizer_groups", {})
+        )
+        for prefix, group in assigned.items():
+            groups |= {p: group for name, p in module.named_parameters() if name.startswith(prefix) and p in groups}
+    return groups
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -61,8 +66,8 @@ class Optimizer(torch.optim.Optimizer):
         }
         self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         groups: dict[str, dict[str, Any]] = {}
-        for parameter, name in self.names.items():
-            lr, decay = lr_and_decay[kind := group_of(name, parameter, cfg)]
+        for parameter, kind in parameter_groups(model, cfg).items():
+            lr, decay = lr_and_decay[kind]
             new_group = {"params": [], "kind": kind, "peak_lr": lr * self.lr_scale, "weight_decay": decay}
             groups.setdefault(kind, new_group)["params"].append(parameter)
         super().__init__(groups.values(), {"lr": 0.0})

@@ -2,6 +2,7 @@
 
 python plot.py out/spark_v4 --out=spark_v4.png
 python plot.py out/spark_v4 out/spark_v4_fast --x=time --out=race.png
+python plot.py out/quickstart_sweep --out=sweep.png          each variant's mean over its seeds
 """
 
 import math
@@ -155,6 +156,26 @@ def draw(runs: list[Run], axis: str) -> Any:
     return figure
 
 
+def draw_sweep(variants: dict[str, list[Run]], axis: str) -> Any:
+    """Each variant's mean curve, in a band from its lowest seed to its highest."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), dpi=100, layout="constrained")
+    for panel, (key, title) in zip(
+        figure.subplots(1, 2), (("loss", "loss"), ("val_loss", "validation loss")), strict=True
+    ):
+        for number, runs in enumerate(variants.values()):
+            if curves := [curve for run in runs if len((curve := run.curve(key, axis))[0])]:
+                x = min((x for x, _ in curves), key=max)  # as far as every seed has come
+                losses, style = np.array([np.interp(x, *curve) for curve in curves]), style_of(number)
+                panel.plot(x, losses.mean(axis=0), **style, marker="." if len(x) < 9 else "", label=runs[0].label)
+                panel.fill_between(x, losses.min(axis=0), losses.max(axis=0), color=style["color"], alpha=0.2)
+        panel.set(title=title, xlabel="minutes of training" if axis == "time" else axis)
+        panel.grid(alpha=0.25)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
 def main(argv: list[str]) -> None:
     names, cfg = parse_arguments(PlotSettings, argv, __doc__)
     if not names:
@@ -164,12 +185,18 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--out must end in .png, .svg, .pdf or .jpg, and {cfg.out} does not.")
     if out.exists() and (out.is_dir() or MARK.encode() not in out.read_bytes()):
         raise UserError(f"{out} exists, and is not marked as an image from plot.py. Choose another --out.")
-    runs = open_runs(names)
-    print(comparison(runs))
+    variants = {  # if the folder is a sweep's
+        name: [Run(folder, name) for seed in seeds if ((folder := expand(names[0]) / seed) / "metrics.jsonl").exists()]
+        for name, seeds in record_in(expand(names[0]) / "sweep.json").get("runs", {}).items()
+    }
+    if variants and len(names) > 1:
+        raise UserError(f"{names[0]} is a sweep, which is drawn by itself. Leave out the other folders.")
+    if not variants:
+        print(comparison(runs := open_runs(names)))
     require_extra("matplotlib", "plot")
     out.parent.mkdir(parents=True, exist_ok=True)
     marked = {"pil_kwargs": {"comment": MARK}} if out.suffix.lower() == ".jpg" else {"metadata": {"Creator": MARK}}
-    draw(runs, cfg.x).savefig(out, **marked)
+    (draw_sweep(variants, cfg.x) if variants else draw(runs, cfg.x)).savefig(out, **marked)
     say(f"wrote {out}")
 
 

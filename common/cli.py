@@ -4,6 +4,7 @@ On several GPUs: torchrun --nproc_per_node=gpu --no-python nanospark train CONFI
 """
 
 import functools
+import hashlib
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 VERSION = "0.1.0"
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench")
+SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench", "sweep")
 
 
 def main() -> None:
@@ -39,6 +40,28 @@ def commit() -> str:
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
     return "unknown"
+
+
+def source_digests() -> dict[str, str]:
+    """A hash of each source file and config, by its path below ROOT."""
+    folders = [ROOT, ROOT / "configs", *(file.parent for file in ROOT.glob("*/__init__.py"))]
+    files = sorted({file for folder in folders for file in folder.glob("*.py")})
+    return {file.relative_to(ROOT).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()[:8] for file in files}
+
+
+def uncommitted_diff() -> bytes:
+    """What `git apply` needs to turn the last commit into this code, including new source files."""
+    if commit() == "unknown" or not (ROOT / ".git").exists():
+        return b""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=False).stdout
+
+    diff = ["diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/"]
+    new = source_digests().keys() - set(os.fsdecode(git("ls-files", "-z")).split("\0"))
+    return git(*diff, "HEAD", "--", "*.py") + b"".join(
+        git(*diff, "--no-index", os.devnull, name) for name in sorted(new)
+    )
 
 
 def describe_version() -> str:

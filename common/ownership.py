@@ -20,7 +20,7 @@ WEIGHTS = (*WEIGHT_FILES, "adapter_model.safetensors")
 OUR_NAMES = {
     *("meta.json", "tokenizer.json", "tokenizer_config.json", "run.json", "metrics.jsonl", "extension.json"),
     *(f"{split}.{kind}" for split in ("train", "val") for kind in ("bin", "docs", "sentences", "answers")),
-    *("checkpoints", "final", "adapter", "tensorboard", "wandb", "wandb_id", "plan.py"),
+    *("checkpoints", "final", "adapter", "tensorboard", "wandb", "wandb_id", "plan.py", "uncommitted_code"),
 }
 
 

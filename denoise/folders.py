@@ -14,14 +14,14 @@ from torch import Tensor
 
 from common.errors import UserError, say_once
 from common.model_folder import WEIGHT_FILES, find_model
-from common.storage import FORMAT_VERSIONS, read_json, write_json
+from common.storage import read_json, write_json
 from config import Config
 from corpus.foreign_tokenizers import GENERATION
 from denoise.models import Encoder, FactorisedEmbedding, Seq2Seq
 from denoise.vocabulary import Vocabulary
 from model import ModelConfig
 from pretrained.forks import check_same_code, marked_if_forked
-from pretrained.hf_config import HF_NAMES, read_config, read_denoiser_config
+from pretrained.hf_config import HF_NAMES, own_section, read_config, read_denoiser_config
 from pretrained.models import (
     check_rows,
     check_shapes,
@@ -115,7 +115,7 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     if hasattr(model, "classifier"):
         write_tensors(folder / CLASSIFIER, dict(model.classifier.named_parameters("classifier")))
     write_weights(weights, folder)
-    ours = {"format_version": FORMAT_VERSIONS["model folder"], "objective": cfg.objective}
+    ours = own_section(model.config) | {"objective": cfg.objective}
     hf |= {"dtype": "float32", "nanospark": ours}
     write_json(folder / "config.json", marked_if_forked(hf, Seq2Seq if cfg.has_decoder else Encoder, model.config))
     vocabulary.framed_tokenizer().save(folder, model.config.seq_len)

@@ -23,11 +23,11 @@ def padding_mask(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
 
 
-class FactorisedEmbedding(nn.Module):
+class FactorisedEmbedding(nn.Embedding):
     """A (V, E) table times an (E, D) matrix."""
 
     def __init__(self, table: Tensor, dim: int) -> None:
-        super().__init__()
+        super().__init__(len(table), table.size(1), device="meta")
         self.weight = table
         self.widen = nn.Parameter(torch.empty(table.size(1), dim))
 

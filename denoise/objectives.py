@@ -137,9 +137,9 @@ class Seq2SeqLM(Seq2Seq):
 
 
 class Denoiser(Objective):
-    """What all denoising objectives have in common. A subclass supplies `build` and `flops_per_token`."""
+    """What all denoising objectives have in common. A subclass supplies `build` and `dummy_loss`."""
 
-    dataset_class, supports_cuda_graphs = DenoisingDataset, False
+    dataset_class, supports_cuda_graphs, masked_share = DenoisingDataset, False, 0.0
 
     def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
         super().__init__(cfg, vocab_size)
@@ -198,10 +198,8 @@ class Denoiser(Objective):
     def checkpoint_weights(self) -> int:
         return 2 * super().checkpoint_weights()
 
-    def block_flops(self, block: nn.Module, config: ModelConfig, n_queries: int, n_keys: float) -> float:
-        """Forward and backward, for one row."""
-        weights = sum(parameter.numel() for parameter in block.parameters())
-        return 6 * n_queries * (weights + 2 * n_keys * config.n_heads * config.head_dim)
+    def rough_flops_per_token(self) -> float:
+        return self.count_flops()
 
     def describe_row(self, row: dict[str, np.ndarray], length: int) -> dict[str, str]:
         inputs, targets = row["inputs"], row["targets"]
@@ -232,10 +230,11 @@ class MaskedTokens(Denoiser):
             model.loss_weights["sop_loss"] = 1.0
         return model
 
-    def flops_per_token(self) -> float:
-        encoders, length = [m for m in self.meta_model.modules() if isinstance(m, Encoder)], self.cfg.seq_len
-        blocks = sum(self.block_flops(block, each.config, length, length) for each in encoders for block in each.layers)
-        return (blocks + 6 * n_targets(self.cfg) * self.meta_model.head.weight.numel()) / self.cfg.window
+    def dummy_loss(self, model: Any, tokens: Tensor) -> Tensor:
+        predictor = getattr(model, "generator", model)
+        hidden = predictor.encode(tokens, tokens[:, 0])
+        logits = F.linear(*predictor.head_factors(hidden[:, : n_targets(self.cfg)]))
+        return logits.sum() + (0 if predictor is model else model.encode(tokens, tokens[:, 0]).sum())
 
 
 class ReplacedTokens(MaskedTokens):
@@ -258,12 +257,8 @@ class Reconstruction(Denoiser):
         """It has more norms than a LLaMA, and a decoder with two attention layers in each block."""
         return super().depth() * (1.5 + 2 * n_targets(self.cfg) / self.cfg.seq_len)
 
-    def flops_per_token(self) -> float:
-        config, source, target = self.model_config, self.cfg.seq_len, n_targets(self.cfg)
-        encoder = self.block_flops(self.meta_model.layers[0], config, source, source)
-        decoder = self.block_flops(self.meta_model.layers[-1], config, target, source + target / 2)
-        decoder += 6 * (source - target) * 2 * config.dim * config.n_kv_heads * config.head_dim  # the source's K and V
-        return (config.n_layers * (encoder + decoder) + 6 * target * config.vocab_size * config.dim) / self.cfg.window
+    def dummy_loss(self, model: Any, tokens: Tensor) -> Tensor:
+        return Seq2Seq.forward(model, tokens, tokens[:, 0], tokens.new_zeros(1, n_targets(self.cfg))).sum()
 
 
 DENOISERS: dict[str, type[Denoiser]] = {

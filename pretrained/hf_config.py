@@ -6,7 +6,9 @@ from typing import Any
 
 from common.errors import UserError
 from common.model_folder import find_model
+from common.settings import conform
 from common.storage import FORMAT_VERSIONS, check_version, read_json
+from config import MODEL_OPTIONS, Config
 from model import ModelConfig
 
 CLASSES = {
@@ -95,9 +97,20 @@ def to_hf_config(config: ModelConfig) -> dict[str, Any]:
         # transformers 4 reads rope_theta and rope_scaling, and version 5 reads rope_parameters.
         **({"rope_scaling": scaling} if scaling else {}),
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta, **scaling},
-        "nanospark": {"format_version": FORMAT_VERSIONS["model folder"]}
-        | ({"first_new_token": config.first_new_token} if config.first_new_token else {}),
+        "nanospark": own_section(config),
     }
+
+
+def own_section(config: ModelConfig) -> dict[str, Any]:
+    """What we store in config.json under "nanospark"."""
+    ours = {"first_new_token": config.first_new_token, "options": {key: getattr(config, key) for key in MODEL_OPTIONS}}
+    return {"format_version": FORMAT_VERSIONS["model folder"]} | {key: value for key, value in ours.items() if value}
+
+
+def options_in(hf: dict[str, Any]) -> dict[str, Any]:
+    """The stored values of the fields that this fork has added. If another fork's fields matter, forks.py notices."""
+    stored = hf.get("nanospark", {}).get("options", {})
+    return {key: conform(stored[key], Config.keys()[key].type) for key in MODEL_OPTIONS if key in stored}
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], str]:
@@ -139,7 +152,9 @@ def read_denoiser_config(folder: Path) -> ModelConfig:
     try:
         stack = hf.get("decoder", hf)
         stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": hf.get("tie_word_embeddings", True)}
-        return ModelConfig(**{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()})
+        return ModelConfig(
+            **{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()} | options_in(hf)
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}/config.json describes no model: {error}.") from None
 
@@ -216,7 +231,7 @@ def from_hf_config(hf: dict[str, Any]) -> ModelConfig:
     if (first_new := hf.get("nanospark", {}).get("first_new_token")) is not None:
         fields["first_new_token"] = checked_value("first_new_token", first_new)
     has_bias = kind == "qwen2" or (kind == "qwen2_moe" and get("qkv_bias"))
-    config = ModelConfig(**fields, qk_norm=kind == "qwen3", qkv_bias=has_bias)
+    config = ModelConfig(**fields, qk_norm=kind == "qwen3", qkv_bias=has_bias, **options_in(hf))
     for is_valid, rule in (
         (fields["head_dim"] and config.head_dim % 2 == 0, "head_dim must be even"),
         (config.n_heads % config.n_kv_heads == 0, "num_attention_heads must be a multiple of num_key_value_heads"),

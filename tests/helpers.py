@@ -1,6 +1,8 @@
 import json
 import os
 import random
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -138,3 +140,23 @@ def assert_chunked_loss_equals_autograd(model, inputs, targets, label_smoothing=
 
 def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def fork_with(edits, folder):
+    for file in [*SOURCE, ROOT / "common/commit.txt"]:
+        (folder / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder / file.relative_to(ROOT))
+    for name, old, new in edits:
+        text = (folder / name).read_text(encoding="utf-8")
+        assert old in text, old
+        (folder / name).write_text(text.replace(old, new), encoding="utf-8")
+    return folder
+
+
+def worked_fork(title):
+    """The edits of the diff under that heading of docs/code.md."""
+    diff = re.search(rf"### {title}\n.*?```diff\n(.*?)```", (ROOT / "docs/code.md").read_text(encoding="utf-8"), re.S)[
+        1
+    ]
+    for name, hunk in re.findall(r"@@ (\S+)\n((?:[-+ ].*\n)+)", diff):
+        yield name, *("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")

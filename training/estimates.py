@@ -12,7 +12,7 @@ from config import Config
 from fused import QUERY_BLOCK, blockwise_is_faster, chunk_tokens
 from lora import trainable
 from objective import Objective
-from optim import MUON_STACK_ELEMENTS, group_of
+from optim import MUON_STACK_ELEMENTS, parameter_groups
 from runtime.compiler import should_compile
 from runtime.device import total_memory
 from runtime.xla import n_chips
@@ -25,8 +25,8 @@ PROCESS_BYTES = {"eager": 400e6, "compiled": 550e6}  # Python, torch and its com
 def optimizer_bytes(objective: Objective) -> tuple[int, int]:
     """The optimizer's state, and Muon's temporary memory: about three fp32 copies of a stack of same-shape matrices."""
     state, stacks = 0, Counter[torch.Size]()
-    for name, parameter in trainable(objective.meta_model).items():
-        is_muon = group_of(name, parameter, objective.cfg) == "muon"
+    for parameter, group in parameter_groups(objective.meta_model, objective.cfg).items():
+        is_muon = group == "muon"
         state += parameter.numel() * (4 if is_muon else 8)
         stacks[parameter.shape] += parameter.numel() * is_muon
     return state, 3 * 4 * min(max(stacks.values()), MUON_STACK_ELEMENTS)
@@ -128,6 +128,8 @@ class Timing(NamedTuple):
 def estimate_timing(objective: Objective, device: torch.device, peak_flops: float) -> Timing:
     """From the model's FLOPs. `peak_flops` is the FLOP/s of a large matmul, summed over all ranks."""
     compiled = should_compile(objective.cfg, device)
-    token = objective.flops_per_token() / (peak_flops * expected_mfu(objective.model_config.dim, device.type, compiled))
+    token = objective.rough_flops_per_token() / (
+        peak_flops * expected_mfu(objective.model_config.dim, device.type, compiled)
+    )
     save = 0.1 + checkpoint_bytes(objective) / DISK_BYTES_PER_SECOND
     return Timing(3 + COMPILE_SECONDS * compiled, token, 0.4 * token, save)

@@ -1,5 +1,6 @@
 """A run's out_dir: whose it is, which checkpoint to resume from, and final/ at the end. Only rank 0 calls this."""
 
+import json
 import shutil
 import time
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common.cli import commit
+from common.cli import commit, source_digests, uncommitted_diff
 from common.errors import UserError, say
 from common.model_folder import (
     best_checkpoint,
@@ -43,6 +44,7 @@ from common.storage import (
     write_file,
     write_json,
 )
+from config import MODEL_OPTIONS
 from model import Llama
 from objective import Objective
 from pretrained.forks import fingerprint
@@ -100,7 +102,9 @@ class RunFolder:
             raise not_ours(self.metrics, "out_dir")
 
     def check_same_run(self, identity: dict[str, Any], where: Path) -> None:
-        recorded = {"lora_rank": 0, "qk_norm": False} | identity  # older runs don't record these two
+        recorded = (
+            {"lora_rank": 0, "qk_norm": False} | json.loads(json.dumps(MODEL_OPTIONS)) | identity
+        )  # older runs lack these
         if differing := differences(recorded, self.identity):
             remedy = (
                 "Choose another --out_dir, or undo the change" if where == self.path else "A branch can't change that"
@@ -157,12 +161,27 @@ class RunFolder:
         for suffix in ("partial", "removed"):  # left by a run that was killed while saving or deleting
             for leftover in list(self.path.glob(f"checkpoints/.step_*.{suffix}")):
                 shutil.rmtree(leftover)
-        write_json(self.path / "run.json", self.record())
+        self.record_code(found[1]["progress"]["step"] if found else 0)
         if cfg.plans:
             save_plan(cfg)
         if branch and (history := branch[0].parent.parent / "metrics.jsonl").exists():
             write_file(self.metrics, history.read_bytes())  # the logger drops the rows past the branch's step
         return found or branch
+
+    def record_code(self, step: int) -> None:
+        """Write run.json with a hash of each source file, and keep the diff of any code that is not committed."""
+        before, digests = record_in(self.path / "run.json"), source_digests()
+        old = before.get("code", digests)
+        changed = sorted(name for name in old | digests if old.get(name) != digests.get(name))
+        if step and changed:
+            say(f"warning: this run was started with other code. These files differ: {', '.join(changed)}")
+        elif step and "code" not in before and before.get("commit", commit()) != commit():  # older runs have no hashes
+            say(f"this run was started with commit {before['commit']}, and continues with {commit()}")
+        if (changed or not step or "code" not in before) and (diff := uncommitted_diff()):
+            (folder := self.path / "uncommitted_code").mkdir(exist_ok=True)
+            file = folder / f"from_step_{step:08d}.diff"
+            write_file(unused(file, "new") if file.exists() and file.read_bytes() != diff else file, diff)
+        write_json(self.path / "run.json", self.record() | {"code": digests})
 
     def record(self) -> dict[str, Any]:
         record = {"identity": self.identity, "route": self.route, "config": self.cfg.as_dict()}

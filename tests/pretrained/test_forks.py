@@ -2,14 +2,22 @@
 
 import itertools
 import json
-import re
-import shutil
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, SOURCE, assert_chunked_loss_equals_autograd, column, rows, run, tiny_flags, train_tiny
+from helpers import (
+    ROOT,
+    assert_chunked_loss_equals_autograd,
+    column,
+    fork_with,
+    rows,
+    run,
+    tiny_flags,
+    train_tiny,
+    worked_fork,
+)
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
@@ -188,26 +196,6 @@ def test_a_forked_encoder_decoder_is_marked_and_opens_here(monkeypatch, tmp_path
     assert "silu" not in (out / "final/config.json").read_text()
     assert forks.is_forked(out / "final")
     assert load(out)
-
-
-def fork_with(edits, folder):
-    for file in [*SOURCE, ROOT / "common/commit.txt"]:
-        (folder / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, folder / file.relative_to(ROOT))
-    for name, old, new in edits:
-        text = (folder / name).read_text(encoding="utf-8")
-        assert old in text, old
-        (folder / name).write_text(text.replace(old, new), encoding="utf-8")
-    return folder
-
-
-def worked_fork(title):
-    """The edits of the diff under that heading of docs/code.md."""
-    diff = re.search(rf"### {title}\n.*?```diff\n(.*?)```", (ROOT / "docs/code.md").read_text(encoding="utf-8"), re.S)[
-        1
-    ]
-    for name, hunk in re.findall(r"@@ (\S+)\n((?:[-+ ].*\n)+)", diff):
-        yield name, *("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
 
 
 @pytest.mark.parametrize("title", ["An activation", "The logits and the loss", "A loss term", "An optimizer"])

@@ -1,0 +1,243 @@
+"""Find out whether a change helps: train each variant on several seeds, and compare it with the baseline.
+
+python sweep.py configs/quickstart.py --seeds=3 --vary muon_lr=0.01,0.02,0.04 --vary qk_norm=False,True
+python sweep.py configs/quickstart.py --seeds=3 --against=HEAD      your uncommitted edit against the last commit
+
+Every other key goes to train.py. The same command resumes a sweep. The last line of stdout is JSON.
+"""
+
+import functools
+import hashlib
+import itertools
+import json
+import math
+import os
+import queue
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.cli import ROOT, commit, source_digests
+from common.errors import AlreadyReported, UserError, aligned, run_script, say
+from common.ownership import not_ours, record_in
+from common.settings import parse_with_file, repeatable, setting
+from common.storage import draft_of, locked, publish_draft, read_metrics, start_draft, write_json
+from config import DATA_KEYS, TOKENIZER_KEYS, Config, load_config
+
+OWN_KEYS = ("seeds", "vary", "against", "seed", "out_dir")  # these are not passed on to train.py
+UNDECIDED = "not distinguishable"
+
+
+@dataclass
+class SweepSettings(Config):
+    MAIN_KEYS = ("seeds", "vary", "against", "budget_minutes")
+
+    seeds: int = setting(3, "number of runs of each variant; their seeds count up from --seed", 1, 1000)
+    vary: tuple[str, ...] = repeatable("KEY=A,B,C: the values to try; repeat the flag to try every combination")
+    against: str = setting("", "a git revision whose code is the baseline, such as HEAD")
+
+
+@functools.cache
+def t_quantile(coverage: float, degrees: int) -> float:
+    """The t with P(|T| < t) = coverage. If T = sqrt(degrees) x tan(a), the density of a is cos(a)^(degrees - 1)."""
+    angles = np.linspace(0, math.pi / 2, 200_001)
+    density = np.cos(angles) ** (degrees - 1)
+    cumulative = np.append(0, np.cumsum(density[1:] + density[:-1]))
+    return math.sqrt(degrees) * math.tan(np.interp(coverage * cumulative[-1], cumulative, angles))
+
+
+def compare(losses: list[float], baseline: list[float], n_comparisons: int) -> dict[str, Any]:
+    """A paired t-test. Bonferroni's correction widens the intervals, so that all of them together hold with 95%."""
+    differences = np.subtract(losses, baseline)
+    mean, n = float(differences.mean()), len(differences)
+    if n == 1:
+        return {"difference": mean, "interval": None, "verdict": UNDECIDED}
+    margin = t_quantile(1 - 0.05 / n_comparisons, n - 1) * float(differences.std(ddof=1)) / math.sqrt(n)
+    verdict = UNDECIDED if abs(mean) <= margin else "better" if mean < 0 else "worse"
+    return {"difference": mean, "interval": [mean - margin, mean + margin], "verdict": verdict}
+
+
+def without(argv: list[str], keys: Any) -> list[str]:
+    """The command line without these keys' flags."""
+    kept, arguments = [], iter(argv)
+    for argument in arguments:
+        key, equals, _ = argument[2:].replace("-", "_").partition("=")
+        if not argument.startswith("--") or key not in keys:
+            kept.append(argument)
+        elif not equals and SweepSettings.keys()[key].type is not bool:
+            next(arguments)
+    return kept
+
+
+def variants_of(cfg: SweepSettings, argv: list[str]) -> list[list[str]]:
+    """Each variant's flags. The baseline comes first: a key has the config's own value there, if that is listed."""
+    axes = []
+    for text in cfg.vary:
+        key, _, values = text.partition("=")
+        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir"} - {"tokenizer", *TOKENIZER_KEYS} or not values:
+            raise UserError(f"--vary {text} must be KEY=A,B, and must not change the text, the seeds or the folders.")
+        flags = [f"--{key}={value}" for value in re.split(r",(?![^(\[]*[)\]])", values)]  # not the commas in a list
+        parsed = {getattr(load_config([*without(argv, [key]), flag]), key.replace("-", "_")): flag for flag in flags}
+        own = parsed.get(getattr(cfg, key.replace("-", "_")))
+        axes.append(sorted(parsed.values(), key=lambda flag: flag != own))
+    return [list(flags) for flags in itertools.product(*axes)]
+
+
+def freeze_code(out_dir: Path, revision: str) -> Path:
+    """Copy a git revision, or else the code as it is now, so that editing during a sweep does not change its runs."""
+    git, digests = ["git", "-C", str(ROOT)], source_digests()
+    name = hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+    if revision:
+        found = subprocess.run([*git, "rev-parse", "--verify", "-q", f"{revision}^{{commit}}"], capture_output=True)
+        if found.returncode or not (ROOT / ".git").exists():
+            raise UserError(f"--against={revision} is not a revision of a git checkout in {ROOT}.")
+        name = found.stdout.decode().strip()
+    if not (folder := out_dir / ".code" / name[:12]).exists():
+        start_draft(folder)
+        if revision:
+            archive = subprocess.run([*git, "archive", name], capture_output=True, check=True).stdout
+            subprocess.run(["tar", "-x", "-C", draft_of(folder)], input=archive, check=True)
+        else:
+            for file in digests:
+                (draft_of(folder) / file).parent.mkdir(exist_ok=True)
+                shutil.copyfile(ROOT / file, draft_of(folder) / file)
+            (draft_of(folder) / "common/commit.txt").write_text(commit())
+        publish_draft(folder)
+    return folder
+
+
+def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path) -> dict[str, Any]:
+    """Prepare the variant's data, unless another variant has, and return its command and its folder."""
+    cfg = load_config(argv)
+    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]:
+        argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
+    if subprocess.run([sys.executable, ROOT / "prepare.py", *argv, f"--out_dir={out_dir}"]).returncode:
+        raise AlreadyReported()
+    argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={load_config(argv).data_dir}"]
+    # A config file of the checkout is part of the code, so each version of the code gets its own copy.
+    copies = {
+        a: code / os.path.relpath(a, ROOT) for a in argv if a.endswith(".py") and ROOT in Path(a).resolve().parents
+    }
+    argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
+    # Other code or other settings get other folders, so an old result is never mistaken for a new one.
+    digest = hashlib.sha256(
+        f"{code.name} {[(key, getattr(cfg, key)) for key in sorted(cfg.given)]}".encode()
+    ).hexdigest()[:8]
+    return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "command": [str(code / "train.py"), *argv]}
+
+
+def as_file_name(name: str) -> str:
+    return re.sub(r"[^\w=.+-]+", "_", name)[:100].lstrip(".")
+
+
+def train_one(command: list[str], folder: Path, seed: int, gpus: queue.Queue[str]) -> dict[str, Any]:
+    """Run or resume train.py, unless this run has already finished or diverged."""
+    log = folder.with_suffix(".log")
+
+    def has_diverged() -> bool:
+        return log.exists() and "is not finite at step" in log.read_text(errors="replace")
+
+    if not (folder / "final").exists() and not has_diverged():
+        gpu = gpus.get()
+        say(f"training {folder}")
+        folder.parent.mkdir(exist_ok=True)
+        with log.open("a") as file:
+            arguments = [sys.executable, *command, f"--seed={seed}", f"--out_dir={folder}"]
+            env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+            subprocess.run(arguments, stdout=file, stderr=file, env=env)
+        gpus.put(gpu)
+    if not (folder / "final").exists():
+        say(f"{folder} did not finish: see {log}")
+        return {"failure": "diverged" if has_diverged() else "did not finish"}
+    rows = read_metrics(folder / "metrics.jsonl")
+    last = [row for row in rows if "val_loss" in row][-1]
+    speed = statistics.median(row["tokens_per_s"] for row in rows if "loss" in row)
+    metric = "val_bits_per_byte" if last["val_bits_per_byte"] else "val_loss"  # chat and denoising have only a loss
+    return {"metric": metric, "loss": last[metric], "tokens_per_s": speed}
+
+
+def visible_gpus() -> queue.Queue[str]:
+    """One entry for each GPU, or a single empty one if there is none."""
+    import torch
+
+    count, gpus = torch.cuda.device_count(), queue.Queue[str]()
+    for name in (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")[:count] or [""]:
+        gpus.put(name)
+    return gpus
+
+
+def summarise(names: list[str], results: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A row for each variant, from each of its seeds' results."""
+    rows: list[dict[str, Any]] = []
+    for name, runs in zip(names, results, strict=True):
+        row: dict[str, Any] = {"name": name} | dict.fromkeys(("mean", "difference", "interval", "tokens_per_s"))
+        if failure := next((run["failure"] for run in runs if "failure" in run), None):
+            rows.append(row | {"verdict": failure})
+            continue
+        row["losses"] = [run["loss"] for run in runs]
+        row |= {
+            "mean": statistics.mean(row["losses"]),
+            "tokens_per_s": statistics.mean(r["tokens_per_s"] for r in runs),
+        }
+        if rows and "losses" in rows[0]:
+            row |= compare(row["losses"], rows[0]["losses"], len(names) - 1)
+        rows.append({"verdict": "no baseline" if rows else "baseline"} | row)
+    return rows
+
+
+def main(argv: list[str]) -> int:
+    cfg = parse_with_file(SweepSettings, argv, __doc__)
+    if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against):
+        raise UserError("give --vary KEY=A,B or --against=REVISION. For --dry_run and --show, use train.py.")
+    argv, out_dir = without(argv, OWN_KEYS), Path(cfg.out_dir + "_sweep" * ("out_dir" not in cfg.flags)).absolute()
+    all_flags, varied = variants_of(cfg, argv), [text.partition("=")[0].replace("-", "_") for text in cfg.vary]
+    if (record := out_dir / "sweep.json").exists() and "sweep_of" not in record_in(record):
+        raise not_ours(record, "out_dir")
+    with locked(out_dir, wait=False):
+        variants = [plan_variant(cfg.against, freeze_code(out_dir, cfg.against), argv, out_dir)] if cfg.against else []
+        code, seeds = freeze_code(out_dir, ""), range(cfg.seed, cfg.seed + cfg.seeds)
+        for flags in all_flags:
+            name = " ".join(flag[2:] for flag in flags) or "working tree"
+            variants.append(plan_variant(name, code, [*without(argv, varied), *flags], out_dir))
+        runs = {each["name"]: [f"{each['folder']}/seed{seed}" for seed in seeds] for each in variants}
+        write_json(record, {"sweep_of": argv, "runs": runs})  # for plot.py
+
+        # Go seed by seed, so that a machine that slows down affects all variants alike.
+        jobs = [
+            (each["command"], out_dir / runs[each["name"]][n], seed)
+            for n, seed in enumerate(seeds)
+            for each in variants
+        ]
+        gpus = visible_gpus()
+        with ThreadPoolExecutor(gpus.qsize()) as pool:
+            results = list(pool.map(lambda job: train_one(*job, gpus), jobs))
+    rows = summarise(list(runs), [results[n :: len(variants)] for n in range(len(variants))])
+
+    metric = next((result["metric"] for result in results if "metric" in result), "val_loss")
+    table = [["variant", metric, "difference", "95% interval", "tokens/s", "verdict"]]
+    formats = {
+        "mean": "{:.4f}",
+        "difference": "{:+.4f}",
+        "interval": "{0[0]:+.4f} to {0[1]:+.4f}",
+        "tokens_per_s": "{:,.0f}",
+    }
+    for row in rows:
+        verdict = row["verdict"] + f" with {cfg.seeds} seed(s)" * (row["verdict"] == UNDECIDED)
+        table.append(
+            [row["name"], *("" if row[k] is None else text.format(row[k]) for k, text in formats.items()), verdict]
+        )
+    print(aligned(table))
+    print(json.dumps({"metric": metric, "variants": rows}))
+    return int(any(row["verdict"] == "did not finish" for row in rows))
+
+
+if __name__ == "__main__":
+    run_script(main)
