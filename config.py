@@ -192,7 +192,10 @@ class Config(Settings):
     init_from: str = setting("", "start from this pretrained model (a folder or hub id), and use its tokenizer")
     branch_from: str = setting("", "start a new run from this checkpoint, with its optimizer state and data position")
     budget_minutes: float | None = setting(
-        None, "train for this many minutes; the model and every key that you leave out are chosen to fit", 0.01, 10**6
+        None,
+        "train for this many minutes; chooses the steps and, for a new causal model, its size and recipe",
+        0.01,
+        10**6,
     )
     params: int | None = setting(
         None, "train a model of about this many parameters; every key that you leave out is chosen to fit", 1000, 10**11
@@ -212,7 +215,9 @@ class Config(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto", "autocast dtype of matmuls; auto picks the fastest"
     )
-    micro_batch_size: int | None = setting(None, "sequences per forward pass; by default, as many as fit in memory", 1)
+    micro_batch_size: int | None = setting(
+        None, "sequences per forward pass; by default, what fits in memory or a CPU's cache", 1
+    )
     compile: bool = setting(True, "use torch.compile; on MPS it is off unless you give this key")
     cuda_graphs: bool | None = setting(None, "use CUDA graphs; by default, for small steps on one GPU")
     activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")

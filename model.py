@@ -4,7 +4,7 @@
     logits = model(inputs)                        # (B, T) token ids to (B, T, V)
     model(inputs, targets)["loss"].backward()     # the cross-entropy, summed over the tokens
 
-This file needs only torch, moe.py and fused.py. Modules are named as in transformers, so weights need no conversion.
+This file needs only torch, moe.py and fused.py. Apart from the experts, modules are named as in transformers.
 Shapes: B batch size, T sequence length, N = B x T tokens, D dim, H heads, K head_dim, V vocabulary size.
 """
 
@@ -53,7 +53,7 @@ class ModelConfig:
     rope_scaling: dict[str, float] | None = None  # Llama 3.1
     qkv_bias: bool = False  # Qwen2
     no_rope_layers: tuple[int, ...] = ()  # SmolLM3
-    window: dict[str, Any] | None = None  # sliding-window settings; only saved again, since seq_len must fit in it
+    window: dict[str, Any] | None = None  # sliding-window settings; unused here, but written back to config.json
     family: str = ""  # the model_type for config.json, such as "mistral"; if empty, the other fields decide
     first_new_token: int | None = None  # id of the first token that extend.py added
 

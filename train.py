@@ -61,7 +61,7 @@ def compile_model(model: Any, objective: Objective, micro_batch_size: int, devic
 def set_up(objective: Objective, device: torch.device, precision: str) -> tuple[Any, Optimizer, GradScaler, int]:
     """The model, its optimizer, the loss scaler and the micro-batch size. Every rank starts with the same weights."""
     cfg = objective.cfg
-    model = build_model(objective, device, precision)  # a Llama in fp32; sharded if cfg.fsdp
+    model = build_model(objective, device, precision)  # a Llama that trains in fp32; sharded if cfg.fsdp
     optimizer = Optimizer(model, cfg, model.config.dim, precision)
     # Small gradients underflow in fp16, so the scaler scales the loss up. In other precisions it does nothing.
     scaler = GradScaler(device.type, enabled=precision == "fp16")

@@ -100,8 +100,11 @@ def listed(source: str) -> list[str]:
 def pool_paradigms(tasks: dict[Path, Task]) -> dict[Path, Task]:
     """Merge a folder that has only minimal pairs into one task, like BLiMP, or its files would dominate the mean."""
     pooled: dict[Path, Task] = {}
+    by_folder: dict[Path, list[Task]] = {}
     for file, task in tasks.items():
-        siblings = [other for path, other in tasks.items() if path.parent == file.parent]
+        by_folder.setdefault(file.parent, []).append(task)
+    for file, task in tasks.items():
+        siblings = by_folder[file.parent]
         if len(siblings) == 1 or any(other.layout != "minimal pairs" for other in siblings):
             pooled[file] = task
         elif file.parent not in pooled:
