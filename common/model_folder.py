@@ -17,7 +17,7 @@ TRAINED = "trained.safetensors"  # a checkpoint's trainable tensors, where they 
 LORA_RECORD = "lora.json"
 OWN_FILES = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja", "additional_chat_templates/*")
 PATH_KEYS = {"corpus", "val_corpus", "keep_corpus", "second_corpus", "tokenizer", "data_dir", "out_dir"}
-PATH_KEYS |= {"init_from", "branch_from", "base", "base_model_name_or_path"}
+PATH_KEYS |= {"init_from", "branch_from", "base"}
 
 
 def find_model(name: str | Path, files: list[str]) -> Path:

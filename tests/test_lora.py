@@ -210,4 +210,4 @@ def test_flags_that_do_nothing_are_named(bases, tmp_path, capsys):
     adapt(bases, tmp_path, lora_rank=0, vocab_size=999, max_steps=1)
     warnings = capsys.readouterr().err
     assert "ignoring --lora_alpha: without lora_rank" in warnings
-    assert "ignoring --vocab_size: init_from" in warnings
+    assert "ignoring --vocab_size: the init_from" in warnings

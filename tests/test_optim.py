@@ -14,7 +14,7 @@ def toy_model():
     layers = [nn.Linear(*sizes, bias=False) for sizes in ((16, 48), (16, 48), (48, 16), (16, 16))]
     return nn.ModuleDict(
         {
-            "layers": nn.ModuleDict({f"{n}_proj": layer for n, layer in enumerate(layers)}),
+            "layers": nn.ModuleList(layers),
             "embed_tokens": nn.Embedding(9, 16),
             "norm": nn.RMSNorm(16),
         }
@@ -72,7 +72,7 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(kind):
         before = copy.deepcopy(model.state_dict() | optimizer.state_tensors())
         scaler.scale(torch.ones(()))
         give_gradients(model, 0)
-        model["layers"]["0_proj"].weight.grad[0, 0] = torch.inf if overflow else 1
+        model["layers"][0].weight.grad[0, 0] = torch.inf if overflow else 1
         scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()

@@ -223,8 +223,6 @@ class RunFolder:
         if self.cfg.lora_rank and not fingerprint(Llama, model.config):
             start_draft(self.adapter)
             save_peft_adapter(model, objective.tokenizer, self.cfg, objective.lora_base, draft_of(self.adapter))
-            adapter_config = draft_of(self.adapter) / "adapter_config.json"
-            write_json(adapter_config, without_local_paths(record_in(adapter_config)))
             publish_keeping_theirs(self.adapter)
             say(f"the adapter is in {self.adapter}")
         if self.inheritance:

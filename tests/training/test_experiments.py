@@ -61,13 +61,24 @@ def test_a_rising_loss_is_warned_of_and_the_best_checkpoint_opens(tmp_path, data
     losses = iter([5.0, 3.0, 4.0, 4.5, 6.0, 9.0])
     monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
     for stop in (3, None):
-        train_tiny(data_dir, tmp_path, max_steps=6, eval_every=1, keep_checkpoints=1, stop_at_step=stop)
+        train_tiny(data_dir, tmp_path, max_steps=6, eval_every=1, keep_checkpoints=1, stop_at_step=stop, final="last")
     said = capsys.readouterr().err
     assert said.count("keeps rising, from 3.000 to 4.500") == said.count("keeps rising") == 1
     assert "worse than guessing" in said
     assert "step_00000002 has a validation loss of 3.000, against 9.000" in said
     assert find_model(tmp_path / "best", []) == checkpoint_path(tmp_path, 2)
     assert load(tmp_path / "best")
+
+
+def test_final_has_the_best_evaluated_weights_by_default(tmp_path, data_dir, monkeypatch):
+    losses = iter([5.0, 3.0, 4.0])
+    monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
+    train_tiny(data_dir, tmp_path, max_steps=3, eval_every=1)
+    final, best, last = (
+        (folder / "model.safetensors").read_bytes()
+        for folder in (tmp_path / "final", checkpoint_path(tmp_path, 2), checkpoint_path(tmp_path, 3))
+    )
+    assert final == best != last
 
 
 def test_the_last_step_is_compared_with_earlier_ones_on_their_own_sample(tmp_path, data_dir, monkeypatch, capsys):
