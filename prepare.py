@@ -205,12 +205,13 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         say(f"resuming the preparation after {train['documents']:,} training documents")
 
     def encode_all(source: str, batches: Iterable[Batch], max_tokens: int | None) -> None:
-        for number, batch in enumerate(prefetch(batches)):
-            if number < writer.batches_done[source]:  # written before an interruption
+        # Reading, encoding and writing each have a thread, and work on consecutive batches.
+        n_done, numbered = writer.batches_done[source], enumerate(prefetch(batches))
+        for batch, encoded in prefetch((each, None if n < n_done else encoder(each.documents)) for n, each in numbered):
+            if encoded is None:  # written before an interruption
                 tally.see("train", batch.documents, ~batch.held_out)
                 tally.see("val", batch.documents, batch.held_out)
                 continue
-            encoded = encoder(batch.documents)
             totals = train["tokens"] + np.cumsum(encoded.lengths * ~batch.held_out)
             fits = totals <= (max_tokens or np.inf)
             for_val = batch.held_out & fits
@@ -278,8 +279,8 @@ def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
         Vocabulary(tokenizer, cfg)
 
 
-def prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Read the next batch on another thread, while the caller encodes this one."""
+def prefetch(batches: Iterable[Any]) -> Iterator[Any]:
+    """Produce the next batch on another thread, while the caller works on this one."""
     iterator, thread = iter(batches), ThreadPoolExecutor(max_workers=1)
     try:
         pending = thread.submit(next, iterator, None)
