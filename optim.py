@@ -34,7 +34,7 @@ def parameter_groups(model: nn.Module, cfg: "Config") -> dict[Tensor, str]:
 
     A module can assign its own parameters, with an attribute like `optimizer_groups = {"router.weight": "adamw"}`.
     """
-    groups = {p: "norms" if p.ndim <= 1 else "adamw" for p in model.parameters() if p.requires_grad}
+    groups: dict[Tensor, str] = {p: "norms" if p.ndim <= 1 else "adamw" for p in model.parameters() if p.requires_grad}
     for module in model.modules():  # parents come before their children, so the more specific rule wins
         if isinstance(module, nn.ModuleList) and cfg.optimizer == "muon":
             groups |= {p: "muon" for p in module.parameters() if groups.get(p) == "adamw"}

@@ -138,7 +138,7 @@ def as_file_name(name: str) -> str:
     return re.sub(r"[^\w=.+-]+", "_", name)[:100].lstrip(".")
 
 
-def train_one(command: list[str], folder: Path, seed: int, gpus: queue.Queue[str]) -> dict[str, Any]:
+def train_one(gpus: queue.Queue[str], command: list[str], folder: Path, seed: int) -> dict[str, Any]:
     """Run or resume train.py, unless this run has already finished or diverged."""
     log = folder.with_suffix(".log")
 
@@ -218,7 +218,7 @@ def main(argv: list[str]) -> int:
         ]
         gpus = visible_gpus()
         with ThreadPoolExecutor(gpus.qsize()) as pool:
-            results = list(pool.map(lambda job: train_one(*job, gpus), jobs))
+            results = list(pool.map(lambda job: train_one(gpus, *job), jobs))
     rows = summarise(list(runs), [results[n :: len(variants)] for n in range(len(variants))])
 
     metric = next((result["metric"] for result in results if "metric" in result), "val_loss")

@@ -67,7 +67,8 @@ def main(cfg: Config) -> None:
         disable_tqdm=True,
         seed=cfg.seed,
     )
-    conversations = datasets.Dataset.from_list(list(map(json.loads, Path(cfg.corpus).read_bytes().splitlines())))
+    lines = Path(str(cfg.corpus)).read_bytes().splitlines()
+    conversations = datasets.Dataset.from_list(list(map(json.loads, lines)))
     SFTTrainer(model, arguments, None, conversations, processing_class=tokenizer, callbacks=[Recorder(cfg)]).train()
     model.save_pretrained(final := Path(cfg.out_dir) / "final")
     tokenizer.save_pretrained(final)
