@@ -109,7 +109,7 @@ def test_fine_tuning_a_dry_run_and_bench(data_dir, finished_run, tmp_path, capsy
     assert column(tuned, "val_loss")[0] == pytest.approx(column(finished_run, "val_loss")[-1], abs=0.02)
     train.main(tiny_flags(data_dir, tmp_path / "dry", device="xla", dry_run=True, peak_tflops=1))
     assert "XLA, 4 x CPU, bf16" in capsys.readouterr().out
-    bench.main([*TOY, "--n_layers=1", "--device=xla", "--vocab_size=256", "--steps=2"])
+    bench.main([*TOY, "--device=xla", "--vocab_size=256", "--steps=2"])
     assert '"device": "XLA, 4 x CPU"' in capsys.readouterr().out
 
 
