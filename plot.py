@@ -126,10 +126,18 @@ def draw_load(panel: Any, run: Run, index: int, axis: str) -> None:
     panel.set_title(f"{run.label}, layer {run.routed_layers()[index]}: % to each expert", fontsize=10)
 
 
+def label_axis(panel: Any, axis: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    panel.set_xlabel("minutes of training" if axis == "time" else axis)
+    panel.grid(alpha=0.25)
+    if axis != "time":
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
 def draw(runs: list[Run], axis: str) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
-    from matplotlib.ticker import EngFormatter
 
     parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "accuracy"))]
     sources = [key for run in runs for row in run.rows for key in row if key.startswith(SOURCE)]
@@ -145,10 +153,7 @@ def draw(runs: list[Run], axis: str) -> Any:
     for panel, (run, index) in zip(panels[len(keys) :], loads, strict=True):
         draw_load(panel, run, index, axis)
     for panel in panels:
-        panel.set_xlabel("minutes of training" if axis == "time" else axis)
-        panel.grid(alpha=0.25)
-        if axis != "time":
-            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        label_axis(panel, axis)
     marks = [Line2D([], [], **style_of(number)) for number in range(len(runs))]
     marks.append(Line2D([], [], color="grey", marker="o", mec="black", ls=""))
     labels = [*(run.label for run in runs), "validation"]
@@ -170,8 +175,8 @@ def draw_sweep(variants: dict[str, list[Run]], axis: str) -> Any:
                 losses, style = np.array([np.interp(x, *curve) for curve in curves]), style_of(number)
                 panel.plot(x, losses.mean(axis=0), **style, marker="." if len(x) < 9 else "", label=runs[0].label)
                 panel.fill_between(x, losses.min(axis=0), losses.max(axis=0), color=style["color"], alpha=0.2)
-        panel.set(title=title, xlabel="minutes of training" if axis == "time" else axis)
-        panel.grid(alpha=0.25)
+        panel.set_title(title)
+        label_axis(panel, axis)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
