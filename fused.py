@@ -167,11 +167,12 @@ def attention_per_sequence(queries: Tensor, keys: Tensor, values: Tensor, mask: 
 # torch._grouped_mm compiles only in bf16, so we wrap it in custom ops, which the compiler calls without tracing.
 
 
-def has_grouped_kernel(x: Tensor, *widths: int) -> bool:
+def has_grouped_kernel(x: Tensor, n_groups: int, *widths: int) -> bool:
     """Without the kernel, as on a T4, we loop over the groups, which has to copy `ends` to the host."""
     aligned = all(width * x.element_size() % 16 == 0 for width in widths)
     if x.device.type == "cuda":
-        return aligned and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+        is_supported = aligned and x.dtype == torch.bfloat16 and n_groups < 1024  # the CUDA kernel's own limit
+        return is_supported and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
     return aligned and x.device.type == "cpu"
 
 
@@ -182,7 +183,7 @@ def group_slices(ends: Tensor) -> list[slice]:
 @torch.library.custom_op("nanospark::grouped_matmul", mutates_args=())
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) times (groups, in, out) gives (rows, out)."""
-    if has_grouped_kernel(x, *matrices.shape[1:]):
+    if has_grouped_kernel(x, *matrices.shape):
         return torch._grouped_mm(x.contiguous(), matrices, offs=ends).contiguous()
     return torch.cat([x[rows] @ matrix for rows, matrix in zip(group_slices(ends), matrices, strict=True)])
 
@@ -190,7 +191,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 @torch.library.custom_op("nanospark::grouped_weight_grad", mutates_args=())
 def grouped_weight_grad(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     """(rows, out) and (rows, in) give (groups, out, in): grad.T @ x for each group, and zero for an empty group."""
-    if has_grouped_kernel(grad, grad.size(1), x.size(1)):
+    if has_grouped_kernel(grad, len(ends), grad.size(1), x.size(1)):
         result = torch._grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends).contiguous()
         is_empty = ends == F.pad(ends[:-1], (1, 0))  # some GPUs leave such a group's output uninitialised
         return result if ends.is_cpu and not is_empty.any() else result.masked_fill_(is_empty[:, None, None], 0)

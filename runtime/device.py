@@ -267,6 +267,8 @@ def training_backends(device: torch.device, precision: str, dim: int, lengths_va
         torch.compiler.set_stance("default"),  # a failure to compile changes the stance, and this restores it
         # Compile the backward pass together with the forward pass, where we can catch a failure. Not in torch 2.9.
         temporarily(autograd, compile_early, True, hasattr(autograd, compile_early)),
+        # We call backward outside autocast. The compiler assumes the opposite, and would run fp32 parts in 16 bits.
+        temporarily(autograd, "backward_pass_autocast", "off"),
         # We compile block by block, so DDP already overlaps with them. This option would cut each block in two.
         temporarily(torch._dynamo.config, "optimize_ddp", False),
         warnings.catch_warnings(),

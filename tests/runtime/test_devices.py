@@ -206,3 +206,21 @@ def test_the_peak_memory_is_not_that_of_the_launcher():
     ballast = np.ones(10**9, np.uint8)
     code = "from runtime.device import peak_resident_bytes; print(peak_resident_bytes())"
     assert 10**7 < int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < ballast.nbytes
+
+
+def test_the_cuda_kernel_for_experts_gets_fewer_than_1024_groups(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    on_an_h100 = SimpleNamespace(device=CUDA, dtype=torch.bfloat16, element_size=lambda: 2)
+    assert [fused.has_grouped_kernel(on_an_h100, n, 64, 64) for n in (1023, 1024)] == [True, False]
+
+
+def test_a_compiled_router_keeps_fp32_in_its_backward_pass():
+    llama = model_and_batch(Config(**SMALL, n_experts=4))[0]
+    experts, x, is_real = llama.layers[0].mlp, torch.randn(2, 16, 32), torch.ones(2, 16, dtype=torch.bool)
+    z_loss, grads = lambda: experts(x, is_real)[1]["z_loss"], []
+    with training_backends(CPU, "bf16", 32, lengths_vary=False):
+        for function in (z_loss, torch.compile(z_loss, backend="aot_eager")):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = function()
+            grads += torch.autograd.grad(loss, experts.router.weight)
+    torch.testing.assert_close(*grads)
