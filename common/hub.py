@@ -7,13 +7,15 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, first_line
 from common.storage import expand
+
+TIMEOUT_SECONDS = 10
 
 
 def could_be_hub_id(name: str) -> bool:
@@ -29,10 +31,32 @@ def local_or_hub_folder(name: str, what: str, patterns: list[str]) -> Path:
         return expand(name)
     if not could_be_hub_id(name):
         raise UserError(f"there is no {what} at {name}. Give a folder or a hub id.")
+    return download(name, tuple(patterns))
+
+
+@cache
+def download(name: str, patterns: tuple[str, ...]) -> Path:
+    """If the hub does not answer, use the files that are already in the cache."""
     from huggingface_hub import snapshot_download
 
     with hub_request(name, progress_bars="*.safetensors" in "".join(patterns)):
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        if error := hub_error(name):
+            with suppress(OSError):  # they are not in the cache either
+                return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=True))
+            raise error
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+
+
+@cache
+def hub_error(name: str) -> Exception | None:
+    """Ask once, with a timeout. snapshot_download asks without one, and would wait forever for a stalled hub."""
+    from huggingface_hub import model_info
+
+    try:
+        model_info(name, timeout=TIMEOUT_SECONDS)
+    except Exception as error:
+        return error
+    return None
 
 
 def stream_rows(
@@ -66,7 +90,7 @@ def commit_of(data_set: str, revision: str | None = None) -> str | None:
     if expand(data_set).is_dir():
         return None
     with hub_request(data_set):
-        return dataset_info(data_set, revision=revision, timeout=20).sha
+        return dataset_info(data_set, revision=revision, timeout=2 * TIMEOUT_SECONDS).sha
 
 
 @contextmanager

@@ -18,6 +18,7 @@ import zipfile
 
 import pytest
 from helpers import FOLDERS, ROOT, SOURCE, TINY, flags, run, tiny_flags
+from huggingface_hub import HfApi
 from huggingface_hub.utils import are_progress_bars_disabled
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -104,6 +105,23 @@ def test_a_hub_that_cannot_be_reached(tmp_path):
         assert_short_error(
             run("prepare.py", "configs/spark_v4.py", status=1, cwd=tmp_path, env=env), "can't be reached"
         )
+
+
+def test_a_cached_model_opens_after_one_short_wait_for_a_stalled_hub(tmp_path, monkeypatch):
+    cached, calls = tmp_path / "models--cached--model", []
+    (snapshot := cached / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("common.hub.TIMEOUT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts a connection, and never answers
+        ask = HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info
+        monkeypatch.setattr("huggingface_hub.model_info", lambda name, **more: calls.append(name) or ask(name, **more))
+        for files in (["config.json"], ["tokenizer.json"], ["config.json"]):
+            assert local_or_hub_folder("cached/model", "model", files) == snapshot
+        with pytest.raises(UserError, match="can't be reached"):
+            local_or_hub_folder("absent/model", "model", ["config.json"])
+    assert calls == ["cached/model", "absent/model"]
 
 
 def test_a_gated_model_says_how_to_log_in(tmp_path, corpus):
@@ -203,6 +221,7 @@ def test_imports_run_one_way():
 
 def test_fetching_from_the_hub_leaves_its_settings_alone(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: ".")
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: None)
     before = are_progress_bars_disabled(), logging.getLogger("huggingface_hub").level
     local_or_hub_folder("some/model", "tokenizer", ["tokenizer.json"])
     assert (are_progress_bars_disabled(), logging.getLogger("huggingface_hub").level) == before
