@@ -25,6 +25,7 @@ from pretrained.hf_config import HF_NAMES, own_section, read_config, read_denois
 from pretrained.models import (
     check_rows,
     check_shapes,
+    extended_rows,
     load_into,
     read_renamed,
     stored_weights,
@@ -158,7 +159,7 @@ def save_extended_denoiser(name: str, base: Tokenizer, extended: Tokenizer, fold
     """If new rows are means of old ones, a factorised embedding keeps its rank, and ELECTRA's can still be shared."""
     source = find_denoiser(name)
     (model, weights), hf = open_denoiser(source), read_json(source / "config.json")
-    n_rows = max(model.config.vocab_size, extended.vocab_size)
+    n_rows = extended_rows(model.config.vocab_size, extended)
     weights = with_new_rows(weights, base, extended, seed)
     if "decoder" in hf:
         weights, padding = to_t5gemma(weights), list(range(extended.vocab_size, n_rows))

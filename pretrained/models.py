@@ -3,6 +3,7 @@
 A model that is adapted from another is saved here too: with new embedding rows, and with its base's generation config.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -180,10 +181,15 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
     source, old, _ = open_model(name)
     config = replace(
         old,
-        vocab_size=max(old.vocab_size, extended.vocab_size),  # new tokens take the place of any padding
+        vocab_size=extended_rows(old.vocab_size, extended),
         first_new_token=old.first_new_token or base.vocab_size,
     )
     save_model(config, with_new_rows(stored_weights(source, old), base, extended, seed), extended, folder)
+
+
+def extended_rows(n_rows: int, extended: Tokenizer) -> int:
+    """New tokens take the place of any padding. A larger table is padded to a multiple of 64, for fast matmuls."""
+    return n_rows if extended.vocab_size <= n_rows else math.ceil(extended.vocab_size / 64) * 64
 
 
 def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, seed: int | None) -> NamedTensors:
@@ -198,7 +204,10 @@ def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, s
             rows = torch.randn(len(pieces), table.size(1), generator=generator) * table[: base.vocab_size].std()
         else:
             rows = torch.stack([table[ids].float().mean(dim=0) for ids in pieces])
-        return torch.cat([table[: base.vocab_size], rows.to(table.dtype), table[extended.vocab_size :]])
+        # A padding row is the mean row, so it is never more probable than an average token.
+        n_padding = extended_rows(len(table), extended) - max(len(table), extended.vocab_size)
+        padding = table.float().mean(dim=0).to(table.dtype).expand(n_padding, -1)
+        return torch.cat([table[: base.vocab_size], rows.to(table.dtype), table[extended.vocab_size :], padding])
 
     tables = ("embed_tokens.weight", "lm_head.weight")
     return ((key, grown(tensor) if key.endswith(tables) else tensor) for key, tensor in weights)

@@ -53,7 +53,7 @@ def warn_about_data(data: Dataset) -> None:
 def describe_model(objective: Objective) -> str:
     config, (total, trainable, active) = objective.model_config, objective.count_parameters()
     if objective.cfg.lora_rank:
-        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {config.n_new_tokens:,} new tokens"
+        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {config.n_new_tokens:,} rows for new tokens"
         return f"{total:,} parameters, {trainable:,} trainable: {lora}"
     if not config.n_experts:
         return f"{total:,} parameters"
