@@ -95,6 +95,17 @@ def shard_batch(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
+def shard_activations(blocks: Iterable[nn.Module]) -> None:
+    """Keep each block's input and its gradient split by rows. Next to sharded weights, XLA may replicate them."""
+
+    def mark(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, *rest = inputs
+        return import_xla().distributed.spmd.mark_sharding_with_gradients(x, *sharding(x, True)), *rest
+
+    for block in blocks:
+        block.register_forward_pre_hook(mark)
+
+
 @torch.no_grad()
 def fetch(tensor: Tensor) -> Tensor:
     """Copy to the host. We join the shards there, because XLA would compile a new program to join them each time."""

@@ -42,6 +42,8 @@ def activation_bytes_per_token(objective: Objective, device: torch.device, preci
     itemsize = 4 if precision == "fp32" else 2  # of a matmul's inputs and outputs
     attention = 2 * (config.n_heads + config.n_kv_heads) * config.head_dim * (1 + config.qk_norm / 2)
     choices = config.experts_per_token * (cfg.capacity_factor or 1)
+    if device.type == "xla" and not cfg.capacity_factor:  # every expert then has a slot for every token
+        choices = config.n_experts
     hidden = choices * config.expert_dim + config.shared_dim if config.n_experts else config.ffn_dim
     per_block = 4 * 2 * config.dim + itemsize * (2 * (1 + choices) * config.dim + attention + 3 * hidden)
     if not compiled:  # the compiler recomputes the norms and the activation instead

@@ -17,7 +17,7 @@ from pretrained.forks import fingerprint
 from pretrained.weights import materialize
 from runtime.device import DTYPES, total_memory
 from runtime.distributed import world_size
-from runtime.xla import n_chips
+from runtime.xla import n_chips, shard_activations
 from tokens.data_folder import holds_conversations
 
 
@@ -64,7 +64,9 @@ def build_model(objective: Objective, device: torch.device, precision: str) -> A
             f"this model's weights alone take {n_bytes / 1e9:,.0f} GB per rank, of {memory / 1e9:,.0f} GB. "
             "Choose a smaller model, or use more GPUs with --fsdp."
         )
-    if cfg.fsdp and device.type != "xla":  # on XLA the compiler shards the weights instead
+    if cfg.fsdp and device.type == "xla":  # there the compiler shards the weights, once they are loaded
+        shard_activations(objective.blocks(model))
+    elif cfg.fsdp:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
