@@ -219,7 +219,9 @@ class Config(Settings):
         None, "sequences per forward pass; by default, what fits in memory or a CPU's cache", 1
     )
     compile: bool = setting(True, "use torch.compile; on MPS it is off unless you give this key")
-    cuda_graphs: bool | None = setting(None, "use CUDA graphs; by default, for small steps on one GPU")
+    cuda_graphs: bool | None = setting(
+        None, "use CUDA graphs; by default, for small steps of a model with up to 12 layers"
+    )
     activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
     fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the GPUs")
     timeout_minutes: float = setting(10.0, "how long a process waits for the others before it gives up", 0.01, 10**6)

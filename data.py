@@ -153,6 +153,11 @@ class Dataset:
     def count(self, batch: Batch) -> Counts:
         return {"tokens": int(np.count_nonzero(batch["targets"].numpy() != IGNORE))}
 
+    def step_counts(self) -> Counts | None:
+        """The counts of a training step over all ranks, if every step has the same. Ranks then need not add them up."""
+        is_full = self.cfg.pack and type(self).count is Dataset.count
+        return {"tokens": self.cfg.batch_size * self.cfg.seq_len} if is_full else None
+
     def describe(self) -> list[str]:
         """Anything more to print before training."""
         return []
@@ -192,7 +197,12 @@ def split_over_ranks(samples: np.ndarray, rank: int, world_size: int, micro_batc
 
 
 def load_batches(
-    data: Dataset, read: Callable[..., Any], steps: Iterable[np.ndarray], micro_batch_size: int, device: torch.device
+    data: Dataset,
+    read: Callable[..., Any],
+    steps: Iterable[np.ndarray],
+    micro_batch_size: int,
+    device: torch.device,
+    known_counts: Counts | None = None,
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
 
@@ -213,7 +223,7 @@ def load_batches(
                 batches, counts = pending.popleft().result()
                 pending.extend(itertools.islice(futures, 1))
                 batches = [to_device(batch, device) for batch in batches]
-                totals = dict(zip(counts, sum_over_ranks(list(counts.values())), strict=True))
+                totals = known_counts or dict(zip(counts, sum_over_ranks(list(counts.values())), strict=True))
             yield batches, totals
 
 
@@ -222,4 +232,4 @@ def training_batches(
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
     samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in steps)
-    return load_batches(data, data.read, samples, micro_batch_size, device)
+    return load_batches(data, data.read, samples, micro_batch_size, device, data.step_counts())

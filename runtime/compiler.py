@@ -11,6 +11,8 @@ from runtime.distributed import world_size
 
 # Below this many tokens x dim in a forward pass, a GPU finishes its kernels faster than Python launches them.
 LAUNCH_BOUND_ELEMENTS = 2**25
+# A CUDA graph needs all blocks compiled as one function, and the time to compile that grows with the depth.
+MOST_GRAPHED_LAYERS = 12
 
 
 def should_compile(cfg: Config, device: torch.device) -> bool:
@@ -19,13 +21,16 @@ def should_compile(cfg: Config, device: torch.device) -> bool:
 
 
 def should_use_cuda_graphs(cfg: Config, model_config: Any, micro_batch_size: int, device: torch.device) -> bool:
-    one_gpu = device.type == "cuda" and world_size() == 1 and not cfg.fsdp
     # A CUDA graph reuses its buffers, which would overwrite gradients that are still being accumulated.
-    is_possible = one_gpu and micro_batch_size >= cfg.batch_size and cfg.pack and not model_config.n_experts
+    accumulates = micro_batch_size * world_size() < cfg.batch_size
+    is_possible = device.type == "cuda" and cfg.pack and not (cfg.fsdp or accumulates or model_config.n_experts)
     if cfg.cuda_graphs and not is_possible:
-        raise UserError("cuda_graphs needs one GPU, a dense model, packed rows and no accumulation. Leave it out.")
+        raise UserError(
+            "cuda_graphs needs a GPU, a dense model, packed rows, no fsdp and no accumulation. Leave it out."
+        )
     is_launch_bound = micro_batch_size * cfg.seq_len * model_config.dim <= LAUNCH_BOUND_ELEMENTS
-    return is_possible and (is_launch_bound if cfg.cuda_graphs is None else cfg.cuda_graphs)
+    pays_off = is_launch_bound and model_config.n_layers <= MOST_GRAPHED_LAYERS
+    return is_possible and (pays_off if cfg.cuda_graphs is None else cfg.cuda_graphs)
 
 
 def compile_or_eager(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -27,11 +27,12 @@ from optim import Optimizer, local, whole
 from pretrained.models import stored_weights
 from pretrained.weights import fill, read_tensors, write_tensors
 from runtime import xla
-from runtime.distributed import on_rank0, rank, sum_over_ranks
+from runtime.distributed import on_rank0, rank, sum_over_ranks, world_size
 from training.diagnostics import diverged
 from training.run_folder import RunFolder
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+POLL_SECONDS, MOST_STEPS_PER_POLL = 1, 100  # how often several ranks tell each other about signals and the clock
 
 
 class Checkpointer:
@@ -86,7 +87,8 @@ class Checkpointer:
                 raise KeyboardInterrupt  # a second Ctrl-C does not wait
             self.signal = number
 
-        self.saved_at = time.monotonic()
+        self.saved_at = self.polled_at = time.monotonic()
+        self.steps_per_poll = self.steps_until_poll = 1
         with ExitStack() as restore:
             for number in STOP_SIGNALS:
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
@@ -95,21 +97,34 @@ class Checkpointer:
 
     def poll(self, step: int) -> tuple[bool, bool]:
         """Whether to save after this step, and whether to stop. All ranks get the same answer."""
+        cfg = self.cfg
+        if step == cfg.max_steps:
+            return True, False
+        self.steps_until_poll -= 1
+        save_by_clock = self.steps_until_poll == 0 and self.check_clock_and_signals()
+        if step == cfg.stop_at_step:
+            self.stop_reason = self.stop_reason or "stop_at_step"
+        save_by_step = any(every > 0 and step % every == 0 for every in (cfg.save_every, cfg.keep_every))
+        return bool(save_by_step or save_by_clock or self.stop_reason), bool(self.stop_reason)
+
+    def check_clock_and_signals(self) -> bool:
+        """Set stop_reason if any rank has to stop, and return whether the clock asks for a checkpoint."""
         cfg, now = self.cfg, time.monotonic()
         if self.torchrun_pid and os.getppid() != self.torchrun_pid:
             self.signal = signal.SIGTERM  # torchrun was killed, and its orphans would keep out_dir locked
-        mine = [0 < cfg.save_every_minutes * 60 < now - self.saved_at]
+        mine = [now - self.polled_at, 0 < cfg.save_every_minutes * 60 < now - self.saved_at]
         mine += [cfg.max_minutes is not None and now - STARTED > cfg.max_minutes * 60]
         mine += [self.signal == number for number in STOP_SIGNALS]
-        save_by_clock, out_of_time, *signalled = sum_over_ranks([float(flag) for flag in mine])
-        if step == cfg.max_steps:
-            return True, False
+        seconds, save_by_clock, out_of_time, *signalled = sum_over_ranks(list(map(float, mine)))
         if received := [number for number, count in zip(STOP_SIGNALS, signalled, strict=True) if count]:
             self.stop_reason, self.exit_status = received[0].name, 128 + received[0]
-        elif out_of_time or step == cfg.stop_at_step:
-            self.stop_reason = "max_minutes" if out_of_time else "stop_at_step"
-        save_by_step = any(every > 0 and step % every == 0 for every in (cfg.save_every, cfg.keep_every))
-        return bool(save_by_step or save_by_clock or self.stop_reason), bool(self.stop_reason)
+        elif out_of_time:
+            self.stop_reason = "max_minutes"
+        if world_size() > 1:  # that all-reduce makes every host wait for the slowest, so short steps mostly skip it
+            fitting = int(self.steps_per_poll * POLL_SECONDS / (seconds / world_size()))
+            self.steps_per_poll = max(1, min(fitting, 2 * self.steps_per_poll, MOST_STEPS_PER_POLL))
+        self.polled_at, self.steps_until_poll = now, self.steps_per_poll
+        return bool(save_by_clock)
 
     def report_stop(self, step: int) -> int:
         say(f"stopped by {self.stop_reason} and saved at step {step} of {self.cfg.max_steps}.")
