@@ -112,6 +112,8 @@ class Mixture:
 class Dataset:
     """The data folders of a run, read for next-token prediction. Chat and denoising have subclasses."""
 
+    scores_every_token = True  # so with pack=True, all training rows have the same counts
+
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.folders = [DataFolder(path) for path in cfg.data_dirs]
@@ -152,11 +154,6 @@ class Dataset:
 
     def count(self, batch: Batch) -> Counts:
         return {"tokens": int(np.count_nonzero(batch["targets"].numpy() != IGNORE))}
-
-    def step_counts(self) -> Counts | None:
-        """The counts of a training step over all ranks, if every step has the same. Ranks then need not add them up."""
-        is_full = self.cfg.pack and type(self).count is Dataset.count
-        return {"tokens": self.cfg.batch_size * self.cfg.seq_len} if is_full else None
 
     def describe(self) -> list[str]:
         """Anything more to print before training."""
@@ -202,7 +199,7 @@ def load_batches(
     steps: Iterable[np.ndarray],
     micro_batch_size: int,
     device: torch.device,
-    known_counts: Counts | None = None,
+    same_counts: bool = False,
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
 
@@ -223,13 +220,16 @@ def load_batches(
                 batches, counts = pending.popleft().result()
                 pending.extend(itertools.islice(futures, 1))
                 batches = [to_device(batch, device) for batch in batches]
-                totals = known_counts or dict(zip(counts, sum_over_ranks(list(counts.values())), strict=True))
-            yield batches, totals
+                mine: list[float] = list(counts.values())
+                totals = [count * world_size() for count in mine] if same_counts else sum_over_ranks(mine)
+            yield batches, dict(zip(counts, totals, strict=True))
 
 
 def training_batches(
-    data: Dataset, steps: range, micro_batch_size: int, device: torch.device
+    data: Dataset, steps: Iterable[int], micro_batch_size: int, device: torch.device
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
     samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in steps)
-    return load_batches(data, data.read, samples, micro_batch_size, device, data.step_counts())
+    # If every rank has the same counts, a step needs no all-reduce for them.
+    same_counts = data.scores_every_token and data.cfg.pack and data.cfg.batch_size % world_size() == 0
+    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts)

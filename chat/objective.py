@@ -110,6 +110,8 @@ class TextAmongConversations(Windows):
 
 
 class ChatDataset(Dataset):
+    scores_every_token = False
+
     def windows(self, folder: DataFolder, split: str) -> Windows:
         if not folder.is_chat:
             return TextAmongConversations(folder, split, self.cfg.seq_len, keep_tail=split == "val")

@@ -169,6 +169,8 @@ BATCH_MAKERS = {"bert": bert, "roberta": roberta, "albert": bert, "electra": rob
 
 
 class DenoisingDataset(Dataset):
+    scores_every_token = False
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.cfg)

@@ -24,6 +24,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from common.cli import SCRIPTS
+from common.errors import UserError
 from common.hub import local_or_hub_folder
 from config import Config, load_config
 
