@@ -46,8 +46,7 @@ from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import DTYPES, dtype_name
 from tokens.writer import adopt
 from train import start_or_resume
-from training.setup import objective_for
-from training.summary import vocab_size_without_download
+from training.setup import objective_for, vocab_size_without_download
 
 # The first pattern that matches an operation, or one that encloses it, says which part of the step it is.
 PARTS = {

@@ -47,6 +47,7 @@ def with_model_options(cls: Any) -> Any:
 class Config(Settings):
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
     MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")
+    budget_start: float | None = None  # not a key: if a plan may change max_steps, time.monotonic() when it was made
 
     corpus: OneOrMore = setting(
         "",
@@ -82,6 +83,7 @@ class Config(Settings):
         "data/default", "folder for the tokenized corpus, by default named after it; {path: weight} mixes several"
     )
     pack: bool = setting(True, "concatenate documents to fill each sequence; False puts one document in each")
+    shift_windows: bool = setting(False, "cut packed text into sequences at a new offset in each epoch")
     pad_multiple: int = setting(64, "with pack=False, right-pad sequences to a multiple of this length", 1, 2**24)
 
     tokenizer: str = setting(
@@ -172,6 +174,10 @@ class Config(Settings):
     muon_momentum: float = setting(0.95, "momentum of Muon", 0, 0.999)
     muon_weight_decay: float = setting(0.0, "weight decay of Muon", 0)
     muon_bf16: bool = setting(False, "in a bf16 run, also run Muon's Newton-Schulz iteration in bf16")
+    dropout: float = setting(0.0, "dropout on the embeddings and on each attention and feed-forward output", 0, 0.99)
+    sampled_softmax: int = setting(
+        0, "train with a softmax over this many sampled tokens, which is faster for a small model; 0 uses all", 0, 2**16
+    )
     grad_clip: float = setting(1.0, "clip the gradient norm to this; 0 turns clipping off", 0)
     schedule: Literal["cosine", "wsd"] = setting(
         "cosine", "learning rate schedule; wsd is warm-up, constant, linear decay"
@@ -205,6 +211,9 @@ class Config(Settings):
     batch_size: int = setting(32, "sequences per optimizer step, summed over all GPUs", 1, 2**24)
     seed: int = setting(0, "seed of the initial weights and of the order of the data", 0, 2**32 - 1)
     dry_run: bool = setting(False, "print the files to read and the run's size, time and memory, and write nothing")
+    hardware: str = setting(
+        "", "with dry_run or prepare.py: plan for these GPUs, such as 8xH100, and not for this machine"
+    )
     show: int = setting(0, "print this many training sequences as the model sees them, and exit", 0, 10_000)
     corpus_tokens: int | None = setting(None, "approximate size of the corpus, for a dry run before it is prepared", 1)
     new_tokens: int = setting(0, "with dry_run: how many of vocab_size are tokens that extend.py will add", 0)
@@ -222,7 +231,9 @@ class Config(Settings):
     cuda_graphs: bool | None = setting(
         None, "use CUDA graphs; by default, for small steps of a model with up to 12 layers"
     )
-    activation_checkpointing: bool = setting(False, "recompute each block in the backward pass, to save memory")
+    activation_checkpointing: bool = setting(
+        False, "recompute each block in the backward pass, to save memory; turned on if a row would not fit"
+    )
     fsdp: bool = setting(False, "shard weights, gradients and optimizer state over the GPUs")
     timeout_minutes: float = setting(10.0, "how long a process waits for the others before it gives up", 0.01, 10**6)
     peak_tflops: float | None = setting(
@@ -274,6 +285,8 @@ class Config(Settings):
             raise UserError(f"experts_per_token={self.experts_per_token} is more than n_experts={self.n_experts}.")
         if self.adaptive_capacity and not self.capacity_factor:
             raise UserError("adaptive_capacity needs a capacity_factor to start from, such as --capacity_factor=1.25.")
+        if 0 < self.sampled_softmax < 16:
+            raise UserError("sampled_softmax is a number of tokens, such as 1024. It must be 0, or at least 16.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"betas must be at least 0 and below 1, not {self.betas}.")
         if not self.data_dirs or min(self.data_dirs.values()) <= 0:
@@ -287,6 +300,7 @@ class Config(Settings):
 
     def check_xla(self) -> None:
         unsupported = ["lora_rank", "activation_checkpointing", "adaptive_capacity", "cuda_graphs"]
+        unsupported += ["sampled_softmax", "dropout"]
         if found := [key for key in (*unsupported, "budget_minutes", "params") if getattr(self, key)]:
             raise UserError(f"{found[0]} does not work with device=xla. Leave it out.")
         if self.precision == "fp16":
@@ -297,7 +311,8 @@ class Config(Settings):
             )
 
     def check_denoising(self) -> None:
-        unsupported = ["lora_rank", "n_experts", "cuda_graphs", "qk_norm"] + ["fsdp"] * (self.device != "xla")
+        unsupported = ["lora_rank", "n_experts", "cuda_graphs", "qk_norm", "sampled_softmax", "dropout"]
+        unsupported += ["shift_windows"] + ["fsdp"] * (self.device != "xla")
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
@@ -310,6 +325,8 @@ class Config(Settings):
     def check_lora(self) -> None:
         if not self.init_from and not self.dry_run:
             raise UserError("lora_rank adapts a pretrained model. Name one with --init_from.")
+        if self.sampled_softmax:
+            raise UserError("LoRA does not work with sampled_softmax. Leave it out.")
         if self.fsdp:
             raise UserError("LoRA does not work with fsdp. Leave it out: several ranks then use DDP.")
         if not self.lora_targets or not set(self.lora_targets) <= set(LORA_TARGETS):

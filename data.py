@@ -29,6 +29,7 @@ Counts = dict[str, float]  # "tokens", and for a loss that is not summed over al
 IGNORE = -100  # a target that the loss skips, as in model.py
 NO_SAMPLE = -1  # an empty row, which fills up a batch that does not divide evenly
 MAX_MIXING_PERIOD = 1_000_000
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Rows(NamedTuple):
@@ -69,6 +70,16 @@ class Windows:
     def read(self, windows: np.ndarray) -> Any:
         starts, lengths = self.locate(windows)
         return Rows(self.read_tokens(starts, lengths, self.width), lengths)
+
+
+class ShiftedWindows(Windows):
+    """For shift_windows: each epoch cuts the text at other places, so a token gets a different context each time."""
+
+    def spans(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        epochs, windows = np.divmod(windows, self.count)
+        offsets = (epochs * GOLDEN_RATIO % 1 * self.seq_len).astype(np.int64)  # spread evenly for any number of epochs
+        starts, ends = super().spans(windows)
+        return np.minimum(starts + offsets, ends - self.width), ends
 
 
 class DocumentWindows(Windows):
@@ -129,6 +140,8 @@ class Dataset:
     def windows(self, folder: DataFolder, split: str) -> Windows:
         if split == "train" and not self.cfg.pack:
             return DocumentWindows(folder, split, self.cfg.seq_len)
+        if split == "train" and self.cfg.shift_windows:
+            return ShiftedWindows(folder, split, self.cfg.seq_len, keep_tail=False)
         return Windows(folder, split, self.cfg.seq_len, keep_tail=split == "val")
 
     def read(self, samples: np.ndarray) -> Any:
@@ -139,6 +152,8 @@ class Dataset:
             mine = (sources == source) & (samples != NO_SAMPLE)
             chosen = np.full(len(samples), NO_SAMPLE)
             chosen[mine] = shuffled(numbers[mine], windows.count, self.cfg.seed + (source << 32))
+            if isinstance(windows, ShiftedWindows):  # which numbers its windows on through the epochs
+                chosen[mine] += numbers[mine] // windows.count * windows.count
             parts.append(windows.read(chosen))
         # Each row is all zeros in every part but one, so adding the parts merges them.
         return type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))

@@ -26,13 +26,13 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
-def chunk_tokens(vocab_size: int, device_type: str) -> int:
-    """How many tokens get their logits at the same time."""
+def chunk_tokens(vocab_size: int, device_type: str, gpu_bytes: int = 0) -> int:
+    """How many tokens get their logits at the same time. `gpu_bytes` defaults to the current GPU's memory."""
     if device_type == "xla":  # the batch is sharded over the chips, and a chunk would sit on only one of them
         return 2**31
     n_logits = CHUNK_LOGITS["cpu" if device_type == "cpu" else "gpu"]
-    if device_type == "cuda" and torch.cuda.is_available():  # scale with the GPU's memory, in units of 16 GiB
-        n_logits *= min(max(torch.cuda.get_device_properties().total_memory // 2**34, 1), 8)
+    if device_type == "cuda":  # scale with the GPU's memory, in units of 16 GiB
+        n_logits *= min(max((gpu_bytes or torch.cuda.get_device_properties().total_memory) // 2**34, 1), 8)
     return max(MIN_CHUNK_TOKENS, n_logits // vocab_size // 64 * 64)
 
 

@@ -9,7 +9,7 @@ Shapes: B batch size, T sequence length, N = B x T tokens, D dim, H heads, K hea
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -167,15 +167,16 @@ class Block(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = MoE(config, FeedForward) if has_experts else FeedForward(config.dim, config.ffn_dim)
+        self.dropout = nn.Dropout(0.0)  # the dropout key sets this rate, which is not saved with the model
 
     def forward(
         self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
     ) -> tuple[Tensor, RouterStats | None]:
         """A mixture of experts needs `is_real`, which is False at padding, and returns its router's statistics."""
-        x = x + self.self_attn(self.input_layernorm(x), rope, mask, cache)
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, mask, cache))
         normed = self.post_attention_layernorm(x)
         update, router_stats = self.mlp(normed, is_real) if isinstance(self.mlp, MoE) else (self.mlp(normed), None)
-        return x + update, router_stats
+        return x + self.dropout(update), router_stats
 
 
 class Llama(nn.Module):
@@ -186,7 +187,9 @@ class Llama(nn.Module):
         self.config = config
         self.activation_checkpointing = False
         self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
+        self.candidates: Any = None  # with the sampled_softmax key, the tokens that the training loss runs over
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.dropout = nn.Dropout(0.0)
         self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.lm_head = nn.Linear(config.dim, config.vocab_size, bias=False)
@@ -211,7 +214,7 @@ class Llama(nn.Module):
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
         rope = rope_at(positions, self.frequencies)
-        x = self.embed_tokens(tokens).float()  # the residual stream stays in fp32, even if the matmuls run in 16 bits
+        x = self.dropout(self.embed_tokens(tokens).float())  # the residual stream is fp32, even if matmuls are 16-bit
         recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(self.layers):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
@@ -222,13 +225,14 @@ class Llama(nn.Module):
                 routing.layers.append(router_stats)
         return self.norm(x)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here."""
-        return self.lm_head(hidden)
+        return (head or self.lm_head)(hidden)
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, hidden: Tensor, targets: Tensor, sampled: Any = None) -> Tensor:
         """The training loss of (N, D) hidden states and their (N,) next tokens, summed over the tokens."""
-        return F.cross_entropy(self.logits(hidden).float(), targets, ignore_index=IGNORE, reduction="sum")
+        logits = self.logits(hidden, sampled) + sampled.log_weights() if sampled else self.logits(hidden)
+        return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
 
     def validation_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Always the plain cross-entropy, so that runs stay comparable when you change `loss`."""
@@ -237,8 +241,11 @@ class Llama(nn.Module):
     def summed_losses(self, hidden: Tensor, targets: Tensor, routing: Routing | None = None) -> dict[str, Tensor]:
         """Each loss by name, summed over the tokens. train.py divides by the step's token count over all GPUs."""
         loss_fn = self.loss if self.training else self.validation_loss
-        # The same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once.
-        sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.config.vocab_size, hidden, targets)}
+        if self.training and self.candidates:  # see sampled_softmax.py
+            sampled = self.candidates.head(self.lm_head.weight, targets)
+            sums = {"loss": self.loss(hidden, sampled.columns, sampled)}
+        else:  # the same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once
+            sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.config.vocab_size, hidden, targets)}
         return sums | routing.sums() if routing else sums
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:

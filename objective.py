@@ -30,6 +30,7 @@ from pretrained.hf_config import read_model_config
 from pretrained.lora_folders import Base, describe_merge, save_merged
 from pretrained.models import check_rows, open_model, save_model, stored_weights
 from pretrained.weights import NamedTensors, fill, upcycled, write_tensors
+from sampled_softmax import Candidates
 from tokenizer import Tokenizer, model_tokenizer
 
 # The keys of Config that are also fields of ModelConfig.
@@ -48,6 +49,7 @@ MOE_KEYS = ("n_experts", "experts_per_token", "expert_dim", "dense_layers", "ren
 INIT_KEYS = ("init_std", "embedding_std", "zero_init_outputs", "alternate_signs")
 # If one of these differs, a checkpoint belongs to another run. Other keys may change on a resume.
 IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack", "lora_rank")
+COUNTED_TOKENS = 2**20
 # The FLOPs of fused.py's custom ops, from the shapes of their arguments and of their result.
 GROUPED_FLOPS = {
     torch.ops.nanospark.grouped_matmul: lambda x, *_, out_shape: 2 * math.prod(x) * out_shape[1],
@@ -117,6 +119,8 @@ class Objective:
             if self.cfg.lora_rank:
                 add_adapters(model, self.cfg)
         model.activation_checkpointing = self.cfg.activation_checkpointing
+        for module in (model, *model.layers):
+            module.dropout.p = self.cfg.dropout
         if model.config.n_experts:
             model.loss_weights |= {"balance_loss": self.cfg.balance_coef, "z_loss": self.cfg.z_coef}
             set_capacity_factor(model, self.cfg.capacity_factor)
@@ -126,6 +130,19 @@ class Objective:
     def meta_model(self) -> Any:
         """A model for counting parameters, FLOPs and bytes."""
         return self.new_model()
+
+    def skipped_head_weights(self) -> int:
+        """How many weights of the head a training step does not use, because of sampled_softmax."""
+        config = self.model_config
+        return max(0, config.vocab_size - (self.cfg.sampled_softmax or config.vocab_size)) * config.dim
+
+    def candidates(self) -> Candidates | None:
+        """For sampled_softmax. We count the targets of the run's first samples, so a resume gets the same counts."""
+        if not self.skipped_head_weights():
+            return None
+        targets = self.data.make_batch(self.data.read(np.arange(1 + COUNTED_TOKENS // self.cfg.seq_len)))["targets"]
+        counts = targets[targets != IGNORE].bincount(minlength=self.model_config.vocab_size)
+        return Candidates(counts, self.cfg.sampled_softmax)
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return list(model.layers)
@@ -210,7 +227,7 @@ class Objective:
 
     def flops_per_token(self) -> float:
         try:
-            return self.count_flops()
+            return self.count_flops() - 6 * self.skipped_head_weights()
         except RuntimeError:  # a fork whose model reads values from its tensors can't run on the meta device
             return self.rough_flops_per_token()
 
@@ -232,7 +249,7 @@ class Objective:
         lookups = sum(table.numel() for table in tables - {self.meta_model.lm_head.weight})
         attention = config.n_layers * self.cfg.seq_len * config.n_heads * config.head_dim
         frozen = total - n_trainable - lookups if total > n_trainable else 0
-        return 6 * (active - lookups + attention) - 2 * frozen
+        return 6 * (active - lookups - self.skipped_head_weights() + attention) - 2 * frozen
 
     def depth(self) -> float:
         """How many LLaMA blocks' worth of activations a forward pass saves, for the memory estimate."""

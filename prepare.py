@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
         return
     folder = Path(cfg.data_dir)
     if cfg.plans:
-        from tokens.data_plan import with_data_plan  # imported late, since it needs torch
+        from training.plan import with_data_plan  # imported late, since it needs torch
 
         cfg = with_data_plan(cfg)
     if cfg.keep_corpus and not (folder / "keep/meta.json").exists():

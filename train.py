@@ -1,8 +1,8 @@
 """Train a language model. Missing data is prepared first, and running the same command again resumes the run.
 
 python train.py configs/quickstart.py                          a laptop, five minutes
+python train.py configs/spark_v4.py                            every GPU of a machine, through torchrun
 torchrun train.py configs/spark_v4.py                          one GPU
-torchrun --nproc_per_node=gpu train.py configs/spark_v4.py     every GPU of a machine
 python train.py configs/spark_v4.py --device=xla               every chip of a TPU
 python train.py --corpus=books/ --budget_minutes=20            your own text; the model is sized to fit the time
 """
@@ -14,6 +14,7 @@ if __name__ == "__main__":  # answer --help and mistyped keys before the slow im
     run_script(lambda argv: load_config(argv, __doc__), exit_after=False)
 
 import inspect
+import itertools
 import math
 from contextlib import nullcontext
 from typing import Any
@@ -31,11 +32,12 @@ from optim import Optimizer, as_device_scalar, lr_factor
 from runtime import xla
 from runtime.compiler import compile_or_eager, should_compile, should_use_cuda_graphs
 from runtime.device import DTYPES, choose_precision, training_backends
-from runtime.distributed import join_ranks, on_rank0, rank, world_size
+from runtime.distributed import join_ranks, on_rank0, rank, use_all_gpus, world_size
 from training.checkpointer import Checkpointer
 from training.diagnostics import watch_routers
-from training.estimates import choose_micro_batch
+from training.estimates import choose_micro_batch, fit_in_memory
 from training.logger import Logger
+from training.pace import Pacer
 from training.plan import plan_run
 from training.setup import build_model, objective_for, prepare_data
 from training.summary import announce, dry_run, show_rows
@@ -62,6 +64,7 @@ def set_up(objective: Objective, device: torch.device, precision: str) -> tuple[
     """The model, its optimizer, the loss scaler and the micro-batch size. Every rank starts with the same weights."""
     cfg = objective.cfg
     model = build_model(objective, device, precision)  # a Llama that trains in fp32; sharded if cfg.fsdp
+    model.candidates = objective.candidates()  # None, unless cfg.sampled_softmax
     optimizer = Optimizer(model, cfg, model.config.dim, precision)
     # Small gradients underflow in fp16, so the scaler scales the loss up. In other precisions it does nothing.
     scaler = GradScaler(device.type, enabled=precision == "fp16")
@@ -121,9 +124,10 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
     model, optimizer, scaler, micro_batch_size = set_up(objective, device, precision)
     raw_model = model.module if isinstance(model, DDP) else model
     progress = checkpointer.resume(raw_model, optimizer, scaler, precision)  # from the newest checkpoint, if any
+    pacer = Pacer(objective, progress, device)  # with budget_minutes, it adjusts cfg.max_steps to the measured speed
     announce(objective, optimizer, micro_batch_size, device, precision)
     logger = Logger(objective, raw_model, progress, precision)
-    batches = training_batches(objective.data, range(logger.step, cfg.max_steps), micro_batch_size, device)
+    batches = training_batches(objective.data, itertools.count(logger.step), micro_batch_size, device)
 
     def evaluate() -> None:
         with logger.paused():
@@ -136,21 +140,25 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
     with logger, checkpointer.catch_signals():
         if cfg.init_from and logger.step == 0:  # measure the pretrained model, as a baseline
             evaluate()
-        for step, (micro_batches, counts) in enumerate(batches, start=logger.step + 1):
+        while (step := logger.step + 1) <= cfg.max_steps:
+            micro_batches, counts = next(batches)
             # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
             torch.manual_seed(hash64(cfg.seed, step - 1, rank()).item())
+            if raw_model.candidates:
+                raw_model.candidates.draw(hash64(cfg.seed, step).item(), device)
             factor = lr_factor(step - 1, cfg)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * factor
 
             sums, grad_norm = train_step(model, optimizer, scaler, micro_batches, counts, precision)
 
+            logger.count_step(counts)
+            pacer.update(logger)
             should_save, should_stop = checkpointer.poll(step)  # checks the step number, the clock and Ctrl-C
             should_log, should_evaluate = is_due(step, cfg.log_every), is_due(step, cfg.eval_every)
-            logger.count_step(counts)
             # read_losses raises an error if the loss is not finite, so a diverged run is never saved.
             # It has to wait for the GPU, so we skip it on most steps.
-            if should_log or should_evaluate or should_save or device.type == "cpu":
+            if should_log or should_evaluate or should_save or (device.type == "cpu" and world_size() == 1):
                 losses = logger.read_losses(sums, counts, scaler)
             if should_log:
                 logger.log_training(losses, grad_norm, optimizer, factor)
@@ -160,7 +168,7 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
                 evaluate()
             if should_save or logger.is_best():  # a new lowest validation loss is always saved
                 with logger.paused():
-                    checkpointer.save(logger.progress())
+                    checkpointer.save(logger.progress() | pacer.progress())
             if should_stop:
                 break
 
@@ -179,6 +187,7 @@ def start_or_resume(objective: Objective, device: torch.device) -> int:
             return 0
         cfg, dim = objective.cfg, objective.model_config.dim
         precision = on_rank0(lambda: choose_precision(cfg, device, dim, checkpointer.run.newest_state()))
+        fit_in_memory(objective, device, precision, world_size())
         with training_backends(device, precision, dim, objective.lengths_vary):
             return train(objective, checkpointer, device, precision)
 
@@ -189,9 +198,9 @@ def main(argv: list[str]) -> int:
         dry_run(cfg)
         return 0
     with join_ranks(cfg) as device:  # under torchrun, this calls init_process_group
-        cfg = on_rank0(lambda: prepare_data(cfg, argv))
+        cfg = on_rank0(lambda: prepare_data(cfg, argv, device))
         if cfg.plans:  # budget_minutes or params was given, so the planner chooses the keys that were left out
-            cfg = plan_run(cfg, device, set_up, train_step)
+            cfg = on_rank0(lambda: plan_run(cfg, device))
         objective = objective_for(cfg)  # next-token prediction, chat or denoising
         if cfg.epochs:
             cfg.max_steps = objective.data.steps_for(cfg.epochs)
@@ -202,4 +211,5 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    run_script(lambda argv: use_all_gpus(load_config(argv), __file__), exit_after=False)
     run_script(main)

@@ -1,6 +1,7 @@
 """Helpers for the benchmarks: run a command, read its log, and print a Markdown table."""
 
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -22,7 +23,10 @@ def overridden(arguments: Iterable[object]) -> list[str]:
 
 
 def python(*arguments: object, env: dict[str, str] | None = None) -> str:
-    """Run Python in the checkout, and return its stdout."""
+    """Run Python in the checkout, and return its stdout. It gets one GPU, unless it is torchrun."""
+    if "torch.distributed.run" not in arguments:
+        env = dict(env or os.environ)
+        env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     done = subprocess.run(
         [sys.executable, *overridden(arguments)], cwd=ROOT, env=env, capture_output=True, text=True, check=False
     )

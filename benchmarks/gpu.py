@@ -3,21 +3,28 @@
     python -m benchmarks.gpu
 
 It needs no network, corpus or pytest, and skips other trainers that are not installed. A failed check is reported in
-its row, and the others still run. Without a GPU it runs tiny models on the CPU, and compiles only if given --all.
+its row, and the others still run. Checks run side by side, since they mostly wait for the compiler.
+Without a GPU it runs tiny models on the CPU, and compiles only if given --all.
 """
 
 import json
+import multiprocessing
+import os
+import re
+import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks import memory
-from benchmarks.common import print_table, python, rows_of
+from benchmarks.common import ROOT, print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
 from corpus.sources import Corpus
 from generate import generate
@@ -57,6 +64,9 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
     if ON_GPU:
         cases["FSDP with experts"] = ([*cases["FSDP"][0], "--n_experts=4"], n_ranks, WITH_CHOICES)
         cases["CUDA graphs"] = ([*fast, "--cuda_graphs=True"], 0, ROUNDED)
+        cases["1,024 experts"] = ([*fast, "--n_experts=1024", "--n_layers=1", "--compile=False"], 0, WITH_CHOICES)
+    if ON_GPU and n_ranks > 1:
+        cases["DDP with CUDA graphs"] = ([*fast, "--cuda_graphs=True"], n_ranks, ROUNDED)
     for objective in ("albert", "electra", "ul2") if ON_GPU or "--all" in sys.argv else ():
         flags = [f"configs/{objective}_small.py", *fast, "--max_docs=None", f"--data_dir={scratch / objective}"]
         cases[objective] = (flags, 0, WITH_CHOICES if objective == "electra" else ROUNDED)
@@ -96,8 +106,24 @@ def other_checks(scratch: Path) -> Iterator[Check]:
         predicted, measured = memory.predicted_and_measured(flags)
         return measured / predicted, f"{measured:,.0f} MB measured, {predicted:,.0f} predicted"
 
+    def budget() -> tuple[float, str]:
+        """With so little text a plan may end early, so only running late is an error."""
+        flags = [TEXT[0].replace("a*.py", "*.py"), "--budget_minutes=1.5", f"--data_dir={scratch / 'planned_data'}"]
+        python("prepare.py", *flags)
+        started = time.perf_counter()
+        python("train.py", *flags, f"--out_dir={scratch / 'planned'}")
+        return (seconds := time.perf_counter() - started) / 90 - 1, f"{seconds:.0f} of 90 seconds"
+
+    def all_gpus() -> tuple[float, str]:
+        command = [sys.executable, ROOT / "train.py", *training_flags(scratch, "all_gpus")]
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        n_ranks = int(re.findall(r"device: (\d+) x", said)[0])
+        return torch.cuda.device_count() - n_ranks, f"{n_ranks} ranks"
+
     yield "Loss: Muon in fp16, resumed", partial(final_loss, "fp16", ["--precision=fp16"]), 0.02
     if ON_GPU:
+        yield "Budget: share by which a plan is late", budget, 0.1
+        yield "Plain python: idle GPUs", all_gpus, 0
         sharded = ["--precision=fp32", "--fsdp=True"]
         yield (
             "Loss: Muon with FSDP, resumed",
@@ -129,9 +155,19 @@ def outcome(name: str, measure: Callable[[], tuple[float, str]], limit: float) -
     return [name, f"{error:.2g}", f"{limit:.3g}", "passed" if error <= limit else "FAILED", note]
 
 
+def all_checks(scratch: Path) -> list[Check]:
+    return [*other_checks(scratch), *gradient_checks(scratch)]
+
+
+def run_check(scratch: Path, number: int) -> list[str]:
+    return outcome(*all_checks(scratch)[number])
+
+
 def check_training(scratch: Path) -> bool:
     train_with([*training_flags(scratch, "base"), *PLAIN])
-    rows = [outcome(*check) for check in [*gradient_checks(scratch), *other_checks(scratch)]]
+    n_workers = min(8, max(1, (os.cpu_count() or 1) // 2))
+    with ProcessPoolExecutor(n_workers, multiprocessing.get_context("spawn")) as workers:  # CUDA can't be forked
+        rows = list(workers.map(partial(run_check, scratch), range(len(all_checks(scratch)))))
     print_table(["Test", "Error", "Limit", "Result", "Note"], rows)
     return all(row[3] == "passed" for row in rows)
 
@@ -151,23 +187,33 @@ def bench_row(config: str, flags: list[str]) -> list[str]:
     ]
 
 
+def compare_with_trainer(config: str, flags: list[str]) -> bool:
+    entrants = ["--entrants", "Trainer, eager", "nanospark"]
+    try:
+        table = python("-m", "benchmarks.throughput", f"configs/{config}.py", "--rounds=1", *flags, *entrants)
+    except SystemExit as failure:
+        print(f"\n{config}: throughput FAILED: {cause_of(failure)}", flush=True)
+        return False
+    print(f"\n{config}\n\n{table}", flush=True)
+    return True
+
+
 def main() -> int:
+    started = time.perf_counter()
     print(f"{device_name(choose_device('auto'))}, torch {torch.__version__}\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         passed = check_training(Path(scratch))
 
-    toy = [*TOY, "--precision=fp32", "--entrants", "Trainer, eager", "nanospark"]
-    try:
-        sizes = ["--interval=10", "--intervals=5"] if ON_GPU else toy
-        print("\n" + python("-m", "benchmarks.throughput", "configs/spark_v4.py", "--rounds=1", *sizes), flush=True)
-    except SystemExit as failure:
-        passed = False
-        print(f"\nThroughput FAILED: {cause_of(failure)}\n", flush=True)
-
-    configs = {"spark_v4": ["--steps=40"], "gpt2_small": ["--batch_size=64", "--steps=20"]}
-    configs = configs if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--steps=2"]}
-    rows = [bench_row(name, flags) for name, flags in configs.items()]
+    # The timed runs have the GPU to themselves. bench.py goes first, so that it measures compiling from scratch.
+    sizes = {"spark_v4": [], "gpt2_small": ["--batch_size=32"]}
+    sizes = sizes if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--precision=fp32"]}
+    rows = [bench_row(name, [*flags, f"--steps={40 if ON_GPU else 2}"]) for name, flags in sizes.items()]
+    print()
     print_table(["Config", "Tokens/s", "MFU", "Peak MB", "Seconds to compile"], rows)
+    print("\nThe targets on an H100 are 6,000,000 tokens/s for spark_v4, and 45% MFU for gpt2_small.")
+    for name, flags in sizes.items():
+        passed &= compare_with_trainer(name, [*flags, *["--interval=10"] * ON_GPU])
+    print(f"All of this took {(time.perf_counter() - started) / 60:.1f} minutes.")
     return 0 if passed and all(row[1] != "FAILED" for row in rows) else 1
 
 

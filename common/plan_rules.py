@@ -13,15 +13,13 @@ import numpy as np
 
 Keys = dict[str, Any]
 
-# These decide a step's speed, so they stay fixed once real steps have been timed.
-SIZE_KEYS = ("dim", "n_layers", "n_heads", "ffn_dim", "seq_len", "batch_size", "compile")
 PRINTED_KEYS = {
     "model": ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings"),
     "length": ("max_steps", "batch_size", "seq_len", "compile"),
     "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
 }
-TIMED_SHARE = 0.02  # this share of the budget goes into timing real steps
-IMPORT_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 25, 300e6  # measured on two cores
+IMPORT_SECONDS, START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 6, 25, 300e6  # measured on two cores
+DATA_MARGIN = 1.2  # of a streamed data set, we prepare this many times the tokens that the plan expects to read
 WORTH_COMPILING = 75  # seconds of eager training, below which compiling costs more than it saves
 MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
 MOST_EPOCHS = 8  # measured, repeats
@@ -67,15 +65,14 @@ def has_enough_tokens(block_params: int, tokens: float, has_time_left: bool) -> 
 
 
 def data_keys(flops: float, corpus_tokens: float | None) -> Keys:
-    """`corpus_tokens` is None for a streamed data set, of which we prepare no more than the run might read."""
+    """`corpus_tokens` is None for a streamed data set."""
     tokens = tokens_for(math.sqrt(flops / flops_for(1)))
     by_compute = interpolate(flops, {3e12: 4096, 3e13: 8192, 1e18: 32768})  # measured, nanochat
     by_text = interpolate(corpus_tokens or math.inf, {3e4: 512, 4e6: 8192, 1e9: 32768})  # measured, nanochat
     held_out = interpolate(tokens, {1e6: 5e4, 1e10: 5e6})  # enough to tell checkpoints apart, and quick to score
     return {
         "vocab_size": power_of_two(min(by_compute, by_text)),
-        "val_fraction": 1 / max(16, power_of_two((corpus_tokens or 2 * tokens) / held_out)),
-        "max_tokens": None if corpus_tokens else power_of_two(3 * tokens),
+        "val_fraction": 1 / max(16, power_of_two((corpus_tokens or tokens) / held_out)),
     }
 
 

@@ -1,4 +1,8 @@
-"""A LLaMA of GPT-2 small's size (124M parameters) with GPT-2's vocabulary, for one epoch of OpenWebText."""
+"""A LLaMA of GPT-2 small's size (124M parameters) with GPT-2's vocabulary, for one epoch of OpenWebText.
+
+For comparison, nanoGPT reports these validation losses on OpenWebText: 3.12 for OpenAI's GPT-2 124M, and about 2.85 for
+its own 124M after four days on eight A100s, which is over 30 times this run's tokens. We have not run this config.
+"""
 
 corpus = "Skylion007/openwebtext"
 corpus_tokens = 9_000_000_000

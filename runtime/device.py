@@ -35,15 +35,18 @@ PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
+    "B200": 2250,
     "H100": 989,
     "H200": 989,
     "A100": 312,
     "L40S": 362,
     "L4": 121,
     "A10": 125,
+    "4090": 165,
     "T4": 65,
     "V100 SXM2": 125,
 }
+GPU_GIGABYTES = {"T4": 16, "L4": 24, "4090": 24, "A100": 80, "H100": 80, "H200": 141, "B200": 180}  # for --hardware
 # By XLA's name for a chip: its bf16 TFLOP/s and its GB, from the maker's data sheets. A v3 counts as two chips.
 TPUS = {
     "TPU v3": (61.5, 16),
@@ -69,6 +72,16 @@ def choose_device(wanted: str, index: int = 0) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device(kind, index)
+
+
+def named_gpus(cfg: Config) -> tuple[int, str]:
+    """The number and model of the GPUs that the hardware key names."""
+    found = re.fullmatch(rf"(?:([1-9]\d{{0,3}})X)?({'|'.join(GPU_GIGABYTES)})", cfg.hardware.upper())
+    if not found:
+        raise UserError(f"hardware must be like 8xH100, with one of {', '.join(GPU_GIGABYTES)}, not {cfg.hardware!r}.")
+    if cfg.precision == "fp32" or cfg.device not in ("auto", "cuda"):
+        raise UserError("hardware describes GPUs that train in 16 bits. Pass --precision=auto and --device=auto.")
+    return int(found[1] or 1), found[2]
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -108,7 +121,9 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     return known[0] * 1e12 if known and precision != "fp32" and "MIG" not in words else None
 
 
-def total_memory(device: torch.device) -> int:
+def total_memory(cfg: Config, device: torch.device) -> int:
+    if cfg.hardware:
+        return GPU_GIGABYTES[named_gpus(cfg)[1]] * 10**9
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
@@ -165,6 +180,8 @@ def choose_precision(cfg: Config, device: torch.device, dim: int, resumed: dict[
     """The dtype of a run's matmuls. `resumed` is the state.json of the checkpoint that it starts from, if any."""
     if cfg.precision != "auto":
         return cfg.precision
+    if cfg.hardware:
+        return "fp16" if named_gpus(cfg)[1] == "T4" else "bf16"
     if device.type != "cpu":
         return "bf16" if has_native_bf16(device) else "fp16"
     if resumed is not None and "route" not in resumed:  # older checkpoints don't record it, and followed this rule
@@ -186,6 +203,8 @@ def describe_precision(precision: str) -> str:
 
 def matmul_flops(cfg: Config, device: torch.device) -> float:
     """One rank's FLOP/s in a large matmul: from the data sheet if we know the device, and otherwise measured."""
+    if cfg.hardware:
+        return (cfg.peak_tflops or PEAK_TFLOPS[named_gpus(cfg)[1]]) * 1e12
     if device.type == "cpu":
         speeds = cached_matmul_speeds(512, save=not cfg.dry_run)
         return max(speeds.values()) if cfg.precision == "auto" else speeds.get(cfg.precision, speeds["fp32"])

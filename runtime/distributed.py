@@ -5,6 +5,7 @@ torchrun starts one process per GPU, and gives each a rank. Without torchrun, th
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,7 +18,7 @@ from torch import Tensor
 from common.errors import UserError, first_line, say
 from config import Config
 from runtime import xla
-from runtime.device import choose_device, choose_precision
+from runtime.device import choose_device, choose_precision, named_gpus
 
 T = TypeVar("T")
 host_groups: dict[str, Any] = {}  # gloo process groups, whose messages never wait for the GPU
@@ -31,9 +32,32 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def planned_devices(cfg: Config) -> tuple[torch.device, int]:
+    """The kind of device and the number of ranks that train.py would use, here or on the named hardware."""
+    if cfg.hardware:
+        return torch.device("cuda"), named_gpus(cfg)[0]
+    device = choose_device(cfg.device)
+    return device, torch.cuda.device_count() if wants_torchrun(cfg) else world_size()
+
+
+def wants_torchrun(cfg: Config) -> bool:
+    return "RANK" not in os.environ and cfg.device in ("auto", "cuda") and torch.cuda.device_count() > 1
+
+
+def use_all_gpus(cfg: Config, script: str) -> None:
+    """If plain `python` started this on a machine with several GPUs, replace this process with torchrun."""
+    if wants_torchrun(cfg) and not (cfg.dry_run or cfg.show):
+        say(f"starting torchrun on {torch.cuda.device_count()} GPUs; set CUDA_VISIBLE_DEVICES to use fewer")
+        # -P keeps modules in the working directory from shadowing those that torchrun imports.
+        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=gpu"]
+        os.execv(sys.executable, [*torchrun, script, *sys.argv[1:]])
+
+
 @contextmanager
 def join_ranks(cfg: Config) -> Iterator[torch.device]:
     """Connect to the other ranks, and yield this rank's device."""
+    if cfg.hardware:
+        raise UserError("hardware is for --dry_run and prepare.py. To train on this machine, leave it out.")
     device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "mps" and (world_size() > 1 or cfg.fsdp):
         raise UserError("MPS supports only one process, and no fsdp. Launch one process, or use --device=cpu.")

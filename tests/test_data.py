@@ -62,3 +62,12 @@ def test_different_tokenizers_do_not_mix(tmp_path, corpus, data_dir):
 def test_ranks_share_a_batch_exactly(world_size, micro_batch_size):
     parts = np.stack([split_over_ranks(np.arange(7), rank, world_size, micro_batch_size) for rank in range(world_size)])
     assert sorted(parts[parts >= 0]) == list(range(7))
+
+
+def test_shifted_windows_are_full_rows_of_the_text_cut_at_new_places(data_dir):
+    data = Dataset(Config(data_dir=str(data_dir), seq_len=16, shift_windows=True))
+    ids, count = np.fromfile(data_dir / "train.bin", np.uint16), data.train[0].count
+    for epoch, offset in enumerate([0, 9, 3]):  # 16 x the fractional part of epoch x 1.618
+        rows = data.read(epoch * count + np.arange(count))
+        starts = np.minimum(16 * np.arange(count) + offset, len(ids) - 17)
+        assert sorted(rows.tokens.tolist()) == sorted(ids[start : start + 17].tolist() for start in starts)

@@ -139,10 +139,10 @@ def test_dry_run_writes_nothing(tmp_path, monkeypatch, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_micro_batch_shrinks_to_fit(monkeypatch):
-    objective, sizes = Objective(load_config(["configs/gpt2_small.py"]), 50_257), []
-    for gigabytes in (80, 16):
-        monkeypatch.setattr("training.estimates.total_memory", lambda _, size=gigabytes: size * 1e9)
+def test_the_micro_batch_shrinks_to_fit():
+    sizes = []
+    for gpu in ("H100", "T4"):
+        objective = Objective(load_config(["configs/gpt2_small.py", f"--hardware={gpu}"]), 50_257)
         sizes.append(choose_micro_batch(objective, torch.device("cuda"), "bf16", world_size=2))
     assert 256 > sizes[0] > sizes[1] > 1
     assert not any(256 % size for size in sizes)

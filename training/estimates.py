@@ -1,13 +1,17 @@
 """Estimates of a run's memory and time, and the micro-batch size that fits."""
 
+import bisect
 import math
 import os
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from common.plan_rules import COMPILE_SECONDS, DISK_BYTES_PER_SECOND, expected_mfu
+from common.errors import UserError, say_once
+from common.model_folder import checkpoints_in
+from common.plan_rules import COMPILE_SECONDS, DISK_BYTES_PER_SECOND, START_SECONDS, expected_mfu
 from config import Config
 from fused import QUERY_BLOCK, blockwise_is_faster, chunk_tokens
 from lora import trainable
@@ -77,7 +81,8 @@ def memory_bytes(
     copies = itemsize * 2 * (head + block) if cfg.fsdp else copies * (precision != "fp32")  # FSDP gathers them instead
     # Gradients that are being accumulated sit outside DDP's buckets until the last micro-batch.
     accumulates = world_size > 1 and not cfg.fsdp and micro_batch_size * world_size < cfg.batch_size
-    n_logits = min(tokens, chunk_tokens(config.vocab_size, device.type)) * config.vocab_size
+    chunk = chunk_tokens(config.vocab_size, device.type, total_memory(cfg, device))
+    n_logits = max(min(tokens, chunk) * config.vocab_size, tokens * min(cfg.sampled_softmax, config.vocab_size))
     state, muon_scratch = optimizer_bytes(objective)
     return {
         "weights": 4 * n_trainable / n_shards + itemsize * (total - n_trainable) + copies,
@@ -89,6 +94,23 @@ def memory_bytes(
     }
 
 
+def fit_in_memory(objective: Objective, device: torch.device, precision: str, world_size: int) -> None:
+    """If even one row does not fit, turn on activation checkpointing. If that is not enough, refuse the run."""
+    cfg, memory = objective.cfg, total_memory(objective.cfg, device)
+
+    def one_row() -> float:
+        return sum(memory_bytes(objective, n_chips(device), device, precision, world_size).values())
+
+    if one_row() > USABLE_MEMORY * memory and "activation_checkpointing" not in cfg.given and device.type != "xla":
+        cfg.activation_checkpointing = True
+        say_once("turning on activation_checkpointing, because one row would not fit in memory without it")
+    if one_row() > memory and not checkpoints_in(Path(cfg.out_dir)):  # a run that has saved did fit, whatever we think
+        raise UserError(
+            f"this run needs about {one_row() / 1e9:,.1f} GB per device for a single row, of {memory / 1e9:,.1f} GB.\n"
+            "Choose a smaller model or seq_len, a larger GPU, or more GPUs with --fsdp."
+        )
+
+
 def choose_micro_batch(objective: Objective, device: torch.device, precision: str, world_size: int) -> int:
     """The largest that fits. We go by the device's total memory, not its free memory, so a resume chooses the same."""
     cfg, config, chips = objective.cfg, objective.model_config, n_chips(device)  # on XLA, each chip gets a micro-batch
@@ -96,7 +118,7 @@ def choose_micro_batch(objective: Objective, device: torch.device, precision: st
     if cfg.micro_batch_size:
         return chips * min(cfg.micro_batch_size, per_rank)
     ranks_per_device = 1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    limit = USABLE_MEMORY * total_memory(device) / ranks_per_device
+    limit = USABLE_MEMORY * total_memory(cfg, device) / ranks_per_device
     if device.type == "cpu":  # stay in the cache, but give each expert 128 rows or so for an efficient matmul
         tokens = max(CPU_PASS_ELEMENTS // config.dim, 128 * config.n_experts // max(1, config.experts_per_token))
         largest = min(largest, max(1, tokens // cfg.seq_len))
@@ -110,28 +132,32 @@ def choose_micro_batch(objective: Objective, device: torch.device, precision: st
 class Timing(NamedTuple):
     """How many seconds each part of a run takes."""
 
-    start: float  # building the model, and compiling it unless that is done already
+    start: float  # importing torch, building the model and compiling it
     token: float  # training on one token
     evaluated_token: float
     save: float
 
-    def of_run(self, cfg: Config, val_tokens: list[int]) -> float:
-        """The whole run's seconds. `val_tokens` has the size of each folder's validation split."""
+    def of_run(self, cfg: Config, n_steps: int, val_tokens: list[int]) -> float:
+        """The seconds of a run of `n_steps`. `val_tokens` has the size of each folder's validation split."""
         sample = sum(min(size, cfg.eval_tokens or size) for size in val_tokens)
-        n_evaluations = (cfg.max_steps - 1) // cfg.eval_every if cfg.eval_every else 0
-        n_saves = n_evaluations + 2 + (cfg.max_steps // cfg.save_every if cfg.save_every else 0)
+        n_evaluations = (n_steps - 1) // cfg.eval_every if cfg.eval_every else 0
+        n_saves = n_evaluations + 2 + (n_steps // cfg.save_every if cfg.save_every else 0)
         n_evaluations += bool(cfg.init_from) + (sample < sum(val_tokens) and bool(n_evaluations or cfg.init_from))
-        training = cfg.max_steps * cfg.batch_size * cfg.window * self.token
+        training = n_steps * cfg.batch_size * cfg.window * self.token
         n_saves += int(training / 60 / cfg.save_every_minutes) if cfg.save_every_minutes else 0
         evaluating = (n_evaluations * sample + sum(val_tokens)) * self.evaluated_token
         return self.start + training + evaluating + n_saves * self.save
 
+    def steps_within(self, seconds: float, cfg: Config, most: int, val_tokens: list[int]) -> int:
+        """The most steps that finish in time, but at least one."""
+        return max(1, bisect.bisect(range(1, most + 1), seconds, key=lambda n: self.of_run(cfg, n, val_tokens)))
+
 
 def estimate_timing(objective: Objective, device: torch.device, peak_flops: float) -> Timing:
     """From the model's FLOPs. `peak_flops` is the FLOP/s of a large matmul, summed over all ranks."""
-    compiled = should_compile(objective.cfg, device)
-    token = objective.rough_flops_per_token() / (
-        peak_flops * expected_mfu(objective.model_config.dim, device.type, compiled)
-    )
+    compiled, flops = should_compile(objective.cfg, device), objective.rough_flops_per_token()
+    flops_per_second = peak_flops * expected_mfu(objective.model_config.dim, device.type, compiled)
+    evaluated = 0.4 * (flops + 6 * objective.skipped_head_weights())  # a forward pass, with the full softmax
     save = 0.1 + checkpoint_bytes(objective) / DISK_BYTES_PER_SECOND
-    return Timing(3 + COMPILE_SECONDS * compiled, token, 0.4 * token, save)
+    start = START_SECONDS + COMPILE_SECONDS * compiled
+    return Timing(start, flops / flops_per_second, evaluated / flops_per_second, save)

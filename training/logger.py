@@ -100,7 +100,8 @@ class Logger:
             raise diverged("the gradient, at any loss scale,", self.step)
         self.update_clock()
         speed = (self.tokens - self.logged_tokens) / (self.seconds - self.logged_seconds)
-        self.bar.set_postfix_str(f"loss {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        name = "sampled loss" if self.model.candidates else "loss"
+        self.bar.set_postfix_str(f"{name} {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
         return means | {"tokens_per_s": speed}
 
     def log_training(self, losses: dict[str, Any], grad_norm: Tensor, optimizer: Optimizer, lr_factor: float) -> None:
@@ -109,6 +110,8 @@ class Logger:
         norm = whole(grad_norm).cpu().item()
         row["grad_norm"] = norm if math.isfinite(norm) else None  # None for a step that fp16's scaler skipped
         row |= {"seconds": self.seconds, **memory_use(self.device)}
+        if self.model.candidates:  # the loss is then over these few tokens, and is lower than the full softmax's
+            row["sampled_softmax"] = self.cfg.sampled_softmax
         if self.cfg.capacity_factor:
             row["capacity_factor"] = capacity_factor(self.model)
         if self.peak_tokens_per_s:

@@ -69,7 +69,7 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
 
     rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
     last = {key: value for row in rows if row["step"] == progress["step"] for key, value in row.items()}
-    figures = {"training loss at that step": last.get("loss")}
+    figures = {f"training loss at that step{', of a sampled softmax' * ('sampled_softmax' in last)}": last.get("loss")}
     figures |= {f"validation {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
     sources = [
         f"{corpus_name(source.meta, cfg)!r}: {source.meta['train']['tokens']:,} tokens, {epochs:.3g} epochs, "

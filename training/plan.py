@@ -1,100 +1,73 @@
 """Plan a run from a time budget or a model size, by fitting the formulas of common/plan_rules.py to this machine.
 
-The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows.
+The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows. Its number of steps is an
+estimate, which training/pace.py corrects while the run trains.
 """
 
 import ast
 import bisect
-import gc
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from common import plan_rules as rules
 from common.errors import UserError, say
 from common.model_folder import checkpoints_in
-from common.ownership import not_ours
+from common.ownership import not_ours, record_in
 from common.plan_rules import Keys
 from common.settings import build, known_keys
 from common.storage import write_file
 from config import Config
-from data import training_batches
 from objective import Objective
-from runtime.device import choose_precision, matmul_flops, synchronize, total_memory, training_backends
-from runtime.distributed import on_rank0, sum_over_ranks, world_size
+from runtime.device import choose_precision, matmul_flops, total_memory
+from runtime.distributed import planned_devices, world_size
+from tokens.corpus_size import bytes_per_token, text_bytes
 from tokens.data_folder import DataFolder
-from tokens.data_plan import PLANNED_DATA_KEYS, with_data_plan
+from tokens.writer import DRAFT
 from training.estimates import USABLE_MEMORY, Timing, estimate_timing, memory_bytes
-from training.setup import objective_for
-from training.validate import validate
+from training.setup import objective_for, vocab_size_without_download
 
 Recipe = Callable[[float], Keys]  # given a run's number of tokens, its keys
 TOLERANCE = 0.15  # a plan may miss its budget by this share
+PLANNED_DATA_KEYS = ("vocab_size", "val_fraction", "max_tokens")
 HEADING = "# nanospark's plan for "
 COMMAND_ONLY_KEYS = ("budget_minutes", "params", "dry_run", "show", "stop_at_step", "max_minutes", "epochs")
 
 
-def plan_run(cfg: Config, device: torch.device, set_up: Callable[..., Any], train_step: Callable[..., Any]) -> Config:
-    """The plan that this run already follows, or a new one. `set_up` and `train_step` are those of train.py."""
-    started, cfg = time.monotonic(), with_data_plan(cfg)
-    if (saved := on_rank0(lambda: saved_plan(cfg))) is not None:
-        return saved
-    metas = [DataFolder(path).meta for path in cfg.data_dirs]
-    n_tokens, val_tokens = sum(meta["train"]["tokens"] for meta in metas), [meta["val"]["tokens"] for meta in metas]
-    planner = Planner(cfg, metas[0]["vocab_size"], n_tokens, val_tokens, device, world_size())
-    if not cfg.budget_minutes or cfg.show:
-        return on_rank0(planner.estimated)
-    keys = on_rank0(planner.draft)
-    seconds = on_rank0(lambda: min(rules.TIMED_SHARE * planner.seconds_of(keys), 30))
-    timing = measure_timing(objective_for(planner.config(keys)), device, set_up, train_step, seconds)
-    gc.collect()  # a compiled model has reference cycles, and would otherwise keep its memory
-    spent = time.monotonic() - started + rules.IMPORT_SECONDS
-    return on_rank0(lambda: planner.measured(keys, timing, spent))
+def with_data_plan(cfg: Config) -> Config:
+    """Choose the vocabulary, the validation split and how much to read. A folder that exists keeps its own."""
+    if not isinstance(cfg.data_dir, str) or not cfg.corpus:
+        return cfg
+    folder = Path(cfg.data_dir)
+    unfinished = record_in(folder / DRAFT / "progress.json")
+    keys = record_in(folder / "meta.json").get("settings") or unfinished.get("identity")
+    if keys is None and not any(folder.glob("*.bin")):
+        (device, n_ranks), n_bytes, flops = planned_devices(cfg), text_bytes(cfg), rules.flops_for(cfg.params or 0)
+        if cfg.budget_minutes and not cfg.params:
+            flops = 60 * cfg.budget_minutes * n_ranks * matmul_flops(cfg, device) * rules.expected_mfu(256, device.type)
+        keys = rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096)) if cfg.plans_model else {}
+        if not n_bytes and not cfg.epochs:  # a stream: prepare as much as a run on endless text would read
+            vocab_size = vocab_size_without_download(replace(cfg, **keys | given_keys(cfg)))
+            planner = Planner(cfg, vocab_size, 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
+            run = planner.config(planner.draft())
+            keys["max_tokens"] = max(2**20, round(rules.DATA_MARGIN * run.max_steps * run.batch_size * run.window))
+    chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
+    return replace(cfg, **chosen)
 
 
-def measure_timing(
-    objective: Objective,
-    device: torch.device,
-    set_up: Callable[..., Any],
-    train_step: Callable[..., Any],
-    seconds: float,
-) -> Timing:
-    """Train a throwaway model for about `seconds`. The real run then reuses what is compiled here."""
-    cfg, data, dim = objective.cfg, objective.data, objective.model_config.dim
-    precision = on_rank0(lambda: choose_precision(cfg, device, dim))
-
-    def timed(work: Callable[[], object]) -> float:
-        """The mean over the ranks, so that all of them make the same decisions."""
-        started = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            synchronize(device)
-        return sum_over_ranks([time.perf_counter() - started])[0] / world_size()
-
-    def run_steps(count: int) -> None:
-        for micro_batches, counts in training_batches(data, range(count), micro_batch_size, device):
-            train_step(model, optimizer, scaler, micro_batches, counts, precision)
-
-    with training_backends(device, precision, dim, objective.lengths_vary):
-        started = time.perf_counter()
-        model, optimizer, scaler, micro_batch_size = set_up(objective, device, precision)
-        start = time.perf_counter() - started
-        run_steps(3 if device.type == "cuda" else 1)  # these compile, and record CUDA graphs
-        count = max(1, round(seconds / timed(lambda: run_steps(1))))
-        step = timed(lambda: run_steps(count)) / count
-        raw_model, n_tokens = getattr(model, "module", model), micro_batch_size * world_size() * cfg.window
-        n_tokens *= 4 if count > 20 else 1
-        evaluating = min(
-            timed(lambda: validate(raw_model, data, micro_batch_size, precision, n_tokens)) for _ in range(2)
-        )
-    n_evaluated = sum(min(n_tokens, windows.n_tokens) for windows in data.val)
-    save = estimate_timing(objective, device, 1).save
-    return Timing(start, step / (cfg.batch_size * cfg.window), evaluating / n_evaluated, save)
+def plan_run(cfg: Config, device: torch.device) -> Config:
+    """The plan that this run already follows, or a new one. Call this on rank 0, once the data is prepared."""
+    started, cfg = time.monotonic() - rules.IMPORT_SECONDS, with_data_plan(cfg)
+    if (planned := saved_plan(cfg)) is None:
+        metas = [DataFolder(path).meta for path in cfg.data_dirs]
+        n_tokens, val_tokens = ([meta[split]["tokens"] for meta in metas] for split in ("train", "val"))
+        planned = Planner(cfg, metas[0]["vocab_size"], sum(n_tokens), val_tokens, device, world_size()).plan()
+    return replace(planned, budget_start=started if cfg.budget_minutes and not length_is_given(cfg) else None)
 
 
 class Planner:
@@ -110,7 +83,7 @@ class Planner:
             self.n_tokens, self.given = epoch_tokens, self.given | {"seq_len": cfg.seq_len}
         self.cfg = replace(cfg, epochs=self.given.get("epochs"))
         self.seconds = 60 * cfg.budget_minutes if cfg.budget_minutes else math.inf
-        self.length_is_given = bool(self.cfg.epochs) or "max_steps" in self.given
+        self.length_is_given = length_is_given(cfg)
 
     def config(self, keys: Keys) -> Config:
         return replace(self.cfg, **keys | self.given)
@@ -121,13 +94,14 @@ class Planner:
     def timing_of(self, keys: Keys) -> Timing:
         return estimate_timing(self.objective(keys), self.device, self.peak_flops)
 
-    def seconds_of(self, keys: Keys, timing: Timing | None = None) -> float:
-        return (timing or self.timing_of(keys)).of_run(self.config(keys), self.val_tokens)
+    def seconds_of(self, keys: Keys) -> float:
+        cfg = self.config(keys)
+        return self.timing_of(keys).of_run(cfg, cfg.max_steps, self.val_tokens)
 
     def draft(self) -> Keys:
         """A plan based on the speed of this machine's matmuls."""
         if not self.cfg.plans_model:
-            return self.fit_steps(lambda tokens: {}, self.timing_of({}), self.seconds)
+            return self.fit_steps(lambda tokens: {}, self.timing_of({}))
         shapes = rules.shapes(self.given)
         if self.cfg.params:
             return self.keys_for(self.shape_of_size(shapes, self.cfg.params))
@@ -154,15 +128,15 @@ class Planner:
         objective = self.objective(keys := self.keys_for(shape))
         cfg, precision = objective.cfg, choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
         memory = sum(memory_bytes(objective, 1, self.device, precision, self.n_ranks).values())
-        fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(self.device)
+        fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(cfg, self.device)
         tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, objective.meta_model.layers.parameters()
         has_time_left = not self.length_is_given and tokens > 0.99 * self.max_tokens()
         return fits and rules.has_enough_tokens(sum(weight.numel() for weight in blocks), tokens, has_time_left)
 
     def keys_for(self, shape: Keys) -> Keys:
         def keys_with(fixed: Keys) -> Keys:
-            keys = self.fit_steps(self.recipe_for(fixed), self.timing_of(fixed), self.seconds)
-            return self.fit_steps(self.recipe_for(fixed), self.timing_of(keys), self.seconds)  # at the chosen seq_len
+            keys = self.fit_steps(self.recipe_for(fixed), self.timing_of(fixed))
+            return self.fit_steps(self.recipe_for(fixed), self.timing_of(keys))  # at the chosen seq_len
 
         eager = keys_with(shape | {"compile": False})
         return eager if self.seconds_of(eager) < rules.WORTH_COMPILING else keys_with(shape)
@@ -174,37 +148,26 @@ class Planner:
     def max_tokens(self) -> float:
         if self.cfg.epochs:
             return self.cfg.epochs * self.n_tokens
-        most = self.n_tokens * (rules.MOST_EPOCHS if self.cfg.plans_model else rules.MANY_EPOCHS)
+        most = self.n_tokens * most_epochs(self.cfg)
         return most if self.cfg.budget_minutes else min(most, rules.tokens_for(self.cfg.params or 0))
 
-    def fit_steps(self, recipe: Recipe, timing: Timing, seconds: float) -> Keys:
+    def fit_steps(self, recipe: Recipe, timing: Timing) -> Keys:
         """The recipe's keys, with as many steps as finish in time."""
 
         def steps_with(keys: Keys) -> int:
             cfg = self.config(keys)
             most = self.given.get("max_steps") or max(1, round(self.max_tokens() / (cfg.batch_size * cfg.window)))
-            seconds_for = lambda steps: timing.of_run(replace(cfg, max_steps=steps), self.val_tokens)  # noqa: E731
-            return most if self.length_is_given else max(1, bisect.bisect(range(1, most + 1), seconds, key=seconds_for))
+            return most if self.length_is_given else timing.steps_within(self.seconds, cfg, most, self.val_tokens)
 
-        keys = recipe(max(1, min(self.max_tokens(), seconds / timing.token)))
+        keys = recipe(max(1, min(self.max_tokens(), self.seconds / timing.token)))
         for _ in range(2):  # the batch and the evaluations depend on the number of tokens, and the other way round
             cfg = self.config(keys)
             keys = recipe(steps_with(keys) * cfg.batch_size * cfg.window)
         return keys | {"max_steps": steps_with(keys)}
 
-    def measured(self, keys: Keys, timing: Timing, spent: float) -> Config:
-        """The draft's model and batch size, for as many steps as their measured speed allows."""
-        fixed = {key: keys[key] for key in rules.SIZE_KEYS if key in keys}
-        recipe: Recipe = self.recipe_for(fixed) if self.cfg.plans_model else lambda tokens: keys
-        return self.finish(self.fit_steps(recipe, timing, self.seconds - spent), timing, spent)
-
-    def estimated(self) -> Config:
-        """The plan without timing any steps, for when nothing is trained or there is no budget to meet."""
-        keys = self.draft()
-        return self.finish(keys, self.timing_of(keys), 0)
-
-    def finish(self, keys: Keys, timing: Timing, spent: float) -> Config:
-        cfg, seconds = self.config(keys), spent + self.seconds_of(keys, timing)
+    def plan(self) -> Config:
+        """Draft the plan, and print it."""
+        cfg, seconds = self.config(keys := self.draft()), self.seconds_of(keys)
         is_late = seconds > (1 + TOLERANCE) * self.seconds
         if is_late and not self.length_is_given:
             raise UserError(
@@ -230,6 +193,15 @@ def given_keys(cfg: Config) -> Keys:
     return {key: value for key, value in cfg.as_dict().items() if key in cfg.given - overridden}
 
 
+def length_is_given(cfg: Config) -> bool:
+    return any(given_keys(cfg).get(key) for key in ("max_steps", "epochs"))
+
+
+def most_epochs(cfg: Config) -> int:
+    """Only a planned model gets the regularisation that many epochs need."""
+    return rules.MOST_EPOCHS if cfg.plans_model else rules.MANY_EPOCHS
+
+
 def request_of(cfg: Config) -> str:
     return " ".join(f"--{key}={getattr(cfg, key):g}" for key in ("budget_minutes", "params") if getattr(cfg, key))
 
@@ -243,6 +215,11 @@ def save_plan(cfg: Config) -> None:
     usage = "# To repeat the run: python train.py THIS_FILE --out_dir=ANOTHER"
     write_file(out_dir / "plan.py", "\n".join([HEADING + request_of(cfg), usage, "", *lines, ""]).encode())
     say(f"the whole plan is in {out_dir / 'plan.py'}")
+
+
+def update_planned_steps(cfg: Config) -> None:
+    file = Path(cfg.out_dir) / "plan.py"
+    write_file(file, re.sub(rb"(?m)^max_steps = \d+", b"max_steps = %d" % cfg.max_steps, file.read_bytes()))
 
 
 def saved_plan(cfg: Config) -> Config | None:

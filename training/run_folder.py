@@ -154,6 +154,7 @@ class RunFolder:
         branch = None if found else self.branch
 
         # Every check has passed, so from here on we may change the folder.
+        before |= {"max_steps": cfg.max_steps} if cfg.budget_start is not None else {}  # a plan changes that itself
         if found and (changed := differences(before, cfg.as_dict())):
             say(f"settings changed since the last start: {'; '.join(changed)}")
         for path in damaged:

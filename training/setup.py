@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,16 +11,19 @@ import torch
 from chat.objective import ChatObjective
 from common.cli import ROOT
 from common.errors import AlreadyReported, UserError, require_extra
+from common.storage import expand
 from config import Config, warn_about_unused_flags
 from lora import store_frozen_as
 from model import Llama
 from objective import Objective
 from pretrained.forks import fingerprint
 from pretrained.weights import materialize
-from runtime.device import DTYPES, total_memory
+from runtime.device import DTYPES, choose_precision
 from runtime.distributed import world_size
-from runtime.xla import n_chips, shard_activations
+from runtime.xla import shard_activations
+from tokenizer import load_tokenizer
 from tokens.data_folder import holds_conversations
+from training.estimates import fit_in_memory
 
 
 def objective_for(cfg: Config, vocab_size: int | None = None) -> Objective:
@@ -30,7 +35,15 @@ def objective_for(cfg: Config, vocab_size: int | None = None) -> Objective:
     return (ChatObjective if holds_conversations(cfg.data_dirs) else Objective)(cfg, vocab_size)
 
 
-def prepare_data(cfg: Config, argv: list[str]) -> Config:
+def vocab_size_without_download(cfg: Config) -> int:
+    """The size of the tokenizer if it is on this disk, and otherwise the vocab_size key."""
+    for name in (cfg.tokenizer, str(Path(next(iter(cfg.data_dirs))) / "tokenizer.json")):
+        if name and expand(name).exists():
+            return load_tokenizer(name, cfg.eos_token).vocab_size
+    return cfg.vocab_size
+
+
+def prepare_data(cfg: Config, argv: list[str], device: torch.device) -> Config:
     """Run prepare.py, which writes the data folder if it is missing and otherwise checks it. Call this on rank 0."""
     # Preparing can take hours, so first refuse whatever would fail afterwards.
     for tracker in ("tensorboard", "wandb"):
@@ -42,6 +55,9 @@ def prepare_data(cfg: Config, argv: list[str]) -> Config:
         _ = objective.model_config  # raises if the keys describe no model
     if cfg.init_from and not cfg.show:
         objective.check_base()
+    if not (cfg.plans and cfg.plans_model) and not cfg.show:  # on a copy, since start_or_resume decides for all ranks
+        sized = objective_for(replace(cfg), vocab_size_without_download(cfg))
+        fit_in_memory(sized, device, choose_precision(cfg, device, dim=0), world_size())
 
     # A separate process, so that the tokenizer's threads and memory are gone when training starts.
     status = subprocess.run([sys.executable, ROOT / "prepare.py", *argv], check=False).returncode
@@ -57,13 +73,6 @@ def build_model(objective: Objective, device: torch.device, precision: str) -> A
     """We build on the meta device, then shard, then allocate, so that under FSDP no GPU holds the whole model."""
     cfg, model = objective.cfg, objective.new_model()
     fingerprint(Llama, objective.model_config)  # refuses an edit of Llama.forward that sampling would skip
-    n_shards = world_size() * n_chips(device) if cfg.fsdp else 1
-    n_bytes = sum(p.numel() * (4 if p.requires_grad else 2) for p in model.parameters()) / n_shards
-    if n_bytes > (memory := total_memory(device)):
-        raise UserError(
-            f"this model's weights alone take {n_bytes / 1e9:,.0f} GB per rank, of {memory / 1e9:,.0f} GB. "
-            "Choose a smaller model, or use more GPUs with --fsdp."
-        )
     if cfg.fsdp and device.type == "xla":  # there the compiler shards the weights, once they are loaded
         shard_activations(objective.blocks(model))
     elif cfg.fsdp:

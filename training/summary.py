@@ -10,22 +10,23 @@ import torch
 
 from common.errors import UserError, say
 from common.ownership import record_in
+from common.plan_rules import expected_mfu
 from common.storage import expand
 from config import Config
 from corpus.sources import SplitCorpus
 from data import IGNORE, Dataset
 from objective import Objective
 from optim import Optimizer
-from runtime.device import choose_device, choose_precision, describe_precision, device_name, matmul_flops, total_memory
-from runtime.distributed import rank, world_size
-from tokenizer import load_tokenizer
-from tokens.data_plan import estimate_tokens, with_data_plan
+from runtime.compiler import should_compile
+from runtime.device import choose_precision, describe_precision, device_name, matmul_flops, named_gpus, total_memory
+from runtime.distributed import planned_devices, rank, world_size
+from tokens.corpus_size import estimate_tokens
 from tokens.report import print_listing, say_warnings
 from training.diagnostics import warn_about_epochs
-from training.estimates import checkpoint_bytes, choose_micro_batch, estimate_timing, memory_bytes
-from training.plan import Planner, saved_plan
+from training.estimates import checkpoint_bytes, choose_micro_batch, estimate_timing, fit_in_memory, memory_bytes
+from training.plan import Planner, saved_plan, with_data_plan
 from training.run_folder import newest_state
-from training.setup import objective_for
+from training.setup import objective_for, vocab_size_without_download
 
 LEGEND = "⟦...⟧ marks a special token or a note, never text. ↵ is a line break."
 NOT_PER_ROW = ("may_draw", "scored_places", "scored_targets")  # tensors of a batch that are not indexed by its rows
@@ -36,7 +37,7 @@ def announce(
 ) -> None:
     say(f"model: {describe_model(objective)}")
     say(f"device: {world_size()} x {device_name(device)}, {describe_precision(precision)}")
-    say(f"steps: {describe_steps(objective.cfg, micro_batch_size)}")
+    say(f"steps: {describe_steps(objective.cfg, micro_batch_size, world_size())}")
     say(f"data: {describe_epochs(objective.data)}")
     say("learning rates: " + ", ".join(f"{group['kind']} {group['peak_lr']:g}" for group in optimizer.param_groups))
     warn_about_data(objective.data)
@@ -61,8 +62,8 @@ def describe_model(objective: Objective) -> str:
     return f"{total:,} parameters, {trainable:,} trainable, {active:,} active ({active / total:.1%}); {experts}"
 
 
-def describe_steps(cfg: Config, micro_batch_size: int) -> str:
-    n_micro_batches = math.ceil(cfg.batch_size / world_size() / micro_batch_size)
+def describe_steps(cfg: Config, micro_batch_size: int, n_ranks: int) -> str:
+    n_micro_batches = math.ceil(cfg.batch_size / n_ranks / micro_batch_size)
     batch = f"{cfg.batch_size} x {cfg.seq_len} tokens"
     return f"{cfg.max_steps:,} of {batch}, in {n_micro_batches} micro-batch(es) of {micro_batch_size} on each rank"
 
@@ -87,14 +88,6 @@ def show_rows(objective: Objective) -> None:
         print("\n".join(lines))
 
 
-def vocab_size_without_download(cfg: Config) -> int:
-    """The size of the tokenizer if it is on this disk, and otherwise the vocab_size key."""
-    for name in (cfg.tokenizer, str(Path(next(iter(cfg.data_dirs))) / "tokenizer.json")):
-        if name and expand(name).exists():
-            return load_tokenizer(name, cfg.eos_token).vocab_size
-    return cfg.vocab_size
-
-
 def is_made_from(meta: dict[str, Any], cfg: Config) -> bool:
     if meta["corpus"] == cfg.corpus_name or meta["sources"].get("corpus") == SplitCorpus(cfg).train.identity():
         return True
@@ -107,7 +100,7 @@ def dry_run(cfg: Config) -> None:
     if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")
         cfg = replace(cfg, init_from="")
-    device, cfg = choose_device(cfg.device), with_data_plan(cfg) if cfg.plans else cfg
+    (device, n_ranks), cfg = planned_devices(cfg), with_data_plan(cfg) if cfg.plans else cfg
     metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
     if is_prepared := all(metas) and ("corpus" not in cfg.flags or is_made_from(metas[0], cfg)):
         vocab_size, corpus_tokens = metas[0]["vocab_size"], sum(meta["train"]["tokens"] for meta in metas)
@@ -120,7 +113,7 @@ def dry_run(cfg: Config) -> None:
     if (cfg.epochs or cfg.plans) and not corpus_tokens:
         raise UserError("this needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
     if cfg.plans:
-        cfg = saved_plan(cfg) or Planner(cfg, vocab_size, corpus_tokens, val_tokens, device, world_size()).estimated()
+        cfg = saved_plan(cfg) or Planner(cfg, vocab_size, corpus_tokens, val_tokens, device, n_ranks).plan()
     objective = objective_for(cfg, vocab_size)
     if cfg.epochs:
         estimated = max(1, round(cfg.epochs * corpus_tokens / cfg.window / cfg.batch_size))
@@ -128,9 +121,14 @@ def dry_run(cfg: Config) -> None:
 
     config, tokens = objective.model_config, cfg.max_steps * cfg.batch_size * cfg.window
     precision = choose_precision(cfg, device, config.dim, newest_state(Path(cfg.out_dir)))
-    micro_batch_size = choose_micro_batch(objective, device, precision, world_size())
-    memory = memory_bytes(objective, micro_batch_size, device, precision, world_size())
-    seconds = estimate_timing(objective, device, world_size() * matmul_flops(cfg, device)).of_run(cfg, val_tokens)
+    fit_in_memory(objective, device, precision, n_ranks)
+    micro_batch_size = choose_micro_batch(objective, device, precision, n_ranks)
+    memory = memory_bytes(objective, micro_batch_size, device, precision, n_ranks)
+    timing = estimate_timing(objective, device, n_ranks * matmul_flops(cfg, device))
+    seconds = timing.of_run(cfg, cfg.max_steps, val_tokens)
+    duration = f"{seconds / 60:,.1f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+    mfu = expected_mfu(config.dim, device.type, should_compile(cfg, device))
+    name = named_gpus(cfg)[1] if cfg.hardware else device_name(device)
     # With LoRA, merging may untie the head, and the adapter holds the whole embedding and head.
     final_weights = objective.count_parameters()[0] + (2 * config.vocab_size * config.dim if cfg.lora_rank else 0)
     # While a new checkpoint is being written, the recent ones and the best one still exist.
@@ -145,12 +143,12 @@ def dry_run(cfg: Config) -> None:
         data_disk = f", and {megabytes(corpus_tokens * (2 if config.vocab_size <= 2**16 else 4))} of data"
     lines = {
         "parameters": describe_model(objective),
-        "steps": describe_steps(cfg, micro_batch_size),
+        "steps": describe_steps(cfg, micro_batch_size, n_ranks),
         "tokens": f"{tokens:,}",
         "epochs": epochs,
         "FLOPs": f"{tokens * objective.flops_per_token():.3g}, at {objective.flops_per_token():.3g} per token",
-        "time": f"roughly {seconds / 60:,.1f} minutes" if seconds < 7200 else f"roughly {seconds / 3600:,.1f} hours",
-        "device": f"{world_size()} x {device_name(device)}, {precision}, {megabytes(total_memory(device))}",
+        "time": f"roughly {duration}: an estimate, which assumes an MFU of {mfu:.0%}",
+        "device": f"{n_ranks} x {name}, {precision}, {megabytes(total_memory(cfg, device))}",
         "memory": f"{megabytes(sum(memory.values()))} per rank: "
         + ", ".join(f"{part} {size / 1e6:,.0f}" for part, size in memory.items() if size),
         "disk": f"at most {megabytes(run_disk)} in {cfg.out_dir}{data_disk}",

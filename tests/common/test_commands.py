@@ -207,8 +207,8 @@ def imports_of(node):
 
 
 def test_imports_run_one_way():
-    order = ["fused", "moe", "model", "optim", "common", "config", "runtime", "corpus", "tokenizer", "tokens", "lora"]
-    order += ["data", "pretrained", "objective", "scoring", "generate", "denoise", "chat", "training"]
+    order = ["fused", "moe", "sampled_softmax", "model", "optim", "common", "config", "runtime", "corpus", "tokenizer"]
+    order += ["tokens", "lora", "data", "pretrained", "objective", "scoring", "generate", "denoise", "chat", "training"]
     assert {folder.name for folder in FOLDERS} <= set(order)
     commands = {file.stem for file in ROOT.glob("*.py")} - set(order)
     upward = set()

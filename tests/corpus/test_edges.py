@@ -199,7 +199,7 @@ def test_an_absurd_value_is_refused_with_its_limit(flag):
 
 
 def test_a_model_that_no_memory_holds_is_refused(tmp_path, data_dir):
-    with pytest.raises(UserError, match="weights alone take"):
+    with pytest.raises(UserError, match="per device for a single row"):
         train_tiny(data_dir, tmp_path, dim=2**16, ffn_dim=2**20, n_layers=20)
 
 

@@ -20,10 +20,10 @@ import train
 from common.errors import UserError
 from config import Config, load_config
 from objective import Objective
-from runtime.compiler import should_compile
+from runtime.compiler import should_compile, should_use_cuda_graphs
 from runtime.device import choose_precision, training_backends
-from runtime.distributed import to_device
-from training.estimates import choose_micro_batch, memory_bytes
+from runtime.distributed import to_device, use_all_gpus
+from training.estimates import activation_bytes_per_token, choose_micro_batch, memory_bytes
 from training.setup import build_model
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
@@ -48,12 +48,12 @@ def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
     with sdpa_kernel(SDPBackend.MATH), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         llama(**batch)
     assert 1 < memory_bytes(objective, 1, MPS, "fp32", 1)["activations"] / sum(kept.values()) < 1.4
-    monkeypatch.setattr("training.estimates.total_memory", lambda _: 11e9)  # what a 16 GB Mac recommends
+    monkeypatch.setattr("training.estimates.total_memory", lambda *_: 11e9)  # what a 16 GB Mac recommends
     assert choose_micro_batch(objective, MPS, "fp32", 1) * sum(kept.values()) < 11e9
 
 
 def test_the_estimate_holds_the_gradients_that_accumulate_outside_ddps_buckets():
-    objective = Objective(Config(batch_size=8), 4096)
+    objective = Objective(Config(batch_size=8, hardware="2xH100"), 4096)
     accumulated, at_once = (memory_bytes(objective, size, CUDA, "bf16", 2)["gradients"] for size in (2, 4))
     assert accumulated - at_once == 4 * objective.count_parameters()[0]
 
@@ -187,7 +187,6 @@ def test_an_fp16_run_whose_scale_keeps_falling_stops(tmp_path, data_dir, monkeyp
 
 
 def test_a_larger_card_takes_larger_chunks_of_the_loss(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     sizes = []
     for gigabytes in (16, 24, 85):
         card = SimpleNamespace(total_memory=gigabytes * 10**9)
@@ -224,3 +223,38 @@ def test_a_compiled_router_keeps_fp32_in_its_backward_pass():
                 loss = function()
             grads += torch.autograd.grad(loss, experts.router.weight)
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize(
+    ("n_gpus", "env", "keys", "starts"),
+    [(8, {}, {}, True), (1, {}, {}, False), (8, {"RANK": "0"}, {}, False), (8, {}, {"device": "cpu"}, False)],
+)
+def test_plain_python_starts_torchrun_on_several_gpus(monkeypatch, n_gpus, env, keys, starts):
+    from torch.distributed.run import parse_args
+
+    commands = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
+    monkeypatch.setattr("os.environ", env)
+    monkeypatch.setattr("os.execv", lambda _, command: commands.append(parse_args(command[4:])))
+    monkeypatch.setattr(sys, "argv", ["train.py", "a.py", "--max_steps=3"])
+    use_all_gpus(Config(**keys), "train.py")
+    found = [(each.nproc_per_node, each.training_script, each.training_script_args) for each in commands]
+    assert found == [("gpu", "train.py", ["a.py", "--max_steps=3"])] * starts
+
+
+def test_cuda_graphs_serve_several_gpus_but_no_deep_model(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    cfg, deep = Config(batch_size=256), model.ModelConfig(n_layers=30)
+    assert should_use_cuda_graphs(cfg, model.ModelConfig(), 32, CUDA)
+    assert not should_use_cuda_graphs(cfg, model.ModelConfig(), 16, CUDA)  # it would accumulate
+    assert not should_use_cuda_graphs(cfg, deep, 32, CUDA)
+
+
+def test_the_estimate_for_xla_gives_every_dropless_expert_a_slot_for_every_token():
+    sizes = [
+        activation_bytes_per_token(
+            Objective(Config(n_experts=8, capacity_factor=factor), 64), torch.device("xla"), "bf16"
+        )
+        for factor in (None, 4.0)
+    ]
+    assert sizes[0] == sizes[1]

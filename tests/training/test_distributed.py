@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, command, run, tiny_flags, train_tiny, wait_until
+from helpers import ROOT, assert_same_run, command, run, tiny_flags, train_tiny, wait_until
 
 from common.errors import UserError
 from common.model_folder import checkpoints_in
@@ -45,6 +45,18 @@ def test_fsdp_equals_one_rank_and_resumes_on_another_number(tmp_path, data_dir, 
     assert len(list((checkpoints_in(sharded)[0] / "optimizer").glob("*.distcp"))) == 2
     train_tiny(data_dir, sharded, fsdp=True, stop_at_step=7, **settings)
     assert_same_run(train_tiny(data_dir, sharded, **settings), train_tiny(data_dir, tmp_path / "one", **settings), 1e-4)
+
+
+def test_most_steps_need_no_collective_but_the_gradients(tmp_path, data_dir):
+    (script := tmp_path / "counted.py").write_text(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        "import torch.distributed as dist, train, training.checkpointer\n"
+        "training.checkpointer.POLL_SECONDS, calls, real = 1000, [], dist.all_reduce\n"  # as if steps were short
+        "dist.all_reduce = lambda *args, **options: calls.append(1) or real(*args, **options)\n"
+        "train.main(sys.argv[1:]); print(len(calls))\n"
+    )
+    done = run(script, *tiny_flags(data_dir, tmp_path / "run", max_steps=60, log_every=60), ranks=2)
+    assert max(map(int, done.stdout.split())) < 20
 
 
 def test_fsdp_with_the_loss_scaler_is_refused(tmp_path, data_dir):

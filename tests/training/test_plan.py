@@ -1,7 +1,7 @@
 import json
+import math
 import random
 import runpy
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -13,25 +13,39 @@ import train
 from common import plan_rules
 from common.errors import UserError
 from config import load_config
-from training import plan
-from training.estimates import Timing
+from training import estimates, logger, pace, plan, validate
 
 CPU = torch.device("cpu")
-TIMING = Timing(start=1, token=1e-3, evaluated_token=1e-4, save=0.1)
 
 
 @pytest.fixture
-def known_timing(monkeypatch):
-    """Real steps are still run, but their time is fixed: no test depends on the machine's speed."""
-    timed = plan.measure_timing
-    monkeypatch.setattr(plan, "measure_timing", lambda *arguments: timed(*arguments[:-1], 0) and TIMING)
+def clock(monkeypatch):
+    """A simulated clock that only training and evaluating advance, so that no test depends on the machine's speed."""
+    clock, real_step = SimpleNamespace(now=0.0, step_seconds=lambda: 0.3), train.train_step
+    clock.monotonic = clock.perf_counter = lambda: clock.now
+
+    def step(*arguments):
+        clock.now += clock.step_seconds()
+        return real_step(*arguments)
+
+    def evaluate(model, data, batch_size, precision, max_tokens):
+        n_steps = min(max_tokens or math.inf, data.val[0].n_tokens) / (data.cfg.batch_size * data.cfg.seq_len)
+        clock.now += n_steps * clock.step_seconds() / 3  # a forward pass is a third of a step
+        return real_evaluate(model, data, batch_size, precision, max_tokens)
+
+    real_evaluate = validate.validate
+    monkeypatch.setattr(validate, "validate", evaluate)
+    monkeypatch.setattr(train, "train_step", step)
     monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: 1e10)
-    monkeypatch.setattr(plan, "time", SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter))
+    for module in (plan, pace, logger):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
 
 
 def planner(monkeypatch, rate=3e11, n_tokens=1e12, n_ranks=1, device=CPU, **keys):
     monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: rate)
-    monkeypatch.setattr(plan, "total_memory", lambda device: 80e9)
+    for module in (plan, estimates):
+        monkeypatch.setattr(module, "total_memory", lambda cfg, device: 80 * 10**9)
     monkeypatch.setattr(plan, "choose_precision", lambda cfg, device, dim: "bf16")
     vocab_size = plan_rules.data_keys(20 * keys.get("budget_minutes", 10) * rate * n_ranks, n_tokens)["vocab_size"]
     return plan.Planner(load_config(flags(**keys)), vocab_size, n_tokens, [20_000], device, n_ranks)
@@ -72,7 +86,7 @@ def test_given_keys_stay_and_the_rest_fits_around_them(monkeypatch):
         given = {key: chance.choice(values) for key, values in chance.sample(sorted(choices.items()), 3)}
         if given.get("dim", 12) % (2 * given.get("n_heads", 1)):
             continue
-        cfg = planner(monkeypatch, budget_minutes=chance.choice([1, 30]), **given).estimated()
+        cfg = planner(monkeypatch, budget_minutes=chance.choice([1, 30]), **given).plan()
         assert {key: getattr(cfg, key) for key in given} == given
         assert cfg.dim % (2 * cfg.n_heads) == 0
         assert cfg.n_heads % (cfg.n_kv_heads or 1) == 0
@@ -87,7 +101,7 @@ def test_a_plan_by_size(monkeypatch, params):
 
 
 def test_little_text_gets_the_same_few_regularised_epochs_however_long_the_budget(monkeypatch, capsys):
-    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).estimated() for minutes in (1, 600))
+    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).plan() for minutes in (1, 600))
     assert short.as_dict() | {"budget_minutes": 600} == long.as_dict()
     assert 4 <= tokens_of(long) / 40_000 <= 16.1
     assert long.muon_weight_decay > 0 < long.weight_decay
@@ -97,38 +111,57 @@ def test_little_text_gets_the_same_few_regularised_epochs_however_long_the_budge
 def test_a_budget_overrules_a_config_files_length_and_one_too_small_is_refused(monkeypatch, tmp_path):
     (config := tmp_path / "config.py").write_text("max_steps = 5\ndim = 64\n")
     assert plan.given_keys(load_config([str(config), "--budget_minutes=1"])) == {"dim": 64, "budget_minutes": 1}
-    assert tokens_of(planner(monkeypatch, n_tokens=1e6, budget_minutes=9, epochs=2).estimated()) == pytest.approx(
-        2e6, 0.01
-    )
+    assert tokens_of(planner(monkeypatch, n_tokens=1e6, budget_minutes=9, epochs=2).plan()) == pytest.approx(2e6, 0.01)
     with pytest.raises(UserError, match="leaves no time to train"):
-        planner(monkeypatch, budget_minutes=0.01).estimated()
+        planner(monkeypatch, budget_minutes=0.01).plan()
 
 
-def test_a_plan_is_saved_repeats_its_run_and_is_followed_by_a_resume(tmp_path, data_dir, known_timing, monkeypatch):
-    request = flags(data_dir=data_dir, budget_minutes=0.4, device="cpu")
+SMALL = dict(dim=32, n_heads=2, n_layers=1, seq_len=16, batch_size=8, device="cpu", log_every=1)
+
+
+def test_a_plan_is_saved_repeats_its_run_and_is_followed_by_a_resume(tmp_path, data_dir, clock, monkeypatch):
+    request = flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", epochs=2)
     train.main([*request, f"--out_dir={tmp_path / 'whole'}"])
     saved = runpy.run_path(str(tmp_path / "whole/plan.py"))
-    cfg = load_config([str(tmp_path / "whole/plan.py")])
-    assert not cfg.plans
+    assert not load_config([str(tmp_path / "whole/plan.py")]).plans
     assert column(tmp_path / "whole", "step")[-1] == saved["max_steps"] > 10
-    # Price what the run really did, by its log, at TIMING's speeds. It saves after each evaluation, and then final/.
-    n_evaluations, val_tokens = len(rows(tmp_path / "whole", "val_loss")), meta_of(data_dir)["val"]["tokens"]
-    evaluated = n_evaluations * min(cfg.eval_tokens, val_tokens) + val_tokens
-    trained = column(tmp_path / "whole", "tokens")[-1]
-    seconds = plan_rules.IMPORT_SECONDS + 1 + 1e-3 * trained + 1e-4 * evaluated + 0.1 * (n_evaluations + 1)
-    assert seconds == pytest.approx(24, rel=0.05)
     train.main([str(tmp_path / "whole/plan.py"), f"--out_dir={tmp_path / 'again'}"])
     assert_same_run(tmp_path / "whole", tmp_path / "again")
 
     train.main([*request, f"--out_dir={tmp_path / 'parts'}", "--stop_at_step=6"])
-    monkeypatch.setattr(plan, "measure_timing", None)  # another machine would be timed otherwise
+    monkeypatch.setattr(plan, "matmul_flops", None)  # another machine would plan another run
     train.main([*request, f"--out_dir={tmp_path / 'parts'}"])
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     with pytest.raises(UserError, match=r"was planned for --budget_minutes=0\.4"):
         train.main([f"--data_dir={data_dir}", "--budget_minutes=2", f"--out_dir={tmp_path / 'parts'}"])
 
 
-def test_a_planned_run_delivers_its_best(tmp_path, data_dir, known_timing, monkeypatch):
+@pytest.mark.parametrize(("before", "after"), [(0.5, 0.5), (0.3, 1.2), (2.0, 0.4)])
+def test_a_run_keeps_its_budget_and_cools_down_when_the_speed_changes(tmp_path, data_dir, clock, capsys, before, after):
+    clock.step_seconds = lambda: before if clock.now < 30 else after
+    request = flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path)
+    train.main(request)
+    assert clock.now + plan_rules.IMPORT_SECONDS == pytest.approx(60, rel=0.1)
+    rates = column(tmp_path, "lr")
+    assert rates[-1] < 0.05 * max(rates)
+    assert runpy.run_path(str(tmp_path / "plan.py"))["max_steps"] == len(rates)
+    train.main(request)
+    assert "already finished" in capsys.readouterr().err
+
+
+def test_a_resume_continues_the_latest_plan_with_what_is_left_of_the_budget(tmp_path, data_dir, clock):
+    request = flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path)
+    clock.step_seconds = lambda: 0.5
+    train.main([*request, "--stop_at_step=60"])
+    stored = json.loads((tmp_path / "checkpoints/step_00000060/state.json").read_text())["progress"]["plan"]
+    assert stored["seconds"] == pytest.approx(clock.now + plan_rules.IMPORT_SECONDS)
+    clock.now += 10_000  # the time between the two commands does not count
+    train.main(request)
+    assert column(tmp_path, "step")[-1] == pytest.approx(stored["max_steps"], rel=0.1)
+    assert clock.now - 10_000 + plan_rules.IMPORT_SECONDS == pytest.approx(60, rel=0.1)
+
+
+def test_a_planned_run_delivers_its_best(tmp_path, data_dir, clock, monkeypatch):
     monkeypatch.setattr(train, "lr_factor", lambda step, cfg: 1 if step < cfg.max_steps - 2 else 300)
     train.main(flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", out_dir=tmp_path))
     best = min(rows(tmp_path, "val_loss"), key=lambda row: row["val_loss"])["step"]
@@ -139,7 +172,7 @@ def test_a_planned_run_delivers_its_best(tmp_path, data_dir, known_timing, monke
     assert all(final[name].equal(kept[name]) for name in kept)
 
 
-def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, known_timing):
+def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, clock):
     keys = dict(data_dir=data_dir, init_from=finished_run, seq_len=32, batch_size=4, compile=False, device="cpu")
     train.main(flags(**keys, budget_minutes=0.15, out_dir=tmp_path))
     assert load_config([str(tmp_path / "plan.py")]).given == {*keys, "out_dir", "max_steps"}
@@ -173,3 +206,34 @@ def test_two_ranks_plan_raw_text_alike(tmp_path, corpus):
     cfg = load_config([str(tmp_path / "out/plan.py")])
     assert cfg.batch_size % 2 == 0
     assert cfg.vocab_size == meta_of(tmp_path / "data")["settings"]["vocab_size"] < 4096
+
+
+def test_a_dry_run_for_other_hardware(capsys):
+    hours = []
+    for hardware in ("1xA100", "8xH100"):
+        train.main(["configs/llama_1b.py", "--dry_run", f"--hardware={hardware}"])
+        lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+        assert "an estimate, which assumes an MFU of" in lines["time"]
+        hours.append(float(lines["time"].split()[1]))
+    assert lines["device"] == "8 x H100, bf16, 80,000 MB"
+    assert hours[0] / hours[1] == pytest.approx(8 * 989 / 312, rel=0.15)
+    for command, message in ((["--dry_run", "--hardware=8xH9"], "one of T4"), (["--hardware=T4"], "leave it out")):
+        with pytest.raises(UserError, match=message):
+            train.main(command)
+
+
+def test_a_stream_is_prepared_for_the_named_hardware_and_little_further(tmp_path, capsys):
+    request = flags(corpus="owner/set", data_dir=tmp_path / "data", budget_minutes=60, hardware="8xH100")
+    prepared = plan.with_data_plan(load_config(request)).max_tokens
+    train.main([*request, "--dry_run"])
+    read = int(capsys.readouterr().out.partition("\ntokens")[2].split()[0].replace(",", ""))
+    assert 1e9 < read < prepared < 1.3 * read
+
+
+def test_a_row_that_does_not_fit_turns_on_checkpointing_or_is_refused_before_preparing(tmp_path, monkeypatch, capsys):
+    train.main(["configs/llama_1b.py", "--dry_run", "--hardware=4090"])
+    assert "turning on activation_checkpointing" in capsys.readouterr().err
+    monkeypatch.setattr("training.estimates.total_memory", lambda *_: 16e9)
+    with pytest.raises(UserError, match="per device for a single row"):
+        train.main(["configs/llama_1b.py", *flags(corpus=__file__, data_dir=tmp_path / "data", out_dir=tmp_path)])
+    assert not list(tmp_path.iterdir())

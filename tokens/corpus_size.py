@@ -1,18 +1,10 @@
-"""How much text a corpus holds, and the keys that a plan has to choose before the data is prepared."""
+"""Estimate how much text a corpus holds, before it is prepared."""
 
 import math
-from dataclasses import replace
-from pathlib import Path
 
-from common import plan_rules as rules
-from common.ownership import record_in
 from config import Config
 from corpus.sources import SplitCorpus
-from runtime.device import choose_device, matmul_flops
-from runtime.distributed import world_size
-from tokens.writer import DRAFT
 
-PLANNED_DATA_KEYS = ("vocab_size", "val_fraction", "max_tokens")
 SAMPLE_BYTES = 64 * 2**20  # the size of a larger corpus is extrapolated from this much
 COMPRESSED = (".parquet", ".gz", ".zst", ".xz", ".bz2")  # one byte of these holds about three bytes of text
 
@@ -48,23 +40,3 @@ def estimate_tokens(cfg: Config, vocab_size: int) -> float | None:
         n_bytes = text_bytes(cfg)
         size = n_bytes and n_bytes / bytes_per_token(vocab_size) * (1 if cfg.val_corpus else 1 - cfg.val_fraction)
     return min(filter(None, (size, cfg.max_tokens)), default=None)
-
-
-def with_data_plan(cfg: Config) -> Config:
-    """Choose the vocabulary, the validation split and how much to read. A folder that exists keeps its own."""
-    if not isinstance(cfg.data_dir, str) or not cfg.corpus:
-        return cfg
-    folder = Path(cfg.data_dir)
-    unfinished = record_in(folder / DRAFT / "progress.json")
-    keys = record_in(folder / "meta.json").get("settings") or unfinished.get("identity")
-    if keys is None and not any(folder.glob("*.bin")):
-        n_bytes, flops = text_bytes(cfg), rules.flops_for(cfg.params or 0)
-        if cfg.budget_minutes and not cfg.params:
-            device = choose_device(cfg.device)
-            flops_per_second = world_size() * matmul_flops(cfg, device) * rules.expected_mfu(256, device.type)
-            flops = 60 * cfg.budget_minutes * flops_per_second
-        keys = rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096))
-        if not cfg.plans_model:
-            keys = {"max_tokens": keys["max_tokens"]}
-    chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
-    return replace(cfg, **chosen)
