@@ -28,7 +28,7 @@ import numpy as np
 from common.cli import ROOT, commit, source_digests
 from common.errors import AlreadyReported, UserError, aligned, run_script, say
 from common.ownership import not_ours, record_in
-from common.settings import parse_with_file, repeatable, setting
+from common.settings import parse_with_file, read_arguments, repeatable, setting
 from common.storage import draft_of, locked, publish_draft, read_metrics, start_draft, write_json
 from config import DATA_KEYS, TOKENIZER_KEYS, Config, load_config
 
@@ -67,14 +67,8 @@ def compare(losses: list[float], baseline: list[float], n_comparisons: int) -> d
 
 def without(argv: list[str], keys: Any) -> list[str]:
     """The command line without these keys' flags."""
-    kept, arguments = [], iter(argv)
-    for argument in arguments:
-        key, equals, _ = argument[2:].replace("-", "_").partition("=")
-        if not argument.startswith("--") or key not in keys:
-            kept.append(argument)
-        elif not equals and SweepSettings.keys()[key].type is not bool:
-            next(arguments)
-    return kept
+    kept = [(key, text) for key, text, _ in read_arguments(SweepSettings, argv) if key not in keys]
+    return [f"--{key}={text}" if key else text for key, text in kept]
 
 
 def variants_of(cfg: SweepSettings, argv: list[str]) -> list[list[str]]:

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -62,6 +63,23 @@ def read_file_and_flags(schema: type[S], argv: list[str], usage: str | None) -> 
     return read_config_file(schema, files[0]) if files else {}, flags
 
 
+def read_arguments(schema: type[S], argv: list[str]) -> Iterator[tuple[str, str, Any]]:
+    """Each flag's key, text and type, however it is spelled. A positional argument has an empty key."""
+    arguments = iter(argv)
+    for argument in arguments:
+        if not argument.startswith("--"):
+            yield "", argument, str
+            continue
+        key, equals, text = argument[2:].partition("=")
+        key = key.replace("-", "_")
+        kind = bool if key in RETIRED_KEYS else field_named(schema, key, "the flags").type
+        if not equals:
+            text = "True" if kind is bool else next(arguments, "--")
+            if text.startswith("--"):
+                raise UserError(f"--{key} needs a value: write --{key}=VALUE.")
+        yield key, text, kind
+
+
 def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[list[str], dict[str, Any]]:
     if "--help" in argv or "-h" in argv:
         print(help_text(schema, usage))
@@ -71,18 +89,10 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
         sys.exit(0)
     positional: list[str] = []
     flags: dict[str, Any] = {}
-    arguments = iter(argv)
-    for argument in arguments:
-        if not argument.startswith("--"):
-            positional.append(argument)
+    for key, text, kind in read_arguments(schema, argv):
+        if not key:
+            positional.append(text)
             continue
-        key, equals, text = argument[2:].partition("=")
-        key = key.replace("-", "_")
-        kind = bool if key in RETIRED_KEYS else field_named(schema, key, "the flags").type
-        if not equals:
-            text = "True" if kind is bool else next(arguments, "--")
-            if text.startswith("--"):
-                raise UserError(f"--{key} needs a value: write --{key}=VALUE.")
         if key in schema.keys() and schema.keys()[key].metadata.get("repeats"):  # noqa: SIM118
             flags[key] = (*flags.get(key, ()), as_utf8(text))
             continue
