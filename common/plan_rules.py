@@ -17,12 +17,13 @@ PRINTED_KEYS = {
     "model": ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings"),
     "length": ("max_steps", "batch_size", "seq_len", "compile"),
     "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
+    "loss": ("sampled_softmax", "dropout"),
 }
 IMPORT_SECONDS, START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 6, 25, 300e6  # measured on two cores
 DATA_MARGIN = 1.2  # of a streamed data set, we prepare this many times the tokens that the plan expects to read
 WORTH_COMPILING = 75  # seconds of eager training, below which compiling costs more than it saves
 MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
-MOST_EPOCHS = 8  # measured, repeats
+MOST_EPOCHS = 32  # measured: with dropout and weight decay, the loss is nearly flat by then
 WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
 
 
@@ -59,16 +60,16 @@ def flops_for(params: float) -> float:
 
 def has_enough_tokens(block_params: int, tokens: float, has_time_left: bool) -> bool:
     """Whether a run is long enough for blocks of that size. With time left, a larger model costs it no tokens."""
-    return tokens >= block_params * (
-        1 if has_time_left else interpolate(tokens, {1e6: 4, 1e9: 12})
-    )  # measured, nanochat
+    per_parameter = 4 if has_time_left else interpolate(tokens, {1e6: 4, 1e7: 8, 1e9: 12})  # measured, nanochat
+    return tokens >= block_params * per_parameter
 
 
-def data_keys(flops: float, corpus_tokens: float | None) -> Keys:
+def data_keys(flops: float, corpus_tokens: float | None, device_type: str) -> Keys:
     """`corpus_tokens` is None for a streamed data set."""
     tokens = tokens_for(math.sqrt(flops / flops_for(1)))
     by_compute = interpolate(flops, {3e12: 4096, 3e13: 8192, 1e18: 32768})  # measured, nanochat
-    by_text = interpolate(corpus_tokens or math.inf, {3e4: 512, 4e6: 8192, 1e9: 32768})  # measured, nanochat
+    by_compute *= 2 if device_type == "cpu" else 1  # measured: the sampled softmax makes a larger vocabulary cheap
+    by_text = interpolate(corpus_tokens or math.inf, {3e4: 512, 3e5: 1024, 1e7: 16384, 1e9: 32768})  # the same
     held_out = interpolate(tokens, {1e6: 5e4, 1e10: 5e6})  # enough to tell checkpoints apart, and quick to score
     return {
         "vocab_size": power_of_two(min(by_compute, by_text)),
@@ -91,12 +92,19 @@ def shapes(given: Keys) -> list[Keys]:
     return found
 
 
+def n_candidates(shape: Keys, vocab_size: int, device_type: str) -> int:
+    """The sampled_softmax key. Measured on a CPU: it is best when the head then costs about 40% of the blocks."""
+    count = max(1024, power_of_two(0.4 * shape["n_layers"] * (4 * shape["dim"] + 3 * shape["ffn_dim"])))
+    return count if device_type == "cpu" and vocab_size >= 4 * count else 0
+
+
 def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_ranks: int) -> Keys:
     """Every key but the shape and max_steps, for a run of `tokens`. `keys` has the shape and the user's keys."""
     seq_len = power_of_two(interpolate(tokens, {1e6: 64, 3e6: 128, 1e9: 2048}))  # measured, nanochat
+    seq_len = min(seq_len, power_of_two(2 * keys["dim"]))  # or attention would be most of a narrow model's time
     seq_len = keys.get("seq_len", max(2, min(seq_len, val_tokens - 1, int(corpus_tokens) - 1)))
-    # Tokens per step. The first two points are measured; the rest is nanochat, whose batch grows as tokens^0.38.
-    batch = interpolate(tokens, {4e5: 512, 2e6: 4096, 1.3e9: 2**19, 1.3e12: 2**19 * 1000**0.38})
+    # Tokens per step: measured up to 4e6, and nanochat's at 1.3e9. Past each of those, it grows as tokens^0.38.
+    batch = interpolate(tokens, {4e5: 512, 2e6: 4096, 4e6: 4096, 4e7: 9800, 1.3e9: 2**19, 1.3e12: 7.2e6})
     batch_size = keys.get("batch_size", n_ranks * power_of_two(batch / seq_len / n_ranks))
     steps = keys.get("max_steps", max(1, tokens / batch_size / seq_len))
 
@@ -112,7 +120,7 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "muon_lr": by_length(0.03, 0.02),
     }
     # How many times a weight would decay by 1/e during the run, at the peak learning rate. Measured, repeats.
-    forgetting = interpolate(tokens / corpus_tokens, {1: 0.5, 8: 8})
+    forgetting = interpolate(epochs := tokens / corpus_tokens, {1: 0.5, 8: 8, 32: 32})
     decay = rounded(min(1, forgetting / steps / (keys.get("muon_lr") or rates["muon_lr"])))
     return {
         "seq_len": seq_len,
@@ -130,7 +138,9 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "muon_bf16": True,
         "betas": (by_length(0.6, 0.8) if is_muon else 0.9, 0.95),
         "muon_weight_decay": decay,
-        "weight_decay": min(decay, 0.3) if tokens > 2 * corpus_tokens else 0.0,
+        "weight_decay": min(decay, 0.3) if epochs > 2 else 0.0,
+        "dropout": round(float(np.interp(epochs, [8, 20, 32], [0, 0.1, 0.15])), 2),  # measured at 20 epochs
+        "shift_windows": True,
         "schedule": "wsd",
         "warmup_fraction": 0.02 if is_muon else 0.1,
         "cooldown_fraction": 0.6,  # measured; nanochat has 0.65

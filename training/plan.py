@@ -50,7 +50,9 @@ def with_data_plan(cfg: Config) -> Config:
         (device, n_ranks), n_bytes, flops = planned_devices(cfg), text_bytes(cfg), rules.flops_for(cfg.params or 0)
         if cfg.budget_minutes and not cfg.params:
             flops = 60 * cfg.budget_minutes * n_ranks * matmul_flops(cfg, device) * rules.expected_mfu(256, device.type)
-        keys = rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096)) if cfg.plans_model else {}
+        keys = (
+            rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096), device.type) if cfg.plans_model else {}
+        )
         if not n_bytes and not cfg.epochs:  # a stream: prepare as much as a run on endless text would read
             vocab_size = vocab_size_without_download(replace(cfg, **keys | given_keys(cfg)))
             planner = Planner(cfg, vocab_size, 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
@@ -136,8 +138,10 @@ class Planner:
     def keys_for(self, shape: Keys) -> Keys:
         def keys_with(fixed: Keys) -> Keys:
             keys = self.fit_steps(self.recipe_for(fixed), self.timing_of(fixed))
-            return self.fit_steps(self.recipe_for(fixed), self.timing_of(keys))  # at the chosen seq_len
+            fixed = fixed | {"seq_len": keys["seq_len"]}  # the speed depends on it, so fit the steps again
+            return self.fit_steps(self.recipe_for(fixed), self.timing_of(keys))
 
+        shape = shape | {"sampled_softmax": rules.n_candidates(shape | self.given, self.vocab_size, self.device.type)}
         eager = keys_with(shape | {"compile": False})
         return eager if self.seconds_of(eager) < rules.WORTH_COMPILING else keys_with(shape)
 

@@ -47,7 +47,9 @@ def planner(monkeypatch, rate=3e11, n_tokens=1e12, n_ranks=1, device=CPU, **keys
     for module in (plan, estimates):
         monkeypatch.setattr(module, "total_memory", lambda cfg, device: 80 * 10**9)
     monkeypatch.setattr(plan, "choose_precision", lambda cfg, device, dim: "bf16")
-    vocab_size = plan_rules.data_keys(20 * keys.get("budget_minutes", 10) * rate * n_ranks, n_tokens)["vocab_size"]
+    vocab_size = plan_rules.data_keys(20 * keys.get("budget_minutes", 10) * rate * n_ranks, n_tokens, device.type)[
+        "vocab_size"
+    ]
     return plan.Planner(load_config(flags(**keys)), vocab_size, n_tokens, [20_000], device, n_ranks)
 
 
@@ -68,7 +70,9 @@ def test_plans_are_sane_from_a_minute_on_a_laptop_to_a_day_on_eight_h100s(monkey
         cfg = made.config(keys := made.draft())
         sizes.append(made.objective(keys).count_parameters()[0])
         # By the textbook's 6 FLOPs per matmul weight and token, the plan must assume an MFU that such hardware reaches.
-        weights = cfg.n_layers * (4 * cfg.dim**2 + 3 * cfg.dim * cfg.ffn_dim) + made.vocab_size * cfg.dim
+        weights = cfg.n_layers * (4 * cfg.dim**2 + 3 * cfg.dim * cfg.ffn_dim)
+        weights += (cfg.sampled_softmax or made.vocab_size) * cfg.dim
+        assert bool(cfg.sampled_softmax) == (device == CPU)
         assert 0.15 < 6 * weights * tokens_of(cfg) / (60 * minutes * rate * n_ranks) < 0.6
         assert 1 < tokens_of(cfg) / sizes[-1] < 40
         assert 300 < cfg.max_steps < 50_000
@@ -100,10 +104,11 @@ def test_a_plan_by_size(monkeypatch, params):
     assert tokens_of(made.config(keys)) == pytest.approx(12 * params, rel=0.01)
 
 
-def test_little_text_gets_the_same_few_regularised_epochs_however_long_the_budget(monkeypatch, capsys):
-    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).plan() for minutes in (1, 600))
+def test_little_text_gets_the_same_regularised_epochs_however_long_the_budget(monkeypatch, capsys):
+    short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).plan() for minutes in (5, 600))
     assert short.as_dict() | {"budget_minutes": 600} == long.as_dict()
-    assert 4 <= tokens_of(long) / 40_000 <= 16.1
+    assert tokens_of(long) / 40_000 == pytest.approx(plan_rules.MOST_EPOCHS, rel=0.01)
+    assert long.dropout > 0
     assert long.muon_weight_decay > 0 < long.weight_decay
     assert "will finish early: after" in capsys.readouterr().err
 
@@ -163,7 +168,7 @@ def test_a_resume_continues_the_latest_plan_with_what_is_left_of_the_budget(tmp_
 
 def test_a_planned_run_delivers_its_best(tmp_path, data_dir, clock, monkeypatch):
     monkeypatch.setattr(train, "lr_factor", lambda step, cfg: 1 if step < cfg.max_steps - 2 else 300)
-    train.main(flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", out_dir=tmp_path))
+    train.main(flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", out_dir=tmp_path, epochs=2))
     best = min(rows(tmp_path, "val_loss"), key=lambda row: row["val_loss"])["step"]
     assert json.loads((tmp_path / "final/run.json").read_text())["final_step"] == best < column(tmp_path, "step")[-1]
     final, kept = (
@@ -200,7 +205,7 @@ def test_a_dry_run_counts_the_epochs_of_the_corpus_that_was_given(tmp_path, caps
 
 def test_two_ranks_plan_raw_text_alike(tmp_path, corpus):
     paths = flags(corpus=corpus, data_dir=tmp_path / "data", out_dir=tmp_path / "out")
-    done = run("train.py", *paths, "--budget_minutes=30", "--device=cpu", ranks=2)
+    done = run("train.py", *paths, "--budget_minutes=0.2", "--device=cpu", ranks=2)
     assert done.stderr.count("plan, for about") == 1
     assert (tmp_path / "out/final/model.safetensors").exists()
     cfg = load_config([str(tmp_path / "out/plan.py")])
