@@ -24,6 +24,7 @@ from common.errors import UserError, say
 from common.storage import read_json, write_json
 from config import Config
 from runtime import xla
+from runtime.busy_cpu import share_cpu_when_busy
 from runtime.xla import chip_name, n_chips
 
 # How many times faster a matmul must be before we switch. bf16 needs more, because it adds casts and rounding.
@@ -283,6 +284,7 @@ def training_backends(device: torch.device, precision: str, dim: int, lengths_va
     autograd, compile_early = torch._functorch.config, "force_non_lazy_backward_lowering"
     with (
         fastest_backends(device, dim, lengths_vary),
+        share_cpu_when_busy(device.type == "cpu"),
         torch.compiler.set_stance("default"),  # a failure to compile changes the stance, and this restores it
         # Compile the backward pass together with the forward pass, where we can catch a failure. Not in torch 2.9.
         temporarily(autograd, compile_early, True, hasattr(autograd, compile_early)),
