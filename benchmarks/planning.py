@@ -19,7 +19,7 @@ from config import load_config
 # spark_v4_fast.py leaves these at their defaults, where a plan would choose them.
 UNPLANNED = ["--tie_embeddings=True", "--embedding_std=None", "--qk_norm=False", "--rope_theta=10000"]
 UNPLANNED += ["--muon_weight_decay=0", "--vocab_multiple=1", "--seq_len=256", "--batch_size=8"]
-UNPLANNED += ["--eval_every=250", "--eval_tokens=16384"]
+UNPLANNED += ["--eval_every=250", "--eval_tokens=16384", "--sampled_softmax=0", "--dropout=0"]
 
 
 def fixed_shape(shape: str) -> list[str]:

@@ -1,7 +1,8 @@
 """Spark v4's width, depth, context and data, with our fastest recipe to a given loss. See docs/performance.md.
 
 Its head is untied and its attention has QK-norm, so it has 6,033,408 parameters and is saved as a Qwen3.
-The schedule follows max_steps, so --max_steps alone gives a good shorter run.
+It was tuned on runs of about a million tokens, which --max_steps and --batch_size give. For all 4,000 steps, prefer
+speedrun_long.py.
 """
 
 corpus = "HuggingFaceFW/fineweb-edu:sample-10BT"

@@ -14,7 +14,7 @@ from objective import Objective
 from runtime.distributed import on_rank0
 from training.estimates import estimate_timing
 from training.logger import Logger
-from training.plan import most_epochs, update_planned_steps
+from training.plan import TOLERANCE, most_epochs, update_planned_steps
 
 N_CHECKS = 200  # how often a run checks the clock
 AVERAGED_SHARE = 0.05  # the speed is measured over this share of the budget
@@ -33,6 +33,7 @@ class Pacer:
         self.checks: deque[tuple[int, float]] = deque()  # steps, and seconds of training
         if self.start is not None and self.resumed:
             self.set_steps(self.resumed["max_steps"])
+        self.announced = self.cfg.max_steps
 
     def set_steps(self, max_steps: int) -> None:
         self.cfg.max_steps = max_steps
@@ -58,7 +59,9 @@ class Pacer:
             self.checks.popleft()
         used = time.monotonic() - self.start
         if len(self.checks) > 1 and (max_steps := on_rank0(lambda: self.steps_that_fit(used))) != self.cfg.max_steps:
-            say(f"step {logger.step}: at this speed, the budget allows {max_steps:,} steps, not {self.cfg.max_steps:,}")
+            if abs(max_steps / self.announced - 1) > TOLERANCE:  # the progress bar shows smaller changes
+                say(f"step {logger.step}: at this speed, the budget allows {max_steps:,} steps, not {self.announced:,}")
+                self.announced = max_steps
             self.set_steps(max_steps)
             logger.bar.total = max_steps
 

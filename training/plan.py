@@ -53,13 +53,20 @@ def with_data_plan(cfg: Config) -> Config:
         keys = (
             rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096), device.type) if cfg.plans_model else {}
         )
-        if not n_bytes and not cfg.epochs:  # a stream: prepare as much as a run on endless text would read
-            vocab_size = vocab_size_without_download(replace(cfg, **keys | given_keys(cfg)))
-            planner = Planner(cfg, vocab_size, 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
-            run = planner.config(planner.draft())
-            keys["max_tokens"] = max(2**20, round(rules.DATA_MARGIN * run.max_steps * run.batch_size * run.window))
+        if n_bytes is None:
+            keys["max_tokens"] = tokens_to_stream(replace(cfg, **keys | given_keys(cfg)), device, n_ranks)
     chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
     return replace(cfg, **chosen)
+
+
+def tokens_to_stream(cfg: Config, device: torch.device, n_ranks: int) -> int:
+    """A little more than a run on endless text would read. A given number of epochs shares those tokens."""
+    endless = replace(cfg, epochs=None, given=cfg.given - {"epochs"})
+    planner = Planner(endless, vocab_size_without_download(cfg), 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
+    run, epochs = planner.config(planner.draft()), given_keys(cfg).get("epochs")
+    return max(
+        2**20, round(run.max_steps * run.batch_size * run.window * (1 / epochs if epochs else rules.DATA_MARGIN))
+    )
 
 
 def plan_run(cfg: Config, device: torch.device) -> Config:

@@ -121,7 +121,10 @@ def dry_run(cfg: Config) -> None:
 
     config, tokens = objective.model_config, cfg.max_steps * cfg.batch_size * cfg.window
     precision = choose_precision(cfg, device, config.dim, newest_state(Path(cfg.out_dir)))
-    fit_in_memory(objective, device, precision, n_ranks)
+    try:
+        fit_in_memory(objective, device, precision, n_ranks)
+    except UserError as refusal:  # the table below shows what takes the memory
+        say(f"warning: {refusal}")
     micro_batch_size = choose_micro_batch(objective, device, precision, n_ranks)
     memory = memory_bytes(objective, micro_batch_size, device, precision, n_ranks)
     timing = estimate_timing(objective, device, n_ranks * matmul_flops(cfg, device))

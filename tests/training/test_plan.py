@@ -242,3 +242,11 @@ def test_a_row_that_does_not_fit_turns_on_checkpointing_or_is_refused_before_pre
     with pytest.raises(UserError, match="per device for a single row"):
         train.main(["configs/llama_1b.py", *flags(corpus=__file__, data_dir=tmp_path / "data", out_dir=tmp_path)])
     assert not list(tmp_path.iterdir())
+
+
+def test_the_long_speedrun_has_the_recipe_of_its_length():
+    cfg = load_config(["configs/speedrun_long.py"])
+    shape = {key: getattr(cfg, key) for key in ("dim", "seq_len", "batch_size", "max_steps")}
+    recipe = plan_rules.recipe(shape, tokens_of(cfg), cfg.corpus_tokens, 10**7, n_ranks=8)
+    tuned = recipe.keys() & cfg.given - {"log_every", "eval_every", "eval_tokens", "save_every"}
+    assert {key: getattr(cfg, key) for key in tuned} == {key: recipe[key] for key in tuned}
