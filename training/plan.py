@@ -50,9 +50,8 @@ def with_data_plan(cfg: Config) -> Config:
         (device, n_ranks), n_bytes, flops = planned_devices(cfg), text_bytes(cfg), rules.flops_for(cfg.params or 0)
         if cfg.budget_minutes and not cfg.params:
             flops = 60 * cfg.budget_minutes * n_ranks * matmul_flops(cfg, device) * rules.expected_mfu(256, device.type)
-        keys = (
-            rules.data_keys(flops, n_bytes and n_bytes / bytes_per_token(4096), device.type) if cfg.plans_model else {}
-        )
+        corpus_tokens = n_bytes and n_bytes / bytes_per_token(4096)
+        keys = rules.data_keys(flops, corpus_tokens, device.type) if cfg.plans_model else {}
         if n_bytes is None:
             keys["max_tokens"] = tokens_to_stream(replace(cfg, **keys | given_keys(cfg)), device, n_ranks)
     chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
@@ -64,9 +63,8 @@ def tokens_to_stream(cfg: Config, device: torch.device, n_ranks: int) -> int:
     endless = replace(cfg, epochs=None, given=cfg.given - {"epochs"})
     planner = Planner(endless, vocab_size_without_download(cfg), 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
     run, epochs = planner.config(planner.draft()), given_keys(cfg).get("epochs")
-    return max(
-        2**20, round(run.max_steps * run.batch_size * run.window * (1 / epochs if epochs else rules.DATA_MARGIN))
-    )
+    tokens = run.max_steps * run.batch_size * run.window
+    return max(2**20, round(tokens / epochs if epochs else tokens * rules.DATA_MARGIN))
 
 
 def plan_run(cfg: Config, device: torch.device) -> Config:
@@ -192,9 +190,8 @@ class Planner:
         if is_late:
             say("warning: the length that you gave does not fit into budget_minutes, so the run will take longer")
         elif cfg.budget_minutes and seconds < (1 - TOLERANCE) * self.seconds:
-            epochs = self.max_tokens() / self.n_tokens
-            reason = f"after {epochs:.0f} epochs, a model would only memorise this text. More text would use the time"
-            say(f"this run will finish early: {'you gave its length' if self.length_is_given else reason}.")
+            given = "this run will finish early: you gave its length."
+            say(given if self.length_is_given else finishes_early(most_epochs(cfg)))
         return replace(cfg, given=frozenset(self.given | keys))
 
 
@@ -211,6 +208,10 @@ def length_is_given(cfg: Config) -> bool:
 def most_epochs(cfg: Config) -> int:
     """Only a planned model gets the regularisation that many epochs need."""
     return rules.MOST_EPOCHS if cfg.plans_model else rules.MANY_EPOCHS
+
+
+def finishes_early(epochs: int) -> str:
+    return f"this run will finish early: after {epochs} epochs, more minutes can't help. More text would."
 
 
 def request_of(cfg: Config) -> str:

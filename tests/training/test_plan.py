@@ -154,6 +154,15 @@ def test_a_run_keeps_its_budget_and_cools_down_when_the_speed_changes(tmp_path, 
     assert "already finished" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("stall", "seconds"), [(15, 60), (100, 123)])
+def test_a_stall_neither_ends_a_run_early_nor_skips_its_cool_down(tmp_path, data_dir, clock, stall, seconds):
+    steps = iter([0.2] * 100 + [stall])
+    clock.step_seconds = lambda: next(steps, 0.2)
+    train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=0))
+    assert clock.now + plan_rules.IMPORT_SECONDS == pytest.approx(seconds, rel=0.1)
+    assert column(tmp_path, "step")[-1] > 105
+
+
 def test_a_resume_continues_the_latest_plan_with_what_is_left_of_the_budget(tmp_path, data_dir, clock):
     request = flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path)
     clock.step_seconds = lambda: 0.5
