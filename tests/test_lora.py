@@ -89,12 +89,14 @@ def test_new_rows_train_in_full_and_the_rest_of_the_embedding_does_not(bases, tm
     before, after = (dict(load_model(folder)[0].named_parameters()) for folder in (bases / "untied", out))
     changed = {name: after[name] - before[name] for name in before if not after[name].equal(before[name])}
     assert {name.split(".")[-2] for name in changed} == {"embed_tokens", "lm_head", "q_proj"}
+    config = load_model(out)[0].config
     for name in ("embed_tokens.weight", "lm_head.weight"):
-        assert not changed[name][:-40].any()
-        assert torch.linalg.matrix_rank(changed[name][-40:]) > 16
+        old_rows, new_rows = changed[name].tensor_split([config.first_new_token])
+        assert not old_rows.any()
+        assert torch.linalg.matrix_rank(new_rows[:40]) > 16
     assert torch.linalg.matrix_rank(changed["layers.0.self_attn.q_proj.weight"], atol=1e-5) == 4
     stored = load_file(out / "checkpoints/step_00000012/trained.safetensors")
-    assert sum(map(torch.numel, stored.values())) == 2 * 40 * 32 + 2 * 4 * (32 + 32)
+    assert sum(map(torch.numel, stored.values())) == 2 * config.n_new_tokens * 32 + 2 * 4 * (32 + 32)
     assert not list(out.glob("checkpoints/*/model*"))
 
 

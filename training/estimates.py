@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from common.errors import UserError, say_once
+from common.errors import UserError, say
 from common.model_folder import checkpoints_in
 from common.plan_rules import COMPILE_SECONDS, DISK_BYTES_PER_SECOND, START_SECONDS, expected_mfu
 from config import Config
@@ -81,7 +81,7 @@ def memory_bytes(
     copies = itemsize * 2 * (head + block) if cfg.fsdp else copies * (precision != "fp32")  # FSDP gathers them instead
     # Gradients that are being accumulated sit outside DDP's buckets until the last micro-batch.
     accumulates = world_size > 1 and not cfg.fsdp and micro_batch_size * world_size < cfg.batch_size
-    chunk = chunk_tokens(config.vocab_size, device.type, total_memory(cfg, device))
+    chunk = chunk_tokens(config.vocab_size, device.type, total_memory(cfg, device) if device.type == "cuda" else 0)
     n_logits = max(min(tokens, chunk) * config.vocab_size, tokens * min(cfg.sampled_softmax, config.vocab_size))
     state, muon_scratch = optimizer_bytes(objective)
     return {
@@ -101,9 +101,10 @@ def fit_in_memory(objective: Objective, device: torch.device, precision: str, wo
     def one_row() -> float:
         return sum(memory_bytes(objective, n_chips(device), device, precision, world_size).values())
 
-    if one_row() > USABLE_MEMORY * memory and "activation_checkpointing" not in cfg.given and device.type != "xla":
+    may_turn_on = not (cfg.activation_checkpointing or "activation_checkpointing" in cfg.given or device.type == "xla")
+    if may_turn_on and one_row() > USABLE_MEMORY * memory:
         cfg.activation_checkpointing = True
-        say_once("turning on activation_checkpointing, because one row would not fit in memory without it")
+        say("turning on activation_checkpointing, because one row would not fit in memory without it")
     if one_row() > memory and not checkpoints_in(Path(cfg.out_dir)):  # a run that has saved did fit, whatever we think
         raise UserError(
             f"this run needs about {one_row() / 1e9:,.1f} GB per device for a single row, of {memory / 1e9:,.1f} GB.\n"

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +54,8 @@ def prepare_data(cfg: Config, argv: list[str], device: torch.device) -> Config:
         _ = objective.model_config  # raises if the keys describe no model
     if cfg.init_from and not cfg.show:
         objective.check_base()
-    if not (cfg.plans and cfg.plans_model) and not cfg.show:  # on a copy, since start_or_resume decides for all ranks
-        sized = objective_for(replace(cfg), vocab_size_without_download(cfg))
+    if not (cfg.plans and cfg.plans_model) and not cfg.show:
+        sized = objective_for(cfg, vocab_size_without_download(cfg))
         fit_in_memory(sized, device, choose_precision(cfg, device, dim=0), world_size())
 
     # A separate process, so that the tokenizer's threads and memory are gone when training starts.

@@ -193,7 +193,7 @@ def test_a_plan_counts_the_rows_that_are_trained(tmp_path, finished_run):
     flags_given = flags(init_from=finished_run, data_dir=data, seq_len=64, budget_minutes=30, device="cpu")
     cfg, meta = load_config(["configs/chat.py", *flags_given]), json.loads((data / "meta.json").read_text())
     planner = Planner(cfg, meta["vocab_size"], meta["train"]["tokens"], [500], torch.device("cpu"), 1)
-    assert objective_for(planner.estimated()).data.epochs() == [pytest.approx(4, abs=0.3)]
+    assert objective_for(planner.plan()).data.epochs() == [pytest.approx(4, abs=0.3)]
 
 
 def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsys):

@@ -120,7 +120,7 @@ def test_extend_fills_the_folder_itself_and_keeps_a_file_that_arrives(tmp_path, 
             extend.main(arguments)
     else:
         extend.main(arguments)
-    assert load_model(out / ".model.partial" if arrives == "config.json" else out)[0].config.n_new_tokens == 5
+    assert load_model(out / ".model.partial" if arrives == "config.json" else out)[1].vocab_size == 293 + 5
     assert holds(out, {arrives: "mine"})
     assert out.stat().st_ino == inode
 

@@ -66,7 +66,7 @@ def test_both_matrices_get_mean_rows_and_old_logits_stay(tmp_path, text, tied, d
     old, new = map(open_in_transformers, (base, grown))
     old_tokenizer, tokenizer = map(transformers.AutoTokenizer.from_pretrained, (base, grown))
     n_old = len(old_tokenizer)
-    assert new.config.vocab_size == n_old + 40
+    assert (len(tokenizer), new.config.vocab_size) == (n_old + 40, 384)  # padded to a multiple of 64
     assert new.config.tie_word_embeddings == tied
     assert transformers.AutoConfig.from_pretrained(grown).dtype == dtype
     for token_id in range(n_old, n_old + 40):
@@ -76,13 +76,14 @@ def test_both_matrices_get_mean_rows_and_old_logits_stay(tmp_path, text, tied, d
             torch.testing.assert_close(new.get_submodule(matrix[:-7]).weight[token_id], mean.to(dtype).float())
     ids = torch.randint(n_old, (2, 100))
     torch.testing.assert_close(new(ids).logits[..., :n_old], old(ids).logits[..., :n_old])
+    assert new(ids).logits.softmax(dim=-1)[..., n_old + 40 + padding :].max() < 1 / n_old
     torch.testing.assert_close(load_model(grown)[0](ids), new(ids).logits, atol=1e-4, rtol=0)
 
 
 def test_a_corpus_that_runs_out_of_pairs_says_so(tmp_path, text, capsys):
     base = save_base(tmp_path / "base")
     grown = extended(base, text, tmp_path / "grown", new_tokens=5000, min_frequency=20)
-    n_added = len(load_model(grown)[0].lm_head.weight) - len(load_model(base)[0].lm_head.weight)
+    n_added = load_model(grown)[1].vocab_size - load_model(base)[1].vocab_size
     assert f"supplies only {n_added} of the 5,000" in capsys.readouterr().err
     with pytest.raises(UserError, match="no new token"):
         extended(base, text, tmp_path / "none", min_frequency=10**6)
@@ -136,7 +137,7 @@ def test_how_the_base_stops_pads_samples_and_chats_survives_extending_and_traini
 
 def test_a_token_that_never_had_a_row_gets_one(tmp_path, text):
     grown = extended(save_base(tmp_path / "base", padding=-1), text, tmp_path / "grown")
-    assert len(open_in_transformers(grown).lm_head.weight) == len(transformers.AutoTokenizer.from_pretrained(grown))
+    assert len(open_in_transformers(grown).lm_head.weight) >= len(transformers.AutoTokenizer.from_pretrained(grown))
 
 
 def test_a_tied_matrix_loads_under_either_name_and_two_that_differ_are_refused(tmp_path):

@@ -142,7 +142,7 @@ def test_a_token_without_a_row(tmp_path, text):
     with pytest.raises(UserError, match="none for its token 'öğ'"):
         load(base)
     extend.main([str(base), *flags(corpus=text, out_dir=tmp_path / "extended", new_tokens=1)])
-    assert load(tmp_path / "extended")[0].config.vocab_size == len(theirs) + 1
+    assert load(tmp_path / "extended")[1].vocab_size == len(theirs) + 1
 
 
 def test_bpe_dropout_is_off(tmp_path):

@@ -83,6 +83,21 @@ def test_a_run_moves_between_the_cpu_and_xla_and_resumes_exactly(data_dir, tmp_p
 
 
 @on_xla
+def test_fsdp_keeps_each_blocks_input_split_by_rows(data_dir, tmp_path, monkeypatch):
+    graphs, step = [], Optimizer.step
+
+    def watched(self):
+        graphs.append(xla.import_xla()._XLAC._get_xla_tensors_hlo([weight.grad for weight in self.names]))
+        step(self)
+
+    monkeypatch.setattr(xla, "launch", lambda: None if not graphs else xla.import_xla().sync())
+    monkeypatch.setattr(Optimizer, "step", watched)
+    train_tiny(data_dir, tmp_path, device="xla", fsdp=True, max_steps=1)
+    marked = [line for line in graphs[0].splitlines() if "f32[4,32,32]" in line and "devices=[4,1,1]" in line]
+    assert len(marked) >= 4  # the inputs of two blocks, and their gradients
+
+
+@on_xla
 def test_each_chip_gets_its_own_rows():
     rows = xla.shard_batch({"inputs": torch.arange(16).view(8, 2)})["inputs"]
     parts = xla.import_xla().distributed.spmd.XLAShardedTensor(rows).local_shards

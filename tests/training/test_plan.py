@@ -74,7 +74,7 @@ def test_plans_are_sane_from_a_minute_on_a_laptop_to_a_day_on_eight_h100s(monkey
         weights += (cfg.sampled_softmax or made.vocab_size) * cfg.dim
         assert bool(cfg.sampled_softmax) == (device == CPU)
         assert 0.15 < 6 * weights * tokens_of(cfg) / (60 * minutes * rate * n_ranks) < 0.6
-        assert 1 < tokens_of(cfg) / sizes[-1] < 40
+        assert 3 < tokens_of(cfg) / weights < 40
         assert 300 < cfg.max_steps < 50_000
         assert cfg.batch_size % n_ranks == 0
     assert sizes == sorted(sizes)
