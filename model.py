@@ -226,7 +226,10 @@ class Llama(nn.Module):
         return self.norm(x)
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here."""
+        """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here.
+
+        Only the sampled softmax passes a `head`, which gives the logits of a few tokens.
+        """
         return (head or self.lm_head)(hidden)
 
     def loss(self, hidden: Tensor, targets: Tensor, sampled: Any = None) -> Tensor:

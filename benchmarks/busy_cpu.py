@@ -66,6 +66,10 @@ def main() -> None:
             busy = take_turns(2, 25)
         finally:
             other.kill()
+    for pipe in pipes.values():
+        pipe.send(0)
+    for process in context.active_children():
+        process.join()
     base, rows = quiet["always spinning"], []
     for name in pipes:
         when_quiet = statistics.median(a / b for a, b in zip(base, quiet[name], strict=True))
