@@ -115,7 +115,7 @@ def other_checks(scratch: Path) -> Iterator[Check]:
         return (seconds := time.perf_counter() - started) / 90 - 1, f"{seconds:.0f} of 90 seconds"
 
     def all_gpus() -> tuple[float, str]:
-        command = [sys.executable, ROOT / "train.py", *training_flags(scratch, "all_gpus")]
+        command = [sys.executable, str(ROOT / "train.py"), *training_flags(scratch, "all_gpus")]
         said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         n_ranks = int(re.findall(r"device: (\d+) x", said)[0])
         return torch.cuda.device_count() - n_ranks, f"{n_ranks} ranks"
