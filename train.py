@@ -153,7 +153,8 @@ def train(objective: Objective, checkpointer: Checkpointer, device: torch.device
             sums, grad_norm = train_step(model, optimizer, scaler, micro_batches, counts, precision)
 
             logger.count_step(counts)
-            pacer.update(logger)
+            if cfg.budget_minutes:
+                pacer.update(logger)
             should_save, should_stop = checkpointer.poll(step)  # checks the step number, the clock and Ctrl-C
             should_log, should_evaluate = is_due(step, cfg.log_every), is_due(step, cfg.eval_every)
             # read_losses raises an error if the loss is not finite, so a diverged run is never saved.
