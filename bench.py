@@ -10,24 +10,25 @@ The last line of stdout is JSON.
 from dataclasses import dataclass, replace
 
 from common.errors import UserError, run_script, say
-from common.settings import parse_with_file, setting
-from config import Config
+from common.settings import setting
+from config import Request, load_config
 
 
-@dataclass
-class BenchSettings(Config):
+@dataclass(frozen=True)
+class BenchSettings(Request):
     steps: int = setting(10, "steps to time; a --max_steps flag means the same", 1)
     profile: bool = setting(False, "run as many steps again under torch's profiler, and print where they go")
 
 
 if __name__ == "__main__":  # answer --help and mistyped keys before the slow import of torch
-    run_script(lambda argv: parse_with_file(BenchSettings, argv, __doc__), exit_after=False)
+    run_script(lambda argv: load_config(argv, __doc__, BenchSettings), exit_after=False)
 
 import json
 import re
 import shutil
 import statistics
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -46,6 +47,8 @@ from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import DTYPES, dtype_name
 from tokens.writer import adopt
 from train import start_or_resume
+from training.estimates import with_enough_memory
+from training.resolve import as_config, for_device, with_base
 from training.setup import objective_for, vocab_size_without_download
 
 # The first pattern that matches an operation, or one that encloses it, says which part of the step it is.
@@ -61,7 +64,7 @@ WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of C
 
 
 def main(argv: list[str]) -> None:
-    cfg = parse_with_file(BenchSettings, argv, __doc__)
+    cfg = load_config(argv, __doc__, BenchSettings)
     if cfg.dry_run or cfg.show:
         raise UserError("bench.py always runs. Use train.py for --dry_run and --show.")
     if cfg.plans:
@@ -102,12 +105,15 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> di
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "save_every_minutes": 0, "sample_tokens": 0}
     quiet |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
     quiet |= {"epochs": None, "branch_from": "", "keep_every": 0, "keep_corpus": ""}
-    cfg = replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), log_every=interval, **quiet)
-    cfg.max_steps = warm_up + steps * (1 + cfg.profile)
+    quiet |= {"max_steps": warm_up + steps * (1 + cfg.profile), "log_every": interval}
     if device.type == "cpu" and not cfg.peak_tflops:
-        cfg.peak_tflops = cpu_peak_flops() / 1e12
+        cfg = replace(cfg, peak_tflops=cpu_peak_flops() / 1e12)
+    run = with_base(
+        for_device(replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), **quiet), device)
+    )
+    objective = objective_for(as_config(with_enough_memory(run, objective_for(run).meta_model, device, world_size())))
     with profiled(warm_up + steps, steps, device) if cfg.profile else nullcontext() as shares:
-        if start_or_resume(objective_for(cfg), device):
+        if start_or_resume(objective, device, time.monotonic()):
             raise UserError("the benchmark was stopped before its end.")
 
     rows = [row for row in on_rank0(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]

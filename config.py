@@ -1,17 +1,13 @@
 """Every setting of tokenizer.py, prepare.py, train.py and bench.py, with one line of help each."""
 
 import ast
-import itertools
-import re
-from dataclasses import dataclass, replace
-from os.path import abspath, expanduser
-from pathlib import Path
+from dataclasses import dataclass, fields
+from os.path import expanduser
 from typing import Any, ClassVar, Literal
 
 from common.cli import ROOT
-from common.errors import UserError, say
-from common.ownership import record_in
-from common.settings import OneOrMore, Settings, build, read_file_and_flags, setting
+from common.errors import UserError
+from common.settings import OneOrMore, Settings, checked, read_config_file, setting, split_flags
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
 Quoting = Literal["auto", "csv", "none"]
@@ -28,26 +24,32 @@ MODEL_OPTIONS: dict[str, Any] = {}  # the fields that a fork has added, with the
 
 
 def with_model_options(cls: Any) -> Any:
-    """Give each field that a fork has added to ModelConfig a key. We parse model.py, since importing torch is slow."""
+    """Give a key to each field that a fork has added to ModelConfig. Only such a fork waits for torch's import."""
     source = (ROOT / "model.py").read_text(encoding="utf-8")
-    (definition,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "ModelConfig")
-    for node in definition.body:  # type: ignore[attr-defined]
-        if isinstance(node, ast.AnnAssign) and node.value and (key := ast.unparse(node.target)) not in STOCK_FIELDS:
-            kind, MODEL_OPTIONS[key] = (eval(ast.unparse(part)) for part in (node.annotation, node.value))
-            if key not in cls.__annotations__:
-                comment = source.split("\n")[node.lineno - 1].partition("  # ")[2]
-                cls.__annotations__[key] = kind
-                section = "Options that this fork has added to model.py" * (len(MODEL_OPTIONS) == 1)
-                setattr(cls, key, setting(MODEL_OPTIONS[key], comment, section=section))
+    definition: Any = next(node for node in ast.parse(source).body if getattr(node, "name", "") == "ModelConfig")
+    lines = {ast.unparse(node.target): node.lineno for node in definition.body if isinstance(node, ast.AnnAssign)}
+    if lines.keys() <= STOCK_FIELDS:
+        return cls
+    from model import ModelConfig
+
+    for option in (field for field in fields(ModelConfig) if field.name not in STOCK_FIELDS):
+        MODEL_OPTIONS[key := option.name] = option.default
+        if key not in cls.__annotations__:
+            cls.__annotations__[key], comment = option.type, source.split("\n")[lines[key] - 1].partition("  # ")[2]
+            section = "Options that this fork has added to model.py" * (len(MODEL_OPTIONS) == 1)
+            setattr(cls, key, setting(option.default, comment, section=section))
     return cls
 
 
-@dataclass
+@dataclass(frozen=True)
 @with_model_options
 class Config(Settings):
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
     MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")
-    budget_start: float | None = None  # not a key: if a plan may change max_steps, time.monotonic() when it was made
+    # These three are not keys. training/resolve.py sets them.
+    micro_batch: int = 1  # micro_batch_size if that is given, and otherwise what fits
+    plan_keys: frozenset[str] = frozenset()  # the keys that plan.py lists
+    time_limit: float | None = None  # if the clock ends the run, and not max_steps: in seconds from the command's start
 
     corpus: OneOrMore = setting(
         "",
@@ -228,9 +230,7 @@ class Config(Settings):
         None, "sequences per forward pass; by default, what fits in memory or a CPU's cache", 1
     )
     compile: bool = setting(True, "use torch.compile; on MPS it is off unless you give this key")
-    cuda_graphs: bool | None = setting(
-        None, "use CUDA graphs; by default, for small steps of a model with up to 12 layers"
-    )
+    cuda_graphs: bool | None = setting(None, "replay each step as a CUDA graph; by default on one GPU, not on several")
     activation_checkpointing: bool = setting(
         False, "recompute each block in the backward pass, to save memory; turned on if a row would not fit"
     )
@@ -259,28 +259,14 @@ class Config(Settings):
     sample_prompt: str = setting("", "prompt of the sample that sample_tokens prints")
 
     def __post_init__(self) -> None:
-        self.out_dir = expanduser(self.out_dir)
-        if isinstance(self.data_dir, str):
-            self.data_dir = expanduser(self.data_dir)
-        elif self.keep_corpus:
+        if self.keep_corpus and not isinstance(self.data_dir, str):
             raise UserError("keep_corpus can't be combined with a mixture of folders. Give a single --data_dir.")
-        else:
-            self.data_dir = {expanduser(path): weight for path, weight in self.data_dir.items()}
-        if "max_steps" in self.flags and self.epochs:
-            if "epochs" in self.flags:
-                raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
-            self.epochs = None  # a flag overrides the config file
         if self.plans and self.branch_from:
             raise UserError("branch_from can't be combined with budget_minutes or params. Give --max_steps instead.")
         if self.params and not self.plans_model:
             raise UserError("params plans a causal model from scratch. Leave it out, or give --budget_minutes.")
-        has_final_shape = not self.plans or {"dim", "n_heads"} <= self.given
-        if has_final_shape and self.dim % (2 * self.n_heads):
-            raise UserError(
-                f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE rotates pairs of channels."
-            )
-        if has_final_shape and self.n_heads % (self.n_kv_heads or 1):
-            raise UserError(f"n_heads={self.n_heads} must be a multiple of n_kv_heads={self.n_kv_heads}.")
+        if not self.plans:
+            self.check_shape()
         if self.n_experts and self.experts_per_token > self.n_experts:
             raise UserError(f"experts_per_token={self.experts_per_token} is more than n_experts={self.n_experts}.")
         if self.adaptive_capacity and not self.capacity_factor:
@@ -291,12 +277,22 @@ class Config(Settings):
             raise UserError(f"betas must be at least 0 and below 1, not {self.betas}.")
         if not self.data_dirs or min(self.data_dirs.values()) <= 0:
             raise UserError(f"data_dir needs at least one folder, and weights above 0, not {self.data_dir}.")
+        if self.cuda_graphs and self.fsdp:
+            raise UserError("cuda_graphs does not work with fsdp. Leave one out.")
         if self.lora_rank:
             self.check_lora()
         if self.objective != "causal":
             self.check_denoising()
         if self.device == "xla":
             self.check_xla()
+
+    def check_shape(self) -> None:
+        if self.dim % (2 * self.n_heads):
+            raise UserError(
+                f"dim={self.dim} must be a multiple of 2 x n_heads={self.n_heads}: RoPE rotates pairs of channels."
+            )
+        if self.n_heads % (self.n_kv_heads or 1):
+            raise UserError(f"n_heads={self.n_heads} must be a multiple of n_kv_heads={self.n_kv_heads}.")
 
     def check_xla(self) -> None:
         unsupported = ["lora_rank", "activation_checkpointing", "adaptive_capacity", "cuda_graphs"]
@@ -311,7 +307,7 @@ class Config(Settings):
             )
 
     def check_denoising(self) -> None:
-        unsupported = ["lora_rank", "n_experts", "cuda_graphs", "qk_norm", "sampled_softmax", "dropout"]
+        unsupported = ["lora_rank", "n_experts", "qk_norm", "sampled_softmax", "dropout"]
         unsupported += ["shift_windows"] + ["fsdp"] * (self.device != "xla")
         if found := [key for key in unsupported if getattr(self, key)]:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
@@ -393,87 +389,33 @@ OWN_CORPUS_KEYS = ("val_corpus", "val_fraction", "max_docs", "max_tokens", "corp
 READER_VERSION = 2  # in meta.json; raise it when the same corpus and settings would give different tokens
 
 
-def warn_about_unused_flags(cfg: Config) -> None:
-    """Unused keys in a config file are normal, but someone who types a flag expects it to have an effect."""
-    for keys, is_unused, reason in (
-        (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
-        (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "the init_from model has its own tokenizer"),
-        (("keep_share",), not cfg.keep_corpus, "there is no keep_corpus"),
-        (("noise_rate",), cfg.objective == "causal", "objective=causal corrupts nothing"),
-        (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),
-        (("embedding_dim",), cfg.objective != "albert", "it is for albert"),
-        (("generator_fraction", "detection_weight"), cfg.objective != "electra", "it is for electra"),
-    ):
-        if is_unused and (unused := [f"--{key}" for key in keys if key in cfg.flags]):
-            say(f"warning: ignoring {', '.join(unused)}: {reason}")
+@dataclass(frozen=True)
+class Request(Config):
+    """A Config that still knows where each key came from. training/resolve.py turns it into the run's Config."""
+
+    given: frozenset[str] = frozenset()  # the keys that the file or a flag set
+    flags: frozenset[str] = frozenset()  # the keys that a flag set
+    corpus_in_file: OneOrMore = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if {"dim", "n_heads"} <= self.given:
+            self.check_shape()
 
 
-def load_config(argv: list[str], usage: str | None = None) -> Config:
-    """Parse the command line, and give a corpus the keys and the folders that fit it."""
-    from_file, flags = read_file_and_flags(Config, argv, usage)
-    cfg = build(Config, from_file, flags)
-    if not cfg.corpus:
-        return cfg
-    # Older releases named no folder after the corpus. What they started goes on where it is, with the same keys.
-    run, meta = run_config_in(Path(cfg.out_dir)), record_in(Path(str(cfg.data_dir), "meta.json"))
-    has_run = is_same_corpus(run.get("corpus"), cfg.corpus)
-    is_its_data = is_same_corpus(meta.get("corpus"), cfg.corpus) or (has_run and run.get("data_dir") == cfg.data_dir)
-    has_old_data = bool(meta) and "reader_version" not in meta and is_its_data
-
-    replaces_corpus = bool(from_file.get("corpus")) and not is_same_corpus(from_file["corpus"], cfg.corpus)
-    if replaces_corpus and not has_old_data:
-        cfg = build(Config, {key: value for key, value in from_file.items() if key not in OWN_CORPUS_KEYS}, flags)
-    folders: dict[str, Any] = {}
-    for key, parent, stays in (("data_dir", "data", has_old_data), ("out_dir", "out", has_run)):
-        if key not in cfg.given and not stays:
-            folders[key] = folder_for(f"{parent}/", cfg)
-        elif key not in flags and not stays and replaces_corpus:
-            # The config's own folder serves this corpus too, unless another one has taken it.
-            named, owner = folder_for(f"{getattr(cfg, key)}_", cfg), corpus_in(Path(str(getattr(cfg, key))))
-            if Path(named).exists() or (owner and not is_same_corpus(owner, cfg.corpus)):
-                folders[key] = named
-    return replace(cfg, **folders)
-
-
-def run_config_in(folder: Path) -> dict[str, Any]:
-    return record_in(folder / "run.json").get("config", {})
-
-
-def corpus_in(folder: Path) -> Any:
-    """The corpus that a data folder or a run was made from."""
-    return record_in(folder / "meta.json").get("corpus") or run_config_in(folder).get("corpus")
-
-
-def is_same_corpus(one: Any, other: OneOrMore) -> bool:
-    """Compare names as paths, so that books/ is ./books. meta.json joins several names with commas."""
-
-    def paths(corpus: Any) -> list[str]:
-        joined = ", ".join(map(str, corpus)) if isinstance(corpus, list | tuple) else str(corpus)
-        return [abspath(expanduser(name)) for name in joined.split(", ")]
-
-    return bool(one) and paths(one) == paths(other)
-
-
-def short_name(source: str) -> str:
-    """
-    >>> [short_name(name) for name in ("~/my books/", "web/part-*.jsonl", "a.jsonl.gz", "owner/set:en")]
-    ['my_books', 'web', 'a', 'set_en']
-    """
-    before_glob = re.sub(r"[^/]*[*?\[{].*", "", source)
-    name = Path(abspath(expanduser(before_glob))).name.lstrip(".").partition(".")[0]
-    return re.sub(r"[^\w-]+", "_", name).strip("_") or "corpus"
-
-
-def folder_for(prefix: str, cfg: Config) -> str:
-    """The folder named after the corpus, with a number if that name is taken by another corpus or by the user."""
-    name = "+".join(map(short_name, cfg.corpora))[:60]
-    for number in itertools.count(1):
-        folder = Path(prefix + name + f"_{number}" * (number > 1))
-        if used_for := corpus_in(folder):
-            old_path, new_path = Path(expanduser(str(used_for))), Path(expanduser(cfg.corpus_name))
-            has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
-            if is_same_corpus(used_for, cfg.corpus) or has_moved:
-                break
-        elif (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*"))):  # ours, or empty
-            break
-    return str(folder)
+def load_config(argv: list[str], usage: str | None = None, schema: Any = Request) -> Any:
+    """A Request from an optional config file, overridden by the flags. It looks at no other file."""
+    files, flags = split_flags(schema, argv, usage)
+    if len(files) > 1:
+        raise UserError(f"expected one config file, but got also {files[1]!r}. Quote a glob or a path with spaces.")
+    from_file = read_config_file(schema, files[0]) if files else {}
+    keys = checked(schema, from_file | flags)
+    origin = {"given": frozenset(keys), "flags": frozenset(flags), "corpus_in_file": from_file.get("corpus", "")}
+    if "max_steps" in flags and keys.get("epochs"):
+        if "epochs" in flags:
+            raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
+        keys["epochs"] = None  # a flag overrides the config file
+    for key in keys.keys() & {"data_dir", "out_dir"}:  # a shell does not expand the ~ in --key=~/x
+        path = keys[key]
+        keys[key] = expanduser(path) if isinstance(path, str) else {expanduser(each): path[each] for each in path}
+    return schema(**keys, **origin)

@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ Counts = dict[str, float]  # "tokens", and for a loss that is not summed over al
 
 IGNORE = -100  # a target that the loss skips, as in model.py
 NO_SAMPLE = -1  # an empty row, which fills up a batch that does not divide evenly
+N_SHAPES = 4  # under CUDA graphs, a size that varies is padded to one of this many
 MAX_MIXING_PERIOD = 1_000_000
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -124,6 +125,7 @@ class Dataset:
     """The data folders of a run, read for next-token prediction. Chat and denoising have subclasses."""
 
     scores_every_token = True  # so with pack=True, all training rows have the same counts
+    rows_are_padded = False  # if True, the data's size does not tell how many rows an epoch has
 
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
@@ -158,11 +160,16 @@ class Dataset:
         # Each row is all zeros in every part but one, so adding the parts merges them.
         return type(parts[0])(*(functools.reduce(np.add, field) for field in zip(*parts, strict=True)))
 
-    def make_batch(self, rows: Any) -> Batch:
-        """(B, T) inputs and targets. A token's target is the next token, and the target of padding is IGNORE."""
+    def make_batch(self, rows: Any, like: Sequence[Any] = ()) -> Batch:
+        """(B, T) inputs and targets. A token's target is the next token, and the target of padding is IGNORE.
+
+        For CUDA graphs, `like` has the rows of all the step's micro-batches, which then share one of a few shapes.
+        """
         width, multiple = rows.tokens.shape[1] - 1, self.cfg.pad_multiple
         if not self.cfg.pack:
-            width = min(width, math.ceil(max(rows.lengths.max() - 1, 1) / multiple) * multiple)
+            longest = max(part.lengths.max() - 1 for part in like or [rows])
+            multiple *= math.ceil(width / N_SHAPES / multiple) if like else 1
+            width = min(width, math.ceil(max(longest, 1) / multiple) * multiple)
         is_real = np.arange(1, width + 1) < rows.lengths[:, None]
         inputs, targets = rows.tokens[:, :width].copy(), np.where(is_real, rows.tokens[:, 1 : width + 1], IGNORE)
         return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
@@ -174,13 +181,17 @@ class Dataset:
         """Anything more to print before training."""
         return []
 
+    def describe_row(self, row: dict[str, np.ndarray], length: int, as_text: Callable[..., str]) -> dict[str, str]:
+        """What --show prints for one row of a batch, which has `length` tokens before its padding."""
+        return {"input": as_text(row["inputs"], length), "scored": as_text(row["targets"])}
+
     def steps_for(self, epochs: float) -> int:
         """An epoch of a mixture has as many rows as all its folders together."""
         return max(1, round(epochs * sum(windows.count for windows in self.train) / self.cfg.batch_size))
 
-    def epochs(self) -> list[float]:
-        """How many times the whole run reads each folder."""
-        samples = self.cfg.max_steps * self.cfg.batch_size
+    def epochs(self, n_steps: int) -> list[float]:
+        """How many times these steps read each folder."""
+        samples = n_steps * self.cfg.batch_size
         return [samples * share / windows.count for share, windows in zip(self.shares, self.train, strict=True)]
 
 
@@ -215,14 +226,20 @@ def load_batches(
     micro_batch_size: int,
     device: torch.device,
     same_counts: bool = False,
+    few_shapes: bool = False,
+    shared: Callable[[np.ndarray], Batch] | None = None,
 ) -> Iterator[tuple[list[Batch], Counts]]:
-    """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
+    """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks.
+
+    Given those numbers, `shared` returns more tensors, which every micro-batch gets.
+    """
 
     def load(samples: np.ndarray) -> tuple[list[Batch], Counter[str]]:
         mine = split_over_ranks(samples, rank(), world_size(), micro_batch_size)
         rows, counts = read(mine), Counter[str]()
-        parts = zip(*(np.split(field, len(mine) // micro_batch_size) for field in rows), strict=True)
-        batches = [data.make_batch(type(rows)(*part)) for part in parts]
+        fields = (np.split(field, len(mine) // micro_batch_size) for field in rows)
+        parts, more = [type(rows)(*part) for part in zip(*fields, strict=True)], shared(samples) if shared else {}
+        batches = [data.make_batch(part, parts if few_shapes else ()) | more for part in parts]
         for batch in batches:
             counts.update(data.count(batch))
         return [pin_memory(batch, device) for batch in batches], counts
@@ -241,10 +258,10 @@ def load_batches(
 
 
 def training_batches(
-    data: Dataset, steps: Iterable[int], micro_batch_size: int, device: torch.device
+    data: Dataset, first_step: int, micro_batch_size: int, device: torch.device, **options: Any
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
-    samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in steps)
+    samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in itertools.count(first_step))
     # If every rank has the same counts, a step needs no all-reduce for them.
     same_counts = data.scores_every_token and data.cfg.pack and data.cfg.batch_size % world_size() == 0
-    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts)
+    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts, **options)

@@ -5,9 +5,7 @@ python export.py out/spark_v4 --gguf=spark_v4-q8_0.gguf --dtype=q8_0
 """
 
 import json
-import os
 import re
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +14,13 @@ from typing import Literal
 from chat.template import QUESTION, Template, for_chat
 from common.errors import UserError, require_extra, run_script, say
 from common.model_folder import find_model, newest_model
-from common.ownership import not_ours
+from common.ownership import publish_file
 from common.settings import Settings, parse_arguments, setting
-from common.storage import draft_of, expand, sync, write_file
+from common.storage import draft_of, expand
 from corpus.conversations import Message
 from tokenizer import Tokenizer
 
-MODELFILE_HEADER = "# Written by nanospark, with a checksum of {:08x}. Use it with: ollama create NAME -f THIS_FILE\n"
+MODELFILE_HEADER = "# Written by nanospark. Use it with: ollama create NAME -f THIS_FILE\n"
 ASSISTANT = "<|im_start|>assistant\n"
 # A last message from the assistant is a prefilled answer, which stays open.
 GO_CHATML = (
@@ -34,20 +32,10 @@ GO_CHATML = (
 KEEP_JINJA = "{# " + "Ollama: run this template as it is. " * 8 + "#}\n"
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExportSettings(Settings):
     gguf: str = setting("", "the GGUF file to write")
     dtype: Literal["f32", "f16", "q8_0"] = setting("f16", "the data type of the weight matrices in the GGUF")
-
-
-def check_replaceable(out: Path) -> None:
-    """Only our own export to the same name is replaced. It starts with three keys in an order no converter uses."""
-    if out.exists():
-        with out.open("rb") as file:
-            start = file.read(1024)
-        keys = rb"GGUF.{1,40}general\.architecture.{1,40}general\.name.{1,40}%s\x14\0{7}tokenizer\.ggml\.model"
-        if not re.match(keys % re.escape(os.fsencode(out.stem)), start, re.DOTALL):
-            raise not_ours(out, "gguf")
 
 
 def ollama_template(template: Template) -> str | None:
@@ -71,16 +59,13 @@ def ollama_template(template: Template) -> str | None:
 
 
 def write_modelfile(gguf: Path, tokenizer: Tokenizer, go_template: str | None) -> None:
-    """Write a Modelfile for Ollama beside the GGUF. Its checksum shows whether the user has edited it since."""
-    path, body = gguf.with_suffix(".Modelfile"), f'FROM "./{gguf.name}"\n'
-    if path.exists():
-        header, _, old_body = path.read_bytes().partition(b"\n")
-        if header + b"\n" != MODELFILE_HEADER.format(zlib.crc32(old_body)).encode():
-            return say(f"warning: {path} was written or edited by someone else, so it is not replaced")
+    """Write a Modelfile for Ollama beside the GGUF."""
+    path, body = gguf.with_suffix(".Modelfile"), f'{MODELFILE_HEADER}FROM "./{gguf.name}"\n'
     body += f'TEMPLATE """{go_template}"""\n' if go_template else "REQUIRES 0.30.0\n"
     for token_id in tokenizer.stop_ids:
         body += f"PARAMETER stop {json.dumps(tokenizer.pipeline.id_to_token(token_id), ensure_ascii=False)}\n"
-    write_file(path, (MODELFILE_HEADER.format(zlib.crc32(body.encode())) + body).encode())
+    draft_of(path).write_text(body, encoding="utf-8")
+    publish_file(path)
     say(
         f"wrote {path}, for Ollama" + ("" if go_template else " 0.30 or later. Older ones can't run its chat template.")
     )
@@ -93,7 +78,6 @@ def main(argv: list[str]) -> None:
     out = expand(cfg.gguf)
     if cfg.gguf.endswith("/") or out.is_dir():
         raise UserError(f"--gguf names a file, not a folder. Try {out / 'model.gguf'}.")
-    check_replaceable(out)
     require_extra("gguf", "gguf")
     import gguf  # imported late, so that --help doesn't wait for torch
 
@@ -125,9 +109,7 @@ def main(argv: list[str]) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        sync(draft)
-        check_replaceable(out)
-        draft.replace(out)
+        publish_file(out)
     finally:
         draft.unlink(missing_ok=True)
     say(f"wrote {out}: {out.stat().st_size / 1e6:,.1f} MB in {cfg.dtype}")

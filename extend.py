@@ -27,7 +27,7 @@ from tokenizer import Tokenizer, model_tokenizer
 from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExtendSettings(Settings):
     corpus: str = setting("", "text of the new language: a file, folder, glob or hub data set")
     out_dir: str = setting("", "the model folder to write")

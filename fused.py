@@ -1,16 +1,17 @@
-"""Faster equivalents of plain PyTorch lines: the loss in chunks, attention on a CPU, and grouped matmul.
+"""Faster equivalents of plain PyTorch lines: the loss in chunks, two kernels for a CPU, top-k and grouped matmul.
 
 Each gives the same result as the plain version, up to rounding. You can skip this file on a first read.
 Shapes: B batch, T time, N tokens, D dim, H heads, K head_dim.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 CHUNK_LOGITS = {"cpu": 2**22, "gpu": 2**27}  # a CPU wants a chunk to fit its cache; a GPU wants few, large kernels
@@ -18,6 +19,7 @@ MIN_CHUNK_TOKENS = 256  # every chunk reads the whole head, so a smaller one wou
 QUERY_BLOCK = 64
 BLOCKWISE_LENGTHS = (256, 384, 512)  # shorter rows gain little, and longer ones would save too many attention weights
 MIN_SPLIT_LENGTH = 256  # shorter rows are not worth splitting into their sequences
+MOST_PIECES, BUSY_ELEMENTS = 8, 2**22  # of an expert's weight gradient; an output this large keeps a whole GPU busy
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
@@ -77,6 +79,18 @@ class PrecomputedGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(grad * scale for grad in ctx.saved_tensors)
+
+
+class Linear(nn.Linear):
+    """nn.Linear. When it decodes a single token on a CPU it is 1.3 to 1.5 times as fast, measured on two cores."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not x.is_cpu or x.numel() != self.in_features or self.bias is not None:
+            return super().forward(x)
+        # torch runs a matrix-vector multiply on one thread. As a bmm over blocks of rows, it uses all of them.
+        n_in, n_blocks = self.in_features, math.gcd(self.out_features, 2 ** (torch.get_num_threads() - 1).bit_length())
+        column = x.contiguous().as_strided((n_blocks, n_in, 1), (0, 1, n_in))
+        return torch.bmm(self.weight.reshape(n_blocks, -1, n_in), column).view(*x.shape[:-1], -1)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
@@ -163,6 +177,20 @@ def attention_per_sequence(queries: Tensor, keys: Tensor, values: Tensor, mask: 
     return output.unflatten(0, (len(queries), -1)).transpose(1, 2).type_as(queries)
 
 
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """x.topk(k). On a GPU that is a slow kernel of its own for short rows, while the compiler fuses argmax."""
+    return top_k_by_argmax(x, k) if x.is_cuda and k <= 4 and torch.compiler.is_compiling() else x.topk(k)
+
+
+def top_k_by_argmax(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    left, columns, found = x.detach(), torch.arange(x.size(-1), device=x.device), []
+    for _ in range(k):
+        found.append(left.argmax(dim=-1, keepdim=True))
+        left = left.masked_fill(columns == found[-1], -torch.inf)
+    indices = torch.cat(found, dim=-1)  # (..., k)
+    return torch.where(indices[..., None] == columns, x[..., None, :], 0).sum(dim=-1), indices
+
+
 # Grouped matmul multiplies each group of consecutive rows by its own matrix. `ends` holds where each group ends.
 # torch._grouped_mm compiles only in bf16, so we wrap it in custom ops, which the compiler calls without tracing.
 
@@ -198,10 +226,22 @@ def grouped_weight_grad(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return torch.stack([grad[rows].T @ x[rows] for rows in group_slices(ends)])
 
 
+def weight_grad_in_pieces(grad: Tensor, x: Tensor, ends: Tensor, n_pieces: int) -> Tensor:
+    """A small expert's gradient is one tile with a long sum, which leaves most of a GPU idle. So we split the sum."""
+    if n_pieces <= 1:
+        return grouped_weight_grad(grad, x, ends)
+    starts, steps = F.pad(ends[:-1], (1, 0)), torch.arange(1, n_pieces + 1, device=ends.device, dtype=ends.dtype)
+    piece_ends = starts[:, None] + (ends - starts)[:, None] * steps // n_pieces  # (groups, pieces)
+    return grouped_weight_grad(grad, x, piece_ends.flatten()).unflatten(0, (-1, n_pieces)).sum(dim=1)
+
+
 def grouped_matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     x, matrices, ends = ctx.saved_tensors
+    n_pieces = min(MOST_PIECES, BUSY_ELEMENTS // matrices.numel())
+    if not (x.is_cuda and has_grouped_kernel(grad, n_pieces * matrices.size(0), *matrices.shape[1:])):
+        n_pieces = 1
     # Callers pass weight.mT, so this order gives the gradient the same memory layout as the weight.
-    return grouped_matmul(grad, matrices.mT, ends), grouped_weight_grad(grad, x, ends).mT, None
+    return grouped_matmul(grad, matrices.mT, ends), weight_grad_in_pieces(grad, x, ends, n_pieces).mT, None
 
 
 grouped_matmul.register_fake(lambda x, matrices, ends: x.new_empty(x.size(0), matrices.size(2)))

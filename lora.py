@@ -24,7 +24,7 @@ class LoraLinear(nn.Module):
         if targeted:
             self.lora_A = nn.Parameter(torch.empty(cfg.lora_rank, weight.size(1)))
             self.lora_B = nn.Parameter(torch.empty(weight.size(0), cfg.lora_rank))
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.out_features = weight, bias, len(weight)
 
     def forward(self, x: Tensor) -> Tensor:
         dropped = F.dropout(x, self.dropout, self.training) if self.dropout else x

@@ -9,7 +9,7 @@ Shapes: B batch size, T sequence length, N = B x T tokens, D dim, H heads, K hea
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import fused
+from fused import Linear  # an nn.Linear that decodes faster on a CPU
 from moe import MoE, RouterStats, Routing
 
 IGNORE = -100  # a target that the loss skips, such as padding
@@ -127,10 +128,10 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.dim, config.n_heads * config.head_dim, bias=config.qkv_bias)
-        self.k_proj = nn.Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
-        self.v_proj = nn.Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(config.n_heads * config.head_dim, config.dim, bias=False)
+        self.q_proj = Linear(config.dim, config.n_heads * config.head_dim, bias=config.qkv_bias)
+        self.k_proj = Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
+        self.v_proj = Linear(config.dim, config.n_kv_heads * config.head_dim, bias=config.qkv_bias)
+        self.o_proj = Linear(config.n_heads * config.head_dim, config.dim, bias=False)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
@@ -151,9 +152,9 @@ class FeedForward(nn.Module):
 
     def __init__(self, dim: int, ffn_dim: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(dim, ffn_dim, bias=False)
-        self.up_proj = nn.Linear(dim, ffn_dim, bias=False)
-        self.down_proj = nn.Linear(ffn_dim, dim, bias=False)
+        self.gate_proj = Linear(dim, ffn_dim, bias=False)
+        self.up_proj = Linear(dim, ffn_dim, bias=False)
+        self.down_proj = Linear(ffn_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)
@@ -179,6 +180,13 @@ class Block(nn.Module):
         return x + self.dropout(update), router_stats
 
 
+def checkpointed(block: nn.Module, x: Tensor, *inputs: Any) -> Any:
+    """block(x, *inputs), which saves no activations, and runs again in the backward pass."""
+    # A CUDA graph can't save the RNG's state, so runtime/graphs.py captures this only if a step has no dropout.
+    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return checkpoint(block, x, *inputs, use_reentrant=False, preserve_rng_state=not is_capturing)
+
+
 class Llama(nn.Module):
     frequencies: Tensor
 
@@ -187,12 +195,11 @@ class Llama(nn.Module):
         self.config = config
         self.activation_checkpointing = False
         self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
-        self.candidates: Any = None  # with the sampled_softmax key, the tokens that the training loss runs over
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.dropout = nn.Dropout(0.0)
         self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
-        self.lm_head = nn.Linear(config.dim, config.vocab_size, bias=False)
+        self.lm_head = Linear(config.dim, config.vocab_size, bias=False)
         if config.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.register_buffer("frequencies", torch.tensor(rope_frequencies(config), device="cpu"), persistent=False)
@@ -217,7 +224,7 @@ class Llama(nn.Module):
         x = self.dropout(self.embed_tokens(tokens).float())  # the residual stream is fp32, even if matmuls are 16-bit
         recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(self.layers):
-            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            run = partial(checkpointed, block) if recompute else block
             skips_rope = index in self.config.no_rope_layers  # at position 0, RoPE rotates nothing
             layer_rope = rope_at(0 * positions, self.frequencies) if skips_rope else rope
             x, router_stats = run(x, layer_rope, mask, caches[index] if caches else None, routing and routing.is_real)
@@ -225,16 +232,13 @@ class Llama(nn.Module):
                 routing.layers.append(router_stats)
         return self.norm(x)
 
-    def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here.
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., D) to (..., V). Training, sampling and scoring all call this, so cap or scale the logits here."""
+        return self.lm_head(hidden)
 
-        Only the sampled softmax passes a `head`, which gives the logits of a few tokens.
-        """
-        return (head or self.lm_head)(hidden)
-
-    def loss(self, hidden: Tensor, targets: Tensor, sampled: Any = None) -> Tensor:
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The training loss of (N, D) hidden states and their (N,) next tokens, summed over the tokens."""
-        logits = self.logits(hidden, sampled) + sampled.log_weights() if sampled else self.logits(hidden)
+        logits = self.logits(hidden)
         return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
 
     def validation_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -244,11 +248,8 @@ class Llama(nn.Module):
     def summed_losses(self, hidden: Tensor, targets: Tensor, routing: Routing | None = None) -> dict[str, Tensor]:
         """Each loss by name, summed over the tokens. train.py divides by the step's token count over all GPUs."""
         loss_fn = self.loss if self.training else self.validation_loss
-        if self.training and self.candidates:  # see sampled_softmax.py
-            sampled = self.candidates.head(self.lm_head.weight, targets)
-            sums = {"loss": self.loss(hidden, sampled.columns, sampled)}
-        else:  # the same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once
-            sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.config.vocab_size, hidden, targets)}
+        # The same as loss_fn(hidden, targets), without holding all (N, V) logits in memory at once.
+        sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.lm_head.out_features, hidden, targets)}
         return sums | routing.sums() if routing else sums
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:

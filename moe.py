@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fused import grouped_matmul, matmul_dtype
+from fused import grouped_matmul, matmul_dtype, top_k
 
 if TYPE_CHECKING:
     from model import ModelConfig
@@ -75,7 +75,7 @@ class MoE(nn.Module):
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             logits = F.linear(x.float(), self.router.weight.float())  # (B, T, E)
         probabilities = logits.softmax(dim=-1)
-        weights, chosen = probabilities.topk(self.k, dim=-1)  # (B, T, k)
+        weights, chosen = top_k(probabilities, self.k)  # (B, T, k)
         if self.renormalize:
             total = weights.sum(dim=-1, keepdim=True)
             weights = weights / (total if self.k > 1 else total.detach())  # p / p would have no gradient

@@ -18,8 +18,9 @@ NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 MUON_STACK_ELEMENTS = 2**26  # limits the temporary memory of one batched orthogonalisation
 
 
-def lr_factor(step: int, cfg: "Config") -> float:
-    """The learning rate as a share of its peak, for the update that follows `step` finished steps."""
+def lr_factor(done: float, cfg: "Config") -> float:
+    """The learning rate as a share of its peak, once the share `done` of the run is over."""
+    step = done * cfg.max_steps  # with a time budget, max_steps is the plan's estimate
     warmup = round(cfg.warmup_fraction * cfg.max_steps) if cfg.warmup_steps is None else cfg.warmup_steps
     if cfg.schedule == "cosine":  # the same as transformers', whose first update has a learning rate of zero
         if step < warmup:
@@ -144,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
             torch._foreach_add_(steps, weights, alpha=weight_decay)
         if found_inf is not None:
             torch._foreach_mul_(steps, (1 - found_inf.clamp(max=1)).reshape(()))
-        if isinstance(lr, Tensor):  # on XLA
+        if isinstance(lr, Tensor):  # on XLA, and in a CUDA graph
             steps, lr = [step * lr for step in steps], 1.0
         torch._foreach_add_(weights, steps, alpha=-lr)
 

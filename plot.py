@@ -25,7 +25,7 @@ COLUMNS = 4
 SMOOTH_FROM = 100  # a curve with this many points is drawn faint, under its running mean
 
 
-@dataclass
+@dataclass(frozen=True)
 class PlotSettings(Settings):
     out: str = setting("plot.png", "the image to write: .png, .svg, .pdf or .jpg")
     x: Literal["tokens", "time", "steps"] = setting("tokens", "the horizontal axis")

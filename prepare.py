@@ -26,6 +26,7 @@ from common.storage import differences, locked
 from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
 from corpus.records import Document
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for, identities_in_older_release
+from folders import with_folders
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
@@ -36,7 +37,7 @@ MIN_KEPT_TOKENS = 1_000_000
 
 
 def main(argv: list[str]) -> None:
-    cfg = load_config(argv, __doc__)
+    cfg = with_folders(load_config(argv, __doc__))
     limit_threads(cfg.workers)
     if isinstance(cfg.data_dir, dict):
         if flags := sorted(cfg.flags & set(DATA_KEYS)):

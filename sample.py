@@ -15,7 +15,7 @@ from common.errors import UserError, run_script, say
 from common.settings import Settings, parse_arguments, repeatable, setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleSettings(Settings):
     prompt: tuple[str, ...] = repeatable("the text to continue; repeat the flag for several at once")
     chat: bool = setting(False, "answer the prompt using the model's chat template; without a prompt, start a chat")
@@ -27,6 +27,7 @@ class SampleSettings(Settings):
     top_p: float = setting(1.0, "sample from the likeliest tokens that together reach this probability", 0, 1)
     seed: int = setting(0, "random seed", 0, 2**32 - 1)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
+    cuda_graphs: bool = setting(True, "on a GPU, replay each decoding step as a CUDA graph")
 
 
 def main(argv: list[str]) -> None:
@@ -40,23 +41,23 @@ def main(argv: list[str]) -> None:
     from runtime.device import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
+    sampling = {key: getattr(cfg, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p", "cuda_graphs")}
     if cfg.chat:
         from chat.talk import Chat, talk
         from pretrained.models import load_model
 
         chat = Chat(*load_model(models[0], device, inference_dtype(device)), cfg.system, cfg.seed)
-        limits = {key: getattr(cfg, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p")}
-        return talk(chat, cfg.prompt, cfg.interactive or not cfg.prompt, **limits)
+        return talk(chat, cfg.prompt, cfg.interactive or not cfg.prompt, **sampling)
     show = open_sampler(models[0], device, inference_dtype(device))
-    sampling = {"temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": cfg.top_p, "seed": cfg.seed}
+    sampling["seed"] = cfg.seed
     if cfg.prompt or not cfg.interactive:
-        show(list(cfg.prompt or [""]), cfg.max_new_tokens, **sampling)
+        show(list(cfg.prompt or [""]), **sampling)
     while cfg.interactive:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
             return
         try:
-            show([line.rstrip("\r\n")], cfg.max_new_tokens, **sampling)
+            show([line.rstrip("\r\n")], **sampling)
         except UserError as error:
             say(f"error: {error}")
         sampling["seed"] += 1  # the same prompt again gets another answer

@@ -6,32 +6,13 @@ probabilities as with the full softmax (Jean et al., 2015), so the saved model n
 Shapes: N tokens, D dim, V vocabulary size, C candidates.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-
-class SampledHead(NamedTuple):
-    """The head's rows for one micro-batch. A target that was not drawn takes the place of the last candidate."""
-
-    candidate_rows: Tensor  # (C, D)
-    target_rows: Tensor  # (N, D)
-    candidate_log_weights: Tensor  # (C,)
-    target_log_weights: Tensor  # (N,)
-    columns: Tensor  # (N,) where each target's logit is, or the negative target of padding
-
-    def with_targets(self, of_candidates: Tensor, of_targets: Tensor) -> Tensor:
-        last = len(self.candidate_rows) - 1
-        is_replaced = (self.columns == last)[:, None] & (torch.arange(last + 1, device=self.columns.device) == last)
-        return torch.where(is_replaced, of_targets[:, None], of_candidates)  # (N, C)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.with_targets(hidden @ self.candidate_rows.T, (hidden * self.target_rows).sum(dim=-1))
-
-    def log_weights(self) -> Tensor:
-        return self.with_targets(self.candidate_log_weights, self.target_log_weights)
+from model import Llama, ModelConfig
 
 
 class Candidates:
@@ -41,16 +22,66 @@ class Candidates:
         for _ in range(100):  # scale the chances until they add up to n_candidates, with none above 1
             self.chances = (self.chances * n_candidates / self.chances.sum()).clamp(max=1)
 
-    def draw(self, seed: int, device: torch.device) -> None:
-        """The candidates depend only on `seed`, so all ranks and micro-batches of a step share them."""
+    def draw(self, seed: int) -> dict[str, Tensor]:
+        """What to add to a batch. It depends only on `seed`, so all ranks and micro-batches of a step share it."""
         noise = torch.rand(len(self.chances), dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
         ids = (noise * (1 - self.chances) / ((1 - noise) * self.chances)).argsort(stable=True)[: self.n_candidates]
-        columns = torch.full((len(self.chances),), len(ids) - 1).scatter(0, ids, torch.arange(len(ids)))
-        self.ids, self.columns, self.log_weights = (x.to(device) for x in (ids, columns, -self.chances.log().float()))
+        return {"candidates": ids, "log_weights": -self.chances.log().float()}  # (C,) and (V,)
 
-    def head(self, weight: Tensor, targets: Tensor) -> SampledHead:
-        """Gather from the (V, D) head outside the compiled loss, where the backward pass would not be deterministic."""
-        tokens = targets.clamp(min=0)
-        rows = F.embedding(torch.cat([self.ids, tokens]), weight).split([len(self.ids), len(tokens)])
-        columns = torch.where(targets < 0, targets, self.columns[tokens])
-        return SampledHead(rows[0], rows[1], self.log_weights[self.ids], self.log_weights[tokens], columns)
+
+class SampledHead(nn.Linear):
+    """In training it gives (N, C) logits. A target that was not drawn takes the place of the last candidate."""
+
+    candidates: Tensor
+    log_weights: Tensor
+
+    # Not compiled, because the compiled backward pass of a lookup is not deterministic.
+    @torch.compiler.disable
+    def look_up(self, targets: Tensor) -> Tensor:
+        """Gather the rows that these (N,) targets need. Returns each target's column; padding stays negative."""
+        ids, tokens, last = self.candidates, targets.clamp(min=0), len(self.candidates) - 1
+        self.rows = F.embedding(torch.cat([ids, tokens]), self.weight).split([len(ids), len(tokens)])
+        self.row_log_weights = self.log_weights[ids], self.log_weights[tokens]
+        columns = ids.new_full((len(self.weight),), last).scatter(0, ids, torch.arange(len(ids), device=ids.device))
+        self.columns = torch.where(targets < 0, targets, columns[tokens])
+        return self.columns
+
+    def with_targets(self, of_candidates: Tensor, of_targets: Tensor) -> Tensor:
+        last = len(self.candidates) - 1
+        is_replaced = (self.columns == last)[:, None] & (torch.arange(last + 1, device=self.columns.device) == last)
+        return torch.where(is_replaced, of_targets[:, None], of_candidates)  # (N, C)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(hidden)
+        return self.with_targets(hidden @ self.rows[0].T, (hidden * self.rows[1]).sum(dim=-1))
+
+
+class SampledLlama(Llama):
+    """Wraps Llama's `logits` and `loss`, so that a fork's edits of them still apply."""
+
+    lm_head: Any
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        weight, self.lm_head = self.lm_head.weight, SampledHead(config.dim, config.vocab_size, False, device="meta")
+        self.lm_head.weight = weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = super().logits(hidden)
+        return logits + self.lm_head.with_targets(*self.lm_head.row_log_weights) if self.training else logits
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(hidden, self.lm_head.look_up(targets))
+
+    def forward(self, *args: Any, **batch: Any) -> Any:
+        if not self.training:
+            return super().forward(*args, **batch)
+        head, before = self.lm_head, vars(self.lm_head).copy()
+        head.candidates, head.log_weights = batch.pop("candidates"), batch.pop("log_weights")
+        head.out_features = len(head.candidates)
+        try:
+            return super().forward(*args, **batch)
+        finally:  # the head keeps nothing of this batch
+            vars(head).clear()
+            vars(head).update(before)

@@ -33,7 +33,7 @@ from tokens.report import say_warnings
 CORPUS_WINDOW = 2048  # a model's full context can be 131,072 tokens, which would be slow
 
 
-@dataclass
+@dataclass(frozen=True)
 class ScoreSettings(Settings):
     corpus: str = setting(
         "", "text to score: a file, folder, glob or hub data set, or a data folder's validation split"

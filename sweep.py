@@ -28,16 +28,17 @@ import numpy as np
 from common.cli import ROOT, commit, source_digests
 from common.errors import AlreadyReported, UserError, aligned, run_script, say
 from common.ownership import not_ours, record_in
-from common.settings import parse_with_file, read_arguments, repeatable, setting
+from common.settings import read_arguments, repeatable, setting
 from common.storage import draft_of, locked, publish_draft, read_metrics, start_draft, write_json
-from config import DATA_KEYS, TOKENIZER_KEYS, Config, load_config
+from config import DATA_KEYS, TOKENIZER_KEYS, Request, load_config
+from folders import with_folders
 
 OWN_KEYS = ("seeds", "vary", "against", "seed", "out_dir")  # these are not passed on to train.py
 UNDECIDED = "not distinguishable"
 
 
-@dataclass
-class SweepSettings(Config):
+@dataclass(frozen=True)
+class SweepSettings(Request):
     MAIN_KEYS = ("seeds", "vary", "against", "budget_minutes")
 
     seeds: int = setting(3, "number of runs of each variant; their seeds count up from --seed", 1, 1000)
@@ -110,12 +111,12 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
 
 def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path) -> dict[str, Any]:
     """Prepare the variant's data, unless another variant has, and return its command and its folder."""
-    cfg = load_config(argv)
+    cfg = with_folders(load_config(argv))
     if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]:
         argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
     if subprocess.run([sys.executable, ROOT / "prepare.py", *argv, f"--out_dir={out_dir}"]).returncode:
         raise AlreadyReported()
-    argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={load_config(argv).data_dir}"]
+    argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={with_folders(load_config(argv)).data_dir}"]
     # A config file of the checkout is part of the code, so each version of the code gets its own copy.
     copies = {
         a: code / os.path.relpath(a, ROOT) for a in argv if a.endswith(".py") and ROOT in Path(a).resolve().parents
@@ -188,7 +189,7 @@ def summarise(names: list[str], results: list[list[dict[str, Any]]]) -> list[dic
 
 
 def main(argv: list[str]) -> int:
-    cfg = parse_with_file(SweepSettings, argv, __doc__)
+    cfg = load_config(argv, __doc__, SweepSettings)
     if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against):
         raise UserError("give --vary KEY=A,B or --against=REVISION. For --dry_run and --show, use train.py.")
     argv, out_dir = without(argv, OWN_KEYS), Path(cfg.out_dir + "_sweep" * ("out_dir" not in cfg.flags)).absolute()

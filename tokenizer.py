@@ -36,6 +36,7 @@ from corpus.foreign_tokenizers import (
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
+from folders import with_folders
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
@@ -291,7 +292,7 @@ def limit_threads(workers: int | None) -> None:
 
 
 def main(argv: list[str]) -> None:
-    cfg = load_config(argv, __doc__)
+    cfg = with_folders(load_config(argv, __doc__))
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         raise UserError("give some text with --corpus, and one folder with --data_dir.")
     limit_threads(cfg.workers)

@@ -27,20 +27,24 @@ def trainer(pipe: Connection, argv: list[str], env: dict[str, str]) -> None:
 
     import train
     from config import load_config
-    from data import training_batches
+    from objective import batches_from
+    from optim import Optimizer
     from runtime.device import training_backends
-    from training.setup import objective_for
+    from training.resolve import resolved_objective
 
-    objective, device = objective_for(load_config(argv)), torch.device("cpu")
+    objective = resolved_objective(load_config(argv), argv, device := torch.device("cpu"))
     with training_backends(device, "fp32", objective.model_config.dim, objective.lengths_vary):
-        model, optimizer, scaler, micro_batch_size = train.set_up(objective, device, "fp32")
-        batches = training_batches(objective.data, itertools.count(), micro_batch_size, device)
+        model, batches = train.build_model(objective, device, "fp32"), batches_from(0, objective, device)
+        optimizer, scaler = (
+            Optimizer(model, objective.cfg, model.config.dim),
+            torch.amp.GradScaler("cpu", enabled=False),
+        )
+        if objective.cfg.compile:
+            train.compile_model(model, objective, device)
         while n_steps := pipe.recv():
             started = time.perf_counter()
-            for step in range(n_steps):
-                if model.candidates:
-                    model.candidates.draw(step, device)
-                train.train_step(model, optimizer, scaler, *next(batches), "fp32")
+            for _ in range(n_steps):
+                train.train_step(model, optimizer, scaler, "fp32", *next(batches))
             pipe.send((time.perf_counter() - started) / n_steps)
 
 

@@ -30,8 +30,9 @@ from data import Batch, Dataset, split_over_ranks
 from lora import trainable
 from objective import Objective
 from pretrained.weights import fill, read_tensors
+from train import build_model
 from training.estimates import choose_micro_batch
-from training.setup import build_model, objective_for
+from training.setup import objective_for
 
 CPU, BATCH_SIZE = torch.device("cpu"), 32
 BASELINE_ROWS = 16_384  # the baselines for detection and sentence order are fitted to this many training rows
@@ -139,7 +140,7 @@ def overlap_order_accuracy(data: Dataset) -> float:
 def batch_share(objective: Objective, run: Path) -> float:
     """The time to read and corrupt a step's batches, as a share of the time that a step took in the run."""
     cfg, data, times = objective.cfg, objective.data, []
-    micro_batch_size = choose_micro_batch(objective, CPU, "fp32", world_size=1)
+    micro_batch_size = choose_micro_batch(cfg, objective.meta_model, CPU, "fp32", world_size=1)
     for step in range(50):
         started = time.perf_counter()
         samples = split_over_ranks(step * cfg.batch_size + np.arange(cfg.batch_size), 0, 1, micro_batch_size)

@@ -16,7 +16,7 @@ from pathlib import Path
 from bench import write_synthetic_data
 from benchmarks.common import Timing, median_and_range, print_table, timed_run
 from config import Config, load_config
-from objective import Objective
+from objective import Objective, random_weights
 from pretrained.models import save_model
 from tokenizer import load_tokenizer, model_tokenizer
 
@@ -33,7 +33,7 @@ def write_random_base(cfg: Config, scratch: Path) -> Path:
     # As in a dry run, the model is built from the config's own keys, and new_tokens of its vocabulary count as new.
     objective = Objective(replace(cfg, init_from="", lora_rank=0, dry_run=True), cfg.vocab_size)
     (scratch / "base").mkdir()
-    weights = ((name, weight.bfloat16()) for name, weight in objective.random_weights(objective.meta_model))
+    weights = ((name, weight.bfloat16()) for name, weight in random_weights(objective.meta_model, cfg))
     save_model(objective.model_config, weights, load_tokenizer(scratch / "data"), scratch / "base")
     return scratch / "base"
 

@@ -81,7 +81,7 @@ def main() -> None:
     keep_freed_memory()
     size, bert_seconds, target = train_bert(replace(cfg, noise_rate=None), options.bert_steps, options.bert_lr)
     rows = [["BERT", f"{size:,}", options.bert_steps, f"{target:.3f}", f"{bert_seconds:.0f}", ""]]
-    size = objective_for(cfg).count_parameters()[0]
+    size = sum(weight.numel() for weight in objective_for(cfg).meta_model.parameters())
     for steps in options.steps:
         with tempfile.TemporaryDirectory() as run:
             python("train.py", *flags, f"--max_steps={steps}", "--eval_every=0", f"--out_dir={run}")

@@ -76,7 +76,7 @@ def compare(flags: list[str], precision: str, scratch: Path) -> Report:
     metrics.clear_all()
     with (
         patch.object(xla, "wait", wraps=xla.wait) as wait,
-        patch.object(Logger, "count_step", noted("step", Logger.count_step)),
+        patch.object(Logger, "show_step", noted("step", Logger.show_step)),
         patch.object(Logger, "log_validation", noted("evaluation", Logger.log_validation)),
         patch.object(Checkpointer, "save", noted("save", Checkpointer.save)),
     ):

@@ -22,7 +22,7 @@ from pretrained.weights import materialize
 
 
 def bytes_moved(cfg: Config, n_rows: int) -> int:
-    model = Objective(cfg, cfg.vocab_size).new_model()
+    model = Objective(cfg, cfg.vocab_size).meta_model
     materialize(model, torch.device("cpu"))
     inputs, targets = (torch.zeros(n_rows, cfg.seq_len, dtype=torch.int64) for _ in range(2))
     torch.compiler.reset()

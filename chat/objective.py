@@ -1,7 +1,9 @@
 """Next-token prediction on conversations: the loss covers only the assistant's turns, and a row holds several."""
 
 import bisect
+import math
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from common.model_folder import WEIGHT_FILES, checkpoints_in, find_model, weight
 from common.ownership import not_ours, record_in
 from common.storage import draft_of, expand, locked, publish_draft, start_draft, write_json
 from config import Config
-from data import IGNORE, NO_SAMPLE, Batch, Counts, Dataset, Windows
+from data import IGNORE, N_SHAPES, NO_SAMPLE, Batch, Counts, Dataset, Windows
 from fused import packed_mask
 from lora import train_token_row
 from model import Llama
@@ -25,6 +27,7 @@ from moe import Routing
 from objective import Objective
 from pretrained.hf_config import read_model_config
 from pretrained.models import Inheritance, save_extended_model
+from sampled_softmax import SampledLlama
 from tokenizer import Tokenizer, model_tokenizer
 from tokens.data_folder import OFFSET, DataFolder
 
@@ -110,7 +113,7 @@ class TextAmongConversations(Windows):
 
 
 class ChatDataset(Dataset):
-    scores_every_token = False
+    scores_every_token, rows_are_padded = False, True
 
     def windows(self, folder: DataFolder, split: str) -> Windows:
         if not folder.is_chat:
@@ -119,13 +122,15 @@ class ChatDataset(Dataset):
             raise UserError(f"{folder.path} and another folder have different chat templates, so they can't be mixed.")
         return ConversationWindows(folder, split, self.cfg.seq_len, self.cfg.pack)
 
-    def make_batch(self, rows: ChatRows) -> Batch:
+    def make_batch(self, rows: ChatRows, like: Sequence[ChatRows] = ()) -> Batch:
         """We list the scored positions here, on the host, so that the loop never waits for the GPU to count them."""
-        batch = super().make_batch(rows)
+        batch = super().make_batch(rows, like)
         width, is_real = batch["inputs"].size(1), batch["targets"] != IGNORE
         targets = batch["targets"].masked_fill(torch.from_numpy(rows.scored[:, 1 : width + 1] == 0), IGNORE)
         places = torch.from_numpy(np.flatnonzero(targets.numpy() != IGNORE))
-        padding = (0, -len(places) % SCORED_MULTIPLE if len(places) else SCORED_MULTIPLE)
+        multiple = math.ceil(targets.numel() / N_SHAPES) if like else SCORED_MULTIPLE
+        most = max(1, *(int(part.scored[:, 1:].sum()) for part in like or [rows]))
+        padding = (0, math.ceil(most / multiple) * multiple - len(places))
         batch |= {"targets": targets, "is_real": is_real, "scored_places": F.pad(places, padding)}
         batch["scored_targets"] = F.pad(targets.flatten()[places], padding, value=IGNORE)
         return batch | ({"is_start": torch.from_numpy(rows.is_start[:, :width] > 0)} if self.cfg.pack else {})
@@ -147,17 +152,19 @@ class ChatLlama(Llama):
         return self.summed_losses(scored, batch["scored_targets"], routing)
 
 
+class SampledChatLlama(SampledLlama, ChatLlama):
+    pass
+
+
 class ChatObjective(Objective):
-    dataset_class, model_class = ChatDataset, ChatLlama
-    supports_cuda_graphs = False
+    dataset_class, model_classes = ChatDataset, (ChatLlama, SampledChatLlama)
     tuning_note = "It was tuned to chat"
 
     def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
         super().__init__(cfg, vocab_size)
         self.n_targets_vary = True
-        if cfg.device == "xla" or cfg.cuda_graphs:
-            key = "cuda_graphs" if cfg.cuda_graphs else "device=xla"
-            raise UserError(f"conversations do not work with {key}, because no two batches have the same shape.")
+        if cfg.device == "xla":
+            raise UserError("conversations do not work with device=xla, because their batches vary in shape.")
 
     @cached_property
     def end_row(self) -> int | None:
@@ -173,17 +180,14 @@ class ChatObjective(Objective):
         token = self.data.tokenizer.vocab[Template(self.data.tokenizer).end_of_turn]
         return token if token < self.model_config.vocab_size - self.model_config.n_new_tokens else None
 
-    def new_model(self) -> Any:
-        model = super().new_model()
+    def adapt(self, model: Any) -> Any:
+        super().adapt(model)
         if self.end_row is not None:
             train_token_row(model, self.end_row)
         return model
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | ({} if self.end_row is None else {"end_row": self.end_row})
-
-    def epoch_tokens(self) -> int:
-        return int(sum(windows.count for windows in self.data.train) * self.cfg.window)
 
     def base_tokenizer(self) -> Tokenizer:
         return for_chat(super().base_tokenizer())

@@ -1,8 +1,8 @@
 """Hold a conversation with a model, reusing the KV cache from turn to turn."""
 
+import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ import torch
 from chat.template import Template, common_prefix_length
 from common.errors import UserError, say
 from corpus.conversations import Message
-from generate import TextStream, one_token_kernels, pick
+from decoding import decode, text_stream
 from model import KVCache, Llama
-from runtime.device import fastest_backends, without_cudnn_attention
 from tokenizer import Tokenizer
 
 MAX_CONTEXT = 8192  # the KV cache is allocated up front, and a model's own context may be 131,072 tokens
@@ -40,35 +39,27 @@ class Chat:
             del self.turns[:n_dropped]
         return ids
 
-    def next_logits(self, ids: list[int]) -> torch.Tensor:
-        """Reuses the cache as far as it matches `ids`, because a template may rewrite an earlier turn."""
-        n_kept, device = common_prefix_length(self.cached_ids, ids[:-1]), self.model.frequencies.device
-        for cache in self.caches:
-            cache.length = n_kept
-        with fastest_backends(device, self.model.config.dim) if len(ids) - n_kept >= 128 else nullcontext():
-            hidden = self.model.hidden_states(torch.tensor([ids[n_kept:]], device=device), None, self.caches)
-        self.cached_ids = list(ids)
-        return self.model.logits(hidden[:, -1])[:, : self.tokenizer.vocab_size]
-
-    @torch.inference_mode()
-    def answer(
-        self, text: str, max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 0, top_p: float = 1.0
-    ) -> Iterator[str]:
+    def answer(self, text: str, max_new_tokens: int = 200, temperature: float = 0.8, **sampling: Any) -> Iterator[str]:
         """Yields the answer piece by piece, as it is generated."""
         question, answer = {"role": "user", "content": text}, ""
         ids = self.prompt_for(question, min(max_new_tokens, self.context // 4))
-        stream, limit = TextStream(self.tokenizer, ids), min(max_new_tokens, self.context - len(ids))
-        with one_token_kernels(self.model), without_cudnn_attention():
-            for _ in range(limit):
-                ids.append(int(pick(self.next_logits(ids), temperature, top_k, top_p, self.generator)))
-                if ids[-1] in self.template.stop_ids:
-                    break
-                # Some templates put a space before an answer, which is not part of it.
-                piece = stream.add(ids[-1]) if answer else stream.add(ids[-1]).lstrip(" ")
-                answer += piece
-                yield piece
-            else:
-                say(f"\n(cut short by {'--max_new_tokens' if limit == max_new_tokens else 'the context'})")
+        stream, limit = text_stream(self.tokenizer, ids), min(max_new_tokens, self.context - len(ids))
+        # Reuse the cache as far as it matches, because a template may rewrite an earlier turn.
+        n_kept = common_prefix_length(self.cached_ids[: self.caches[0].length], ids[:-1])
+        for cache in self.caches:
+            cache.length = n_kept
+        self.cached_ids, sampling["temperature"] = ids, temperature
+        steps = decode(self.model, self.caches, [ids[n_kept:]], self.tokenizer.vocab_size, self.generator, **sampling)
+        for (token,) in itertools.islice(steps, limit):
+            ids.append(token)
+            if token in self.template.stop_ids:
+                break
+            # Some templates put a space before an answer, which is not part of it.
+            piece = stream(token) if answer else stream(token).lstrip(" ")
+            answer += piece
+            yield piece
+        else:
+            say(f"\n(cut short by {'--max_new_tokens' if limit == max_new_tokens else 'the context'})")
         self.turns += [question, {"role": "assistant", "content": answer}]
 
 

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ("tokenizer", "prepare", "train", "sample", "score", "plot", "extend", "export", "bench", "sweep")
 

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from tqdm import tqdm
 
@@ -47,14 +48,14 @@ def require_extra(package: str, extra: str) -> None:
         raise UserError(f'{package} is not installed. Run pip install {package}, or pip install ".[{extra}]".')
 
 
-def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> None:
+def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> Any:
     """Call `main` with the command line. An integer that it returns is the exit status."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
         result = main(sys.argv[1:])
         if not exit_after:
-            return
+            return result
         status = result if isinstance(result, int) else 0
     except AlreadyReported:
         status = 1

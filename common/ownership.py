@@ -1,21 +1,21 @@
 """Never overwrite or delete a user's file.
 
 We record a checksum for each file that we write into a checkpoint, final/ or adapter/. A file with no checksum, or
-with another one, was added or edited by the user, and is kept.
+with another one, was added or edited by the user, and its folder is kept.
 """
 
 import filecmp
-import shutil
+import itertools
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError, say, say_once
-from common.model_folder import WEIGHT_FILES, checksum
+from common.model_folder import checksum
 from common.storage import draft_of, publish_draft, read_json, remove_folder, sync, write_json
 
 CHECKSUMS = ".checksums.json"  # in final/ and adapter/: the files that we wrote there
-WEIGHTS = (*WEIGHT_FILES, "adapter_model.safetensors")
 # The names that we write into a data folder, a run's out_dir or a model folder.
 OUR_NAMES = {
     *("meta.json", "tokenizer.json", "tokenizer_config.json", "run.json", "metrics.jsonl", "extension.json"),
@@ -55,75 +55,46 @@ def files_in(folder: Path) -> list[str]:
     )
 
 
-def is_unchanged(path: Path, crc: int | None) -> bool:
-    return crc is not None and path.is_file() and not path.is_symlink() and checksum(path) == crc
+def changed_file(folder: Path, record: str, checksums: dict[str, int]) -> str | None:
+    """The first file that the user has added or edited. The file `record` holds the checksums of ours."""
+    for name in files_in(folder):
+        is_known = name in checksums and (folder / name).is_file() and not (folder / name).is_symlink()
+        if name != record and not (is_known and checksum(folder / name) == checksums[name]):
+            return name
+    return None
 
 
 def remove_checkpoint(path: Path) -> None:
     """Delete a checkpoint, unless the user has added or edited a file in it."""
     written = record_in(path / "state.json").get("crc32", {})
-    names = (name for name in files_in(path) if name != "state.json")
-    other = next((name for name in names if not is_unchanged(path / name, written.get(name))), None)
-    if other or not written or path.is_symlink():
+    if (other := changed_file(path, "state.json", written)) or not written or path.is_symlink():
         say_once(f"keeping the old checkpoint {path}: {other or 'it'} was added or changed after this run saved it")
     else:
         remove_folder(path)
 
 
-def previous_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.replaced")
+def set_aside(path: Path) -> None:
+    """Rename a file or folder that we can't show to be ours, so that ours can take its name."""
+    names = (path.with_name(f"{path.name.lstrip('.')}.previous" + f"_{n}" * (n > 1)) for n in itertools.count(1))
+    path.rename(free := next(name for name in names if not os.path.lexists(name)))
+    say(f"{path} may hold your own work, so it is kept as {free.name}")
 
 
-def publish_keeping_theirs(folder: Path) -> None:
-    """Replace `folder` with its draft, and keep any files that the user added to the old folder or edited there."""
+def publish_with_checksums(folder: Path) -> None:
+    """Replace `folder` with its draft. If the user has changed the old folder, it is set aside whole."""
     draft = draft_of(folder)
     write_json(draft / CHECKSUMS, {name: checksum(draft / name) for name in files_in(draft)})
-    if folder.exists():
-        folder.rename(previous_of(folder))
+    if folder.exists() and changed_file(folder, CHECKSUMS, record_in(folder / CHECKSUMS)):
+        set_aside(folder)
     publish_draft(folder)
-    carry_over(folder)
 
 
-def carry_over(folder: Path) -> None:
-    """Move the user's files from the replaced folder to the new one. If this is killed, the next start reruns it."""
-    if not (previous := previous_of(folder)).exists():
-        return
-    if not folder.exists():
-        previous.rename(folder)
-        return
-    written, kept = record_in(previous / CHECKSUMS), []
-    ours = {name.partition("/")[0] for name in [*written, *record_in(folder / CHECKSUMS)]}
-    names = [path.name for path in previous.iterdir() if path.name not in ours]  # such as all of .git
-    names += [name for name in files_in(previous) if name.partition("/")[0] in ours]
-    for name in sorted(names, key=lambda name: name == CHECKSUMS):
-        old, new = previous / name, folder / name
-        is_model = new.exists() and any(old.match(pattern) for pattern in (*WEIGHTS, "run.json"))
-        # Older folders have no checksums. There we assume that the weights are ours, and that the rest was edited.
-        is_ours = is_unchanged(old, written.get(name)) or name == CHECKSUMS or (is_model and not written)
-        if is_ours or (old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False)):
-            old.unlink()
-            continue
-        if is_model:  # the folder must load as the new model
-            new = unused(new, "previous")
-        elif new.exists():  # the user's edit keeps its name
-            new.rename(beside := unused(new, "new"))
-            renamed = {str(beside.relative_to(folder)): checksum(beside)}
-            write_json(folder / CHECKSUMS, record_in(folder / CHECKSUMS) | renamed)
-            name += f" (ours is {beside.name})"
-        new.parent.mkdir(exist_ok=True)
-        old.rename(new)
-        kept.append(new.name if is_model else name)
-    sync(folder)
-    shutil.rmtree(previous)  # only empty folders are left
-    if kept:
-        say(f"kept your files from the earlier model in {folder}: {', '.join(kept)}")
-
-
-def unused(path: Path, suffix: str) -> Path:
-    """`path`, with `.suffix` appended as often as it takes to get a name that is free."""
-    while (path := path.with_name(f"{path.name}.{suffix}")).exists():
-        pass
-    return path
+def publish_file(path: Path) -> None:
+    """Rename the draft of a file into place. A different file that has its name is set aside."""
+    sync(draft := draft_of(path))
+    if path.exists() and not filecmp.cmp(draft, path, shallow=False):
+        set_aside(path)
+    draft.replace(path)
 
 
 def move_in(draft: Path, folder: Path, last: str) -> None:

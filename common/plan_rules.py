@@ -3,6 +3,7 @@
 The comment on a constant names its source:
     measured    our own runs of a few minutes on a CPU, comparing model sizes and recipes
     nanochat    its published settings, which we use for large runs
+    H200        our own steps on that GPU
     repeats     published runs on little text, which do best at 4 to 16 epochs with a strong weight decay
 """
 
@@ -19,11 +20,11 @@ PRINTED_KEYS = {
     "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
     "loss": ("sampled_softmax", "dropout"),
 }
-IMPORT_SECONDS, START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 3, 6, 25, 300e6  # measured on two cores
+START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 6, 25, 300e6  # measured on two cores
+GPU_SECONDS_PER_LAYER = 3.2e-4  # H200: what a compiled step's many small kernels take, even in a CUDA graph
 DATA_MARGIN = 1.2  # of a streamed data set, we prepare this many times the tokens that the plan expects to read
-WORTH_COMPILING = 75  # seconds of eager training, below which compiling costs more than it saves
 MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
-MOST_EPOCHS = 32  # measured: from 20 to 32 epochs the loss fell by under 1%
+MOST_EPOCHS = 32  # a guess: 20 epochs still gained in our runs, and 32 gained little more
 WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
 
 
@@ -44,10 +45,19 @@ def rounded(x: float) -> float:
     return float(f"{x:.2g}")
 
 
-def expected_mfu(dim: int, device_type: str, compiled: bool = True) -> float:
-    """Expected MFU at this width: fitted to runs on a CPU, and on a GPU a guess from nanochat's 41% at width 768."""
-    share = 0.6 * dim / (dim + 50) if device_type == "cpu" else 0.68 * dim / (dim + 500)
-    return share * (1 if compiled else 0.6)
+def expected_mfu(dim: int, device_type: str) -> float:
+    """The MFU of a large, compiled step at this width. Measured on a CPU, and at widths 256 to 2,048 on an H200."""
+    return 0.6 * dim / (dim + 50) if device_type == "cpu" else 0.64 * dim / (dim + 500)
+
+
+def eager_speed(device_type: str) -> float:
+    """As a share of the compiled speed. On the H200, both ran as CUDA graphs."""
+    return 0.6 if device_type == "cpu" else 0.4
+
+
+def worth_compiling(device_type: str) -> float:
+    """The seconds of an eager run, above which compiling saves more than it costs. We allow for a slow compiler."""
+    return 1.2 * COMPILE_SECONDS / (1 - eager_speed(device_type))
 
 
 def tokens_for(params: float) -> float:

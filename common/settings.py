@@ -15,8 +15,6 @@ from common.cli import ROOT, describe_version
 from common.errors import UserError, first_line
 
 LARGEST = 10**15  # the upper limit of a number whose key sets none
-# Keys that no longer do anything. An unfinished run may have one in its command or its plan.py, and must still resume.
-RETIRED_KEYS = ("fast_paths",)
 OneOrMore = str | tuple[str, ...]  # the type of a key whose flag may be repeated
 S = TypeVar("S", bound="Settings")
 
@@ -31,11 +29,9 @@ def repeatable(help: str) -> Any:
     return dataclasses.field(default=(), metadata={"help": help, "low": None, "high": None, "repeats": True})
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Settings:
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ()  # --help lists these first
-    given: frozenset[str] = frozenset()  # the keys that the file or a flag set
-    flags: frozenset[str] = frozenset()  # the keys that a flag set
 
     @classmethod
     def keys(cls) -> dict[str, dataclasses.Field[Any]]:
@@ -48,19 +44,7 @@ class Settings:
 def parse_arguments(schema: type[S], argv: list[str], usage: str | None) -> tuple[list[str], S]:
     """The positional arguments, and the settings that the flags give."""
     positional, flags = split_flags(schema, argv, usage)
-    return positional, build(schema, {}, flags)
-
-
-def parse_with_file(schema: type[S], argv: list[str], usage: str | None) -> S:
-    """Settings from an optional config file, overridden by the flags."""
-    return build(schema, *read_file_and_flags(schema, argv, usage))
-
-
-def read_file_and_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    files, flags = split_flags(schema, argv, usage)
-    if len(files) > 1:
-        raise UserError(f"expected one config file, but got also {files[1]!r}. Quote a glob or a path with spaces.")
-    return read_config_file(schema, files[0]) if files else {}, flags
+    return positional, schema(**checked(schema, flags))
 
 
 def read_arguments(schema: type[S], argv: list[str]) -> Iterator[tuple[str, str, Any]]:
@@ -72,7 +56,7 @@ def read_arguments(schema: type[S], argv: list[str]) -> Iterator[tuple[str, str,
             continue
         key, equals, text = argument[2:].partition("=")
         key = key.replace("-", "_")
-        kind = bool if key in RETIRED_KEYS else field_named(schema, key, "the flags").type
+        kind = field_named(schema, key, "the flags").type
         if not equals:
             text = "True" if kind is bool else next(arguments, "--")
             if text.startswith("--"):
@@ -93,7 +77,7 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
         if not key:
             positional.append(text)
             continue
-        if key in schema.keys() and schema.keys()[key].metadata.get("repeats"):  # noqa: SIM118
+        if schema.keys()[key].metadata.get("repeats"):
             flags[key] = (*flags.get(key, ()), as_utf8(text))
             continue
         value = read_value(text, kind)
@@ -102,7 +86,7 @@ def split_flags(schema: type[S], argv: list[str], usage: str | None) -> tuple[li
         if kind != OneOrMore:
             raise UserError(f"--{key} is given twice, as {flags[key]!r} and as {value!r}. Leave one out.")
         flags[key] = (flags[key], value) if isinstance(flags[key], str) else (*flags[key], value)
-    return positional, known_keys(schema, flags, "the flags")
+    return positional, flags
 
 
 def as_utf8(argument: str) -> str:
@@ -133,12 +117,7 @@ def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
     except Exception as error:
         raise UserError(f"{path} does not run: {type(error).__name__}: {first_line(error)}") from None
     is_helper = lambda key, value: key.startswith("_") or isinstance(value, types.ModuleType) or callable(value)  # noqa: E731
-    return known_keys(schema, {key: value for key, value in names.items() if not is_helper(key, value)}, path)
-
-
-def known_keys(schema: type[S], values: dict[str, Any], where: str) -> dict[str, Any]:
-    """The same values without retired keys. An unknown key is an error."""
-    return {field_named(schema, key, where).name: value for key, value in values.items() if key not in RETIRED_KEYS}
+    return {field_named(schema, key, path).name: value for key, value in names.items() if not is_helper(key, value)}
 
 
 def field_named(schema: type[S], key: str, where: str) -> dataclasses.Field[Any]:
@@ -148,9 +127,10 @@ def field_named(schema: type[S], key: str, where: str) -> dataclasses.Field[Any]
     return schema.keys()[key]
 
 
-def build(schema: type[S], from_file: dict[str, Any], flags: dict[str, Any]) -> S:
+def checked(schema: type[S], given: dict[str, Any]) -> dict[str, Any]:
+    """The same values, each converted to its key's type, and within its range."""
     values = {}
-    for key, value in (from_file | flags).items():
+    for key, value in given.items():
         field = schema.keys()[key]
         try:
             values[key] = value = conform(value, field.type)
@@ -161,7 +141,7 @@ def build(schema: type[S], from_file: dict[str, Any], flags: dict[str, Any]) -> 
             raise UserError(f"{key} must be at least {low}, not {value}.")
         if value is not None and high is not None and value > high:
             raise UserError(f"{key} must be at most {high:,}, not {value:.6g}.")
-    return schema(given=frozenset(values), flags=frozenset(flags), **values)
+    return values
 
 
 def options_of(kind: Any) -> tuple[Any, ...]:

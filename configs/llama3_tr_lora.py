@@ -1,4 +1,4 @@
-"""Llama 3.1 8B learns Turkish with LoRA, from 500M tokens, on one 24 GB card. Extend its vocabulary first:
+"""Llama 3.1 8B learns Turkish with LoRA, from 500M tokens, on one card of 24 GB or more. Extend its vocabulary first:
 
 python extend.py meta-llama/Llama-3.1-8B --corpus=HuggingFaceFW/fineweb-2:tur_Latn --out_dir=out/llama3_tr_base
 """
@@ -28,10 +28,8 @@ lora_targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 pack = True
 seq_len = 2048
 batch_size = 4
-micro_batch_size = 1
 max_steps = 500_000_000 // (4 * 2048)
 precision = "bf16"
-activation_checkpointing = True
 
 lr = 1e-4
 betas = (0.9, 0.95)

@@ -1,6 +1,7 @@
 """Read windows of text with their sentence boundaries, and corrupt them into batches of fixed shapes."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -183,7 +184,7 @@ class DenoisingDataset(Dataset):
     def read(self, samples: np.ndarray) -> Passages:
         return super().read(samples)._replace(seeds=np.full(len(samples), self.cfg.seed), samples=samples)
 
-    def make_batch(self, rows: Passages) -> Batch:
+    def make_batch(self, rows: Passages, like: Sequence[Passages] = ()) -> Batch:
         arrays = BATCH_MAKERS[self.cfg.objective](rows, self.vocabulary, self.cfg) | {"n_read": rows.lengths}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
@@ -199,3 +200,19 @@ class DenoisingDataset(Dataset):
         counts = {part + name: int(scored[part].numpy().sum()) for part in scored for name in ("loss", "accuracy")}
         counts |= {"replaced_share": counts["detection_loss"]} if "judged" in batch else {}
         return {"tokens": int(batch["n_read"].numpy().sum()), **counts}
+
+    def describe_row(self, row: dict[str, np.ndarray], length: int, as_text: Callable[..., str]) -> dict[str, str]:
+        inputs, targets = row["inputs"], row["targets"]
+        lines, n_scored = {"input": as_text(inputs, int(row["lengths"]))}, int((targets != IGNORE).sum())
+        if "decoder_inputs" in row:
+            lines |= {"decoder input": as_text(row["decoder_inputs"], n_scored), "scored": as_text(targets)}
+        else:  # an encoder is scored only at the corrupted positions
+            lines["scored"] = "; ".join(
+                f"{at}: {as_text(inputs[at : at + 1])} → {as_text(targets[n : n + 1])}"
+                for n, at in enumerate(row["places"][:n_scored])
+            )
+        if "swapped" in row:
+            lines["sentence order"] = {0: "as written", 1: "swapped", IGNORE: "not scored"}[int(row["swapped"])]
+        if "judged" in row:
+            lines["detection"] = f"the generator fills the masks, and {row['judged'].sum()} tokens are classified"
+        return lines

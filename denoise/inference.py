@@ -19,11 +19,11 @@ from tqdm import tqdm
 
 from common.errors import UserError, say
 from config import Config
+from decoding import pick
 from denoise.batches import BATCH_MAKERS, PassageWindows
 from denoise.models import Caches, Encoder, Seq2Seq
 from denoise.objectives import at_positions, predict, token_losses
 from denoise.vocabulary import MODES, SENTINEL, Vocabulary
-from generate import pick
 from model import IGNORE, KVCache
 from pretrained.weights import check_outputs
 from runtime.device import fastest_backends, without_cudnn_attention
@@ -43,13 +43,11 @@ def print_filled(
     objective: str,
     prompts: list[str],
     max_new_tokens: int,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
     seed: int = 0,
+    cuda_graphs: bool = True,  # only causal models decode with a graph
+    **sampling: Any,
 ) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    choose = partial(pick, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
+    choose = partial(pick, generator=torch.Generator().manual_seed(seed), **sampling)
     rows = [encode(prompt, tokenizer, objective, model.config.seq_len) for prompt in prompts]
     if isinstance(model, Encoder):
         texts = [tokenizer.decode(fill_masks(model, tokenizer, row, choose)) for row in rows]

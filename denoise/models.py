@@ -11,9 +11,19 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from model import Attention, FeedForward, KVCache, Llama, ModelConfig, Rope, attention, rope_at, rope_frequencies
+from model import (
+    Attention,
+    FeedForward,
+    KVCache,
+    Llama,
+    ModelConfig,
+    Rope,
+    attention,
+    checkpointed,
+    rope_at,
+    rope_frequencies,
+)
 
 Caches = tuple[KVCache, KVCache] | tuple[None, None]  # a decoder layer's self-attention and cross-attention
 
@@ -153,7 +163,7 @@ class Seq2Seq(nn.Module):
         x = stack.embed_tokens(tokens) * self.config.dim**0.5
         recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(stack.layers):
-            run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            run = partial(checkpointed, block) if recompute else block
             x = run(x, rope, mask, memory, caches[index] if caches else (None, None))
         return stack.norm(x)
 

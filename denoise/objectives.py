@@ -5,12 +5,11 @@ Shapes: B batch, T time, N tokens, D dim, V vocabulary.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,12 +19,11 @@ from common.model_folder import TRAINED
 from config import Config
 from denoise.batches import MODE_PREFIXES, DenoisingDataset, n_targets
 from denoise.folders import save_denoiser, trainable_weights
-from denoise.models import Encoder, Seq2Seq, Seq2SeqBlock
+from denoise.models import Encoder, Seq2Seq
 from fused import chunked_loss
 from lora import trainable
-from model import IGNORE, Block, ModelConfig
-from objective import Objective
-from pretrained.forks import check_same_code
+from model import IGNORE, ModelConfig
+from objective import Objective, random_weights
 from pretrained.hf_config import read_config, read_denoiser_config
 from pretrained.weights import NamedTensors, fill, write_tensors
 
@@ -90,6 +88,8 @@ def binary_sums(name: str, logits: Tensor, labels: Tensor, scored: Tensor) -> Su
 class MaskedLM(Encoder):
     """RoBERTa predicts masked tokens. BERT and ALBERT also predict whether two segments were swapped."""
 
+    n_targets: int
+
     def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
         hidden = self.encode(batch["inputs"], batch["lengths"])
         predicted = predict(self.loss, *self.head_factors(at_positions(hidden, batch["places"])), batch["targets"])
@@ -99,9 +99,18 @@ class MaskedLM(Encoder):
             sums |= binary_sums("sop", order, batch["swapped"] == 1, batch["swapped"] != IGNORE)
         return sums
 
+    def dummy_loss(self, tokens: Tensor) -> Tensor:
+        """It has the FLOPs of `forward`, and needs no real batch."""
+        predictor = getattr(self, "generator", self)
+        logits = F.linear(*predictor.head_factors(predictor.encode(tokens, tokens[:, 0])[:, : self.n_targets]))
+        return logits.sum() + (0 if predictor is self else self.encode(tokens, tokens[:, 0]).sum())
 
-class Electra(Encoder):
+
+class Electra(MaskedLM):
     """A small generator fills in the masks, and this model detects which tokens were replaced."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(replace(config, tie_embeddings=True))
 
     def corrupt(self, batch: dict[str, Tensor]) -> tuple[Tensor, Sums]:
         """Replace the masked tokens with the generator's samples. No gradient flows through the samples."""
@@ -123,6 +132,7 @@ class Seq2SeqLM(Seq2Seq):
     """BART, T5 and UL2: the decoder generates the text that was removed from the encoder's input."""
 
     loss: Callable[..., Any]
+    n_targets: int
 
     def forward(self, **batch: Tensor) -> Sums:  # type: ignore[override]
         memory = self.encode(batch["inputs"], batch["lengths"])
@@ -135,18 +145,38 @@ class Seq2SeqLM(Seq2Seq):
             sums[f"{prefix}accuracy"] = (predicted.hits & mine).sum()
         return sums
 
+    def dummy_loss(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens, tokens[:, 0], tokens.new_zeros(1, self.n_targets)).sum()
+
 
 class Denoiser(Objective):
-    """What all denoising objectives have in common. A subclass supplies `build` and `dummy_loss`."""
-
-    dataset_class, supports_cuda_graphs, masked_share = DenoisingDataset, False, 0.0
+    dataset_class = DenoisingDataset
 
     def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
         super().__init__(cfg, vocab_size)
         self.lengths_vary = self.n_targets_vary = False  # every row is padded to seq_len
+        self.model_classes = (Seq2SeqLM if cfg.has_decoder else Electra if cfg.objective == "electra" else MaskedLM,)
+        self.saved_class = Seq2Seq if cfg.has_decoder else Encoder
 
-    def build(self, config: ModelConfig) -> Any:
-        raise NotImplementedError
+    def adapt(self, model: Any) -> Any:
+        """`depth` is how many LLaMA blocks' worth of activations the model saves, for the memory estimate."""
+        cfg, config = self.cfg, model.config
+        model.loss, model.n_targets = token_losses, n_targets(cfg)  # `loss` is an attribute, so train.py can compile it
+        if cfg.has_decoder:  # it has more norms than a LLaMA, and two attention layers in each block of the decoder
+            model.depth = config.n_layers * (1.5 + 2 * model.n_targets / cfg.seq_len)
+        if cfg.objective == "albert":
+            model.share_layers()
+            model.factorise(nn.Parameter(torch.empty(config.vocab_size, cfg.embedding_dim or max(1, config.dim // 4))))
+        if cfg.objective == "electra":
+            model.add_generator(cfg.generator_fraction)
+            model.depth = config.n_layers * (1 + cfg.generator_fraction)
+        if cfg.objective in ("bert", "albert", "electra"):
+            model.classifier, is_electra = nn.Linear(config.dim, 1), cfg.objective == "electra"
+            model.loss_weights |= {"detection_loss": cfg.detection_weight} if is_electra else {"sop_loss": 1.0}
+        for module in model.modules():
+            if isinstance(module, Encoder | Seq2Seq):
+                module.activation_checkpointing = cfg.activation_checkpointing
+        return model
 
     def read_base_config(self, folder: Path) -> ModelConfig:
         if (objective := read_config(folder)[1]) != self.cfg.objective:
@@ -154,35 +184,10 @@ class Denoiser(Objective):
         return read_denoiser_config(folder)
 
     def check_base(self) -> None:
-        deque(self.starting_weights(self.meta_model), maxlen=0)
-
-    def new_model(self) -> Any:
-        with torch.device("meta"):
-            model = self.build(self.model_config)
-        model.loss = token_losses  # an attribute, so that train.py can compile it
-        for module in model.modules():
-            if isinstance(module, Encoder | Seq2Seq):
-                module.activation_checkpointing = self.cfg.activation_checkpointing
-        return model
-
-    def blocks(self, model: Any) -> list[nn.Module]:
-        return [module for module in model.modules() if isinstance(module, Block | Seq2SeqBlock)]
-
-    def starting_weights(self, model: Any) -> Iterator[tuple[str, Tensor]]:
-        random = self.random_weights(model)
-        return trainable_weights(model, self.cfg.init_from, random) if self.cfg.init_from else random
-
-    def random_weights(self, model: nn.Module, **overrides: Any) -> Iterator[tuple[str, Tensor]]:
-        cfg, generator = self.cfg, torch.Generator().manual_seed(self.cfg.seed + 1)
-        # An encoder-decoder has a norm after each projection, which would undo a zero there. We zero that norm instead.
-        zero_norms = cfg.zero_init_outputs and cfg.has_decoder
-        for name, value in super().random_weights(model, zero_init_outputs=cfg.zero_init_outputs and not zero_norms):
-            if name.endswith(".widen"):  # so that the factorised embedding has the same scale as its table
-                value = torch.randn(value.shape, generator=generator) * len(value) ** -0.5
-            yield name, torch.zeros_like(value) if zero_norms and ".post_" in name else value
+        deque(starting_weights(self.meta_model, self.cfg), maxlen=0)
 
     def init_weights(self, model: Any) -> None:
-        fill(dict(model.named_parameters()), self.starting_weights(model))
+        fill(dict(model.named_parameters()), starting_weights(model, self.cfg))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {key: getattr(self.cfg, key) for key in ("embedding_dim", "generator_fraction")}
@@ -192,77 +197,17 @@ class Denoiser(Objective):
         if not is_final:  # the model folder has shared and factorised weights expanded, so a resume needs the originals
             write_tensors(folder / TRAINED, trainable(model))
 
-    def check_checkpoint_code(self, folder: Path) -> None:
-        check_same_code(folder, Seq2Seq if self.cfg.has_decoder else Encoder, self.meta_model.config)
 
-    def checkpoint_weights(self) -> int:
-        return 2 * super().checkpoint_weights()
-
-    def rough_flops_per_token(self) -> float:
-        return self.count_flops()
-
-    def describe_row(self, row: dict[str, np.ndarray], length: int) -> dict[str, str]:
-        inputs, targets = row["inputs"], row["targets"]
-        lines, n_scored = {"input": self.as_text(inputs, int(row["lengths"]))}, int((targets != IGNORE).sum())
-        if "decoder_inputs" in row:
-            lines |= {"decoder input": self.as_text(row["decoder_inputs"], n_scored), "scored": self.as_text(targets)}
-        else:  # an encoder is scored only at the corrupted positions
-            lines["scored"] = "; ".join(
-                f"{at}: {self.as_text(inputs[at : at + 1])} → {self.as_text(targets[n : n + 1])}"
-                for n, at in enumerate(row["places"][:n_scored])
-            )
-        if "swapped" in row:
-            lines["sentence order"] = {0: "as written", 1: "swapped", IGNORE: "not scored"}[int(row["swapped"])]
-        if "judged" in row:
-            lines["detection"] = f"the generator fills the masks, and {row['judged'].sum()} tokens are classified"
-        return lines
+def starting_weights(model: Any, cfg: Config) -> NamedTensors:
+    return (
+        trainable_weights(model, cfg.init_from, new_weights(model, cfg)) if cfg.init_from else new_weights(model, cfg)
+    )
 
 
-class MaskedTokens(Denoiser):
-    def build(self, config: ModelConfig) -> Encoder:
-        model = MaskedLM(config)
-        if self.cfg.objective == "albert":
-            model.share_layers()
-            embedding_dim = self.cfg.embedding_dim or max(1, config.dim // 4)
-            model.factorise(nn.Parameter(torch.empty(config.vocab_size, embedding_dim)))
-        if self.cfg.objective != "roberta":
-            model.classifier = nn.Linear(config.dim, 1)
-            model.loss_weights["sop_loss"] = 1.0
-        return model
-
-    def dummy_loss(self, model: Any, tokens: Tensor) -> Tensor:
-        predictor = getattr(model, "generator", model)
-        hidden = predictor.encode(tokens, tokens[:, 0])
-        logits = F.linear(*predictor.head_factors(hidden[:, : n_targets(self.cfg)]))
-        return logits.sum() + (0 if predictor is model else model.encode(tokens, tokens[:, 0]).sum())
-
-
-class ReplacedTokens(MaskedTokens):
-    def build(self, config: ModelConfig) -> Encoder:
-        model = Electra(replace(config, tie_embeddings=True))
-        model.add_generator(self.cfg.generator_fraction)
-        model.classifier = nn.Linear(config.dim, 1)
-        model.loss_weights["detection_loss"] = self.cfg.detection_weight
-        return model
-
-    def depth(self) -> float:
-        return super().depth() * (1 + self.cfg.generator_fraction)
-
-
-class Reconstruction(Denoiser):
-    def build(self, config: ModelConfig) -> Seq2Seq:
-        return Seq2SeqLM(config)
-
-    def depth(self) -> float:
-        """It has more norms than a LLaMA, and a decoder with two attention layers in each block."""
-        return super().depth() * (1.5 + 2 * n_targets(self.cfg) / self.cfg.seq_len)
-
-    def dummy_loss(self, model: Any, tokens: Tensor) -> Tensor:
-        return Seq2Seq.forward(model, tokens, tokens[:, 0], tokens.new_zeros(1, n_targets(self.cfg))).sum()
-
-
-DENOISERS: dict[str, type[Denoiser]] = {
-    **dict.fromkeys(("bert", "roberta", "albert"), MaskedTokens),
-    "electra": ReplacedTokens,
-    **dict.fromkeys(("bart", "t5", "ul2"), Reconstruction),
-}
+def new_weights(model: nn.Module, cfg: Config) -> NamedTensors:
+    # An encoder-decoder has a norm after each projection, which would undo a zero there. We zero that norm instead.
+    zero_norms, generator = cfg.zero_init_outputs and cfg.has_decoder, torch.Generator().manual_seed(cfg.seed + 1)
+    for name, value in random_weights(model, replace(cfg, zero_init_outputs=False) if zero_norms else cfg):
+        if name.endswith(".widen"):  # so that the factorised embedding has the same scale as its table
+            value = torch.randn(value.shape, generator=generator) * len(value) ** -0.5
+        yield name, torch.zeros_like(value) if zero_norms and ".post_" in name else value

@@ -1,1 +1,1 @@
-"""Devices and ranks, and the fast kernels, each beside the plain lines that it must equal."""
+"""Devices and precision, several ranks, CUDA graphs and XLA."""

@@ -13,14 +13,14 @@ import resource
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.errors import UserError, say
+from common.errors import UserError, first_line, say
 from common.storage import read_json, write_json
 from config import Config
 from runtime import xla
@@ -175,6 +175,30 @@ def synchronize(device: torch.device) -> None:
         xla.wait()
     else:
         torch.accelerator.synchronize()
+
+
+def launch_if_lazy(device: torch.device) -> None:
+    """XLA records operations, and runs none until it is told to. Other devices have started them already."""
+    if device.type == "xla":
+        xla.launch()
+
+
+def compile_or_eager(function: Callable[..., Any], **options: Any) -> Any:
+    """torch.compile(function). If compiling fails, now or for a later shape, we warn and continue in eager mode."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    compiled = torch.compile(function, **options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except TorchDynamoException as error:
+            reason = first_line(getattr(error, "inner_exception", error))[:120]
+        say(f"warning: torch.compile does not work here, so this run is eager and slower ({reason})")
+        torch.compiler.set_stance("force_eager")
+        return compiled(*args, **kwargs)
+
+    return call
 
 
 def choose_precision(cfg: Config, device: torch.device, dim: int, resumed: dict[str, Any] | None = None) -> str:

@@ -3,6 +3,7 @@
 torchrun starts one process per GPU, and gives each a rank. Without torchrun, this process is rank 0 of 1.
 """
 
+import inspect
 import os
 import re
 import sys
@@ -13,12 +14,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from common.errors import UserError, first_line, say
 from config import Config
 from runtime import xla
-from runtime.device import choose_device, choose_precision, named_gpus
+from runtime.device import DTYPES, choose_device, choose_precision, named_gpus
 
 T = TypeVar("T")
 host_groups: dict[str, Any] = {}  # gloo process groups, whose messages never wait for the GPU
@@ -94,6 +96,31 @@ def join_ranks(cfg: Config) -> Iterator[torch.device]:
         host_groups.clear()
         if starts_group and world_size() == 1:
             dist.destroy_process_group()
+
+
+def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, precision: str) -> None:
+    """FSDP: each rank holds a part of every weight, and gathers one block's weights at a time."""
+    if device.type == "xla":  # there the compiler shards the weights, once they are loaded
+        return xla.shard_activations(blocks)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(device.type, (world_size(),))
+    # Gather the weights in the matmuls' dtype, or autocast would save a cast copy of every block for the backward
+    # pass. The inputs are not cast, so the residual stream and RoPE's angles stay in fp32.
+    policy = MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*blocks, model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+
+
+def with_ddp(model: nn.Module, device: torch.device) -> DistributedDataParallel:
+    # The only buffer, RoPE's frequencies, never changes, so we turn off syncing. torch 2.13 renamed that option.
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    # After its first step DDP reorders its buckets. With three or more CPU ranks that changes the rounding, so a
+    # resume would not be exact. Turning on find_unused_parameters has the side effect of keeping the order.
+    options["find_unused_parameters"] = device.type == "cpu" and world_size() > 2
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
 
 
 def on_rank0(work: Callable[[], T]) -> T:

@@ -20,6 +20,7 @@ from objective import Objective
 from optim import Optimizer
 from pretrained.models import load_model, save_model
 from tokenizer import load_tokenizer
+from training.estimates import count_parameters
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -95,7 +96,7 @@ def test_the_cache_changes_nothing(finished_run):
 )
 def test_parameter_counts(name, count):
     cfg = load_config([f"configs/{name}.py"])
-    assert Objective(cfg, cfg.vocab_size).count_parameters()[0] == count
+    assert count_parameters(Objective(cfg, cfg.vocab_size).meta_model)[0] == count
 
 
 def assert_same_with_gradients(ours, theirs, inputs):

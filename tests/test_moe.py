@@ -17,6 +17,7 @@ from model import FeedForward
 from moe import MoE
 from objective import Objective
 from pretrained.models import load_model
+from training.estimates import count_parameters
 
 MOE = {"n_experts": 4, "expert_dim": 16}
 
@@ -185,7 +186,7 @@ def test_two_ranks_with_idle_experts_equal_one(tmp_path, data_dir, engine):
 
 @pytest.mark.parametrize("capacity_percent", [0, 125])
 def test_a_block_is_one_graph_and_a_pass_has_no_host_sync(capacity_percent):
-    model = Objective(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).new_model().to("meta")
+    model = Objective(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).meta_model.to("meta")
     (block,) = model.layers
     block.mlp.capacity_percent = capacity_percent
     block.forward = torch.compile(block.forward, fullgraph=True, backend="aot_eager", dynamic=False)
@@ -196,7 +197,7 @@ def test_a_block_is_one_graph_and_a_pass_has_no_host_sync(capacity_percent):
 
 
 def test_spark_moe_has_spark_v4s_active_width():
-    total, _, active = Objective(load_config(["configs/spark_moe.py"]), 4096).count_parameters()
+    total, _, active = count_parameters(Objective(load_config(["configs/spark_moe.py"]), 4096).meta_model)
     assert active == 4_984_064 + 6 * 8 * 256
     assert total == 12_074_240
 

@@ -36,12 +36,12 @@ def at_peak_lr(optimizer):
 def test_cosine_schedule_equals_transformers():
     theirs = get_cosine_schedule_with_warmup(torch.optim.SGD(toy_model().parameters()), 7, 50).lr_lambdas[0]
     cfg = Config(warmup_steps=7, max_steps=50)
-    assert [lr_factor(step, cfg) for step in range(50)] == pytest.approx([theirs(step) for step in range(50)])
+    assert [lr_factor(step / 50, cfg) for step in range(50)] == pytest.approx([theirs(step) for step in range(50)])
 
 
 def test_wsd_schedule_follows_max_steps():
     cfg = Config(schedule="wsd", warmup_fraction=0.2, cooldown_fraction=0.4, max_steps=10)
-    assert [lr_factor(step, cfg) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [lr_factor(step / 10, cfg) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 48), (2, 48, 16)])

@@ -14,10 +14,10 @@ import model
 import plot
 import sweep
 from common.errors import UserError
-from common.settings import parse_with_file
-from config import Config
+from config import Config, load_config
 from generate import load
 from optim import parameter_groups
+from training.estimates import flops_per_token
 from training.setup import objective_for
 
 
@@ -47,7 +47,7 @@ def test_about_one_sweep_in_twenty_reports_a_difference_that_is_not_there(n_vari
 def test_the_baseline_has_the_configs_own_values():
     def variants(*vary):
         argv = ["configs/quickstart.py", *(f"--vary={text}" for text in vary)]
-        return sweep.variants_of(parse_with_file(sweep.SweepSettings, argv, None), argv[:1])
+        return sweep.variants_of(load_config(argv, None, sweep.SweepSettings), argv[:1])
 
     grid = variants("muon_lr=0.01,2e-2,0.04", "betas=(0.8,0.9),(0.7,0.9)")
     assert len(grid) == 6
@@ -65,7 +65,11 @@ def test_each_gpu_takes_a_run(monkeypatch):
 
 def test_a_second_embedding_is_trained_as_one_and_adds_no_flops(monkeypatch):
     cfg = Config(dim=32, n_heads=2, n_layers=1, ffn_dim=48, seq_len=16, optimizer="muon")
-    stock, init, forward = objective_for(cfg, 100).flops_per_token(), model.Llama.__init__, model.Llama.hidden_states
+    stock, init, forward = (
+        flops_per_token(cfg, objective_for(cfg, 100).meta_model),
+        model.Llama.__init__,
+        model.Llama.hidden_states,
+    )
     assert stock == 6 * (4 * 32 * 32 + 3 * 32 * 48 + 100 * 32 + 16 * 32)
 
     def with_table(self, config):
@@ -78,7 +82,7 @@ def test_a_second_embedding_is_trained_as_one_and_adds_no_flops(monkeypatch):
     objective = objective_for(cfg, 100)
     groups, block = parameter_groups(objective.meta_model, cfg), objective.meta_model.layers[0]
     assert (groups[block.bigram_proj.weight], groups[block.mixer.weight]) == ("embedding", "muon")
-    assert objective.flops_per_token() == stock
+    assert flops_per_token(cfg, objective.meta_model) == stock
 
 
 def test_the_manuals_idea_from_the_edit_to_the_verdict(tmp_path, data_dir, finished_run):

@@ -143,7 +143,9 @@ def test_the_micro_batch_shrinks_to_fit():
     sizes = []
     for gpu in ("H100", "T4"):
         objective = Objective(load_config(["configs/gpt2_small.py", f"--hardware={gpu}"]), 50_257)
-        sizes.append(choose_micro_batch(objective, torch.device("cuda"), "bf16", world_size=2))
+        sizes.append(
+            choose_micro_batch(objective.cfg, objective.meta_model, torch.device("cuda"), "bf16", world_size=2)
+        )
     assert 256 > sizes[0] > sizes[1] > 1
     assert not any(256 % size for size in sizes)
 

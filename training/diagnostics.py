@@ -11,8 +11,8 @@ from common.plan_rules import MANY_EPOCHS
 from common.storage import read_metrics
 from config import Config
 from data import Dataset
-from model import Llama
-from moe import next_capacity, set_capacity_factor
+from model import ModelConfig
+from training.progress import Progress
 
 
 def diverged(what: str, step: int) -> UserError:
@@ -23,8 +23,7 @@ def diverged(what: str, step: int) -> UserError:
 
 
 def warn_about_epochs(cfg: Config, source: object, epochs: float) -> None:
-    is_planned = cfg.plans and not cfg.flags & {"epochs", "max_steps"}  # a plan adds weight decay to match
-    if round(epochs, 1) > MANY_EPOCHS and not is_planned:
+    if round(epochs, 1) > MANY_EPOCHS and not (cfg.plans and cfg.plans_model):  # a plan adds weight decay to match
         say(
             f"warning: this run reads {source} {epochs:,.1f} times, and may memorise it. "
             f"Give more text or --epochs={MANY_EPOCHS}, or watch the validation loss."
@@ -41,9 +40,8 @@ def warn_about_rising_loss(losses: list[float]) -> None:
         )
 
 
-def watch_routers(model: Llama, rows: Sequence[dict[str, Any]], cfg: Config) -> None:
-    """Warn if a router collapses, and apply adaptive_capacity. This reads only the last logged rows, not the GPU."""
-    config, row = model.config, rows[-1]
+def warn_about_routers(config: ModelConfig, rows: Sequence[dict[str, Any]]) -> None:
+    """Warn if a router collapses. This reads only the last logged rows, not the GPU."""
     n_experts, k = config.n_experts, config.experts_per_token
     for index, layer in enumerate(filter(config.has_experts, range(config.n_layers))):
         # The exponential of the load's entropy is the effective number of experts in use, from k to n_experts.
@@ -54,24 +52,17 @@ def watch_routers(model: Llama, rows: Sequence[dict[str, Any]], cfg: Config) -> 
                 f"warning: the router of layer {layer} is collapsing: "
                 f"it uses {in_use[-1]:.1f} of {n_experts} experts. Raise --balance_coef."
             )
-    if cfg.adaptive_capacity:
-        drop_rate = sum(row["drop_rate"]) / len(row["drop_rate"])
-        busiest = n_experts * max(map(max, row["expert_load"]))
-        factor = next_capacity(row["capacity_factor"], drop_rate, busiest, cfg.max_drop_rate)
-        if factor != row["capacity_factor"]:
-            say(f"step {row['step']}: {drop_rate:.1%} of choices were dropped, so capacity_factor is now {factor}")
-            set_capacity_factor(model, factor)
 
 
-def report_last_loss(out_dir: Path, progress: dict[str, Any], vocab_size: int) -> None:
-    if (loss := progress["val_loss"]) is None:  # a stopped run whose max_steps was lowered to its current step
+def report_last_loss(out_dir: Path, progress: Progress, vocab_size: int) -> None:
+    if (loss := progress.val_loss) is None:  # a stopped run whose max_steps was lowered to its current step
         return
     if loss > 1.05 * math.log(vocab_size):
         say(f"warning: the last validation loss is worse than guessing, which scores {math.log(vocab_size):.3f}")
     best = best_checkpoint(out_dir)
-    if loss != progress["best_val_loss"] and best not in (None, checkpoint_path(out_dir, progress["step"])):
+    if loss != progress.best_val_loss and best not in (None, checkpoint_path(out_dir, progress.step)):
         say(
-            f"warning: the last step is not the best. {best} has a validation loss of {progress['best_val_loss']:.3f}, "
+            f"warning: the last step is not the best. {best} has a validation loss of {progress.best_val_loss:.3f}, "
             f"against {loss:.3f}. It opens as {out_dir / 'best'}."
         )
 

@@ -1,9 +1,8 @@
-"""A run's progress (steps, tokens, seconds, validation losses), shown in a progress bar and in metrics.jsonl."""
+"""Show a run's progress and losses in a progress bar, in metrics.jsonl, and in TensorBoard or Weights & Biases."""
 
 import json
 import math
 import sys
-import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -20,29 +19,28 @@ from common.storage import read_metrics, write_file
 from config import Config
 from data import Counts
 from moe import capacity_factor
-from objective import Objective
+from objective import Objective, n_skipped_logits
 from optim import Optimizer, whole
-from runtime.device import memory_use, peak_flops, synchronize
+from runtime.device import memory_use, peak_flops
 from runtime.distributed import means_over_ranks, rank, world_size
-from training.diagnostics import diverged, warn_about_rising_loss
+from training.diagnostics import diverged, warn_about_rising_loss, warn_about_routers
+from training.estimates import flops_per_token
+from training.progress import Progress
 
 
 class Logger:
-    def __init__(self, objective: Objective, model: Any, progress: dict[str, Any], precision: str) -> None:
-        """`progress` comes from a checkpoint, and is empty for a new run."""
-        self.cfg, self.model, self.device = objective.cfg, model, model.frequencies.device
-        self.step, self.tokens = progress.get("step", 0), progress.get("tokens", 0)
-        self.seconds = progress.get("seconds", 0.0)  # of training, without evaluating and saving
-        self.val_loss = progress.get("val_loss")  # None unless this very step was evaluated
-        self.best_val_loss = progress.get("best_val_loss")
-        self.logged_tokens, self.logged_seconds = self.tokens, self.seconds
+    def __init__(self, objective: Objective, model: Any, progress: Progress, precision: str) -> None:
+        """It reads `progress`, which the training loop changes."""
+        self.cfg, self.model, self.device, self.progress = objective.cfg, model, model.frequencies.device, progress
+        self.is_sampled = n_skipped_logits(self.cfg, model.config) > 0
+        self.logged_tokens, self.logged_seconds = progress.tokens, progress.seconds
         peak = (self.cfg.peak_tflops or 0) * 1e12 or peak_flops(self.device, precision)
-        self.peak_tokens_per_s = peak and peak * world_size() / objective.flops_per_token()
+        self.peak_tokens_per_s = peak and peak * world_size() / flops_per_token(self.cfg, objective.meta_model)
 
         # Drop the rows after the checkpoint, since those steps are about to run again.
         self.path = Path(self.cfg.out_dir) / "metrics.jsonl"
-        rows = read_metrics(self.path) if self.step and rank() == 0 and self.path.exists() else []
-        rows = [row for row in rows if row["step"] <= self.step]
+        rows = read_metrics(self.path) if progress.step and rank() == 0 and self.path.exists() else []
+        rows = [row for row in rows if row["step"] <= progress.step]
         if rank() == 0:
             write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows).encode())
         self.val_losses = [row.get("val_sample_loss", row["val_loss"]) for row in rows if "val_loss" in row]
@@ -51,66 +49,46 @@ class Logger:
     def __enter__(self) -> Self:
         self.bar = tqdm(
             total=self.cfg.max_steps,
-            initial=self.step,
+            initial=self.progress.step,
             bar_format="{percentage:3.0f}%|{bar:20}| {n}/{total} [{elapsed}, {remaining} left{postfix}]",
             mininterval=0.2 if sys.stderr.isatty() else 30,
             disable=rank() != 0,
         )
-        self.trackers = Trackers(self.cfg, self.step)
-        self.clock = time.perf_counter()
+        self.trackers = Trackers(self.cfg, self.progress.step)
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self.bar.close()
         self.trackers.close()
 
-    def progress(self) -> dict[str, Any]:
-        """What a checkpoint stores."""
-        progress = {key: getattr(self, key) for key in ("step", "tokens", "seconds", "val_loss", "best_val_loss")}
-        return progress | {"capacity_factor": capacity_factor(self.model)}
-
-    def is_best(self) -> bool:
-        return self.val_loss is not None and self.val_loss == self.best_val_loss
-
-    def update_clock(self) -> None:
-        if self.device.type != "cpu":
-            synchronize(self.device)
-        now = time.perf_counter()
-        self.seconds, self.clock = self.seconds + now - self.clock, now
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Evaluating and saving don't count as training time."""
-        self.update_clock()
-        yield
-        self.clock = time.perf_counter()
-
-    def count_step(self, counts: Counts) -> None:
-        self.step, self.tokens, self.val_loss = self.step + 1, self.tokens + int(counts["tokens"]), None
+    def show_step(self) -> None:
+        self.bar.total = round(self.progress.step / self.progress.done)  # with a time budget, this is an estimate
         self.bar.update()
 
     @torch.profiler.record_function("logging")
     def read_losses(self, sums: dict[str, Tensor], counts: Counts, scaler: torch.amp.GradScaler) -> dict[str, Any]:
-        """This step's mean losses over all ranks, and the speed. Raises an error if the run has diverged."""
+        """This step's mean losses over all ranks. Raises an error if the run has diverged."""
         means = means_over_ranks(sums, counts)
         for name, mean in means.items():
             if name.endswith("loss") and not math.isfinite(mean or 0):
-                raise diverged(f"the {name}", self.step)
+                raise diverged(f"the {name}", self.progress.step)
         if scaler.get_scale() < 1:  # fp16's scaler halves the scale at each overflow, and that did not help
-            raise diverged("the gradient, at any loss scale,", self.step)
-        self.update_clock()
-        speed = (self.tokens - self.logged_tokens) / (self.seconds - self.logged_seconds)
-        name = "sampled loss" if self.model.candidates else "loss"
-        self.bar.set_postfix_str(f"{name} {means['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
-        return means | {"tokens_per_s": speed}
+            raise diverged("the gradient, at any loss scale,", self.progress.step)
+        return means
 
     def log_training(self, losses: dict[str, Any], grad_norm: Tensor, optimizer: Optimizer, lr_factor: float) -> None:
-        row = {"step": self.step, "tokens": self.tokens, **losses, "lr": self.cfg.lr * optimizer.lr_scale * lr_factor}
+        step, tokens, seconds = self.progress.step, self.progress.tokens, self.progress.seconds
+        speed = (tokens - self.logged_tokens) / (seconds - self.logged_seconds)
+        self.bar.set_postfix_str(
+            f"{'sampled ' * self.is_sampled}loss {losses['loss']:.3f}, {speed:,.0f} tokens/s", False
+        )
+        row = {"step": step, "tokens": tokens, **losses, "tokens_per_s": speed}
+        row["lr"] = self.cfg.lr * optimizer.lr_scale * lr_factor
         row["lrs"] = {group["kind"]: group["lr"] for group in optimizer.param_groups}
         norm = whole(grad_norm).cpu().item()
         row["grad_norm"] = norm if math.isfinite(norm) else None  # None for a step that fp16's scaler skipped
-        row |= {"seconds": self.seconds, **memory_use(self.device)}
-        if self.model.candidates:  # the loss is then over these few tokens, and is lower than the full softmax's
+        row |= {"seconds": seconds, **memory_use(self.device)}
+        if self.is_sampled:  # the loss is then over these few tokens, and is lower than the full softmax's
             row["sampled_softmax"] = self.cfg.sampled_softmax
         if self.cfg.capacity_factor:
             row["capacity_factor"] = capacity_factor(self.model)
@@ -118,19 +96,25 @@ class Logger:
             row["mfu"] = row["tokens_per_s"] / self.peak_tokens_per_s
         self.write(row)
         self.recent_rows.append(row)
-        self.logged_tokens, self.logged_seconds = self.tokens, self.seconds
+        self.logged_tokens, self.logged_seconds = tokens, seconds
+        warn_about_routers(self.model.config, self.recent_rows)
 
-    def log_validation(self, row: dict[str, Any]) -> None:
+    def log_validation(self, row: dict[str, Any]) -> float:
+        """Returns the loss that can be compared with the run's earlier ones."""
         if not math.isfinite(row["val_loss"]):
-            raise diverged("the validation loss", self.step)
-        self.val_losses.append(loss := row.get("val_sample_loss", row["val_loss"]))
-        if self.step:  # step 0 is the pretrained model, which is not a checkpoint of this run
-            self.val_loss, self.best_val_loss = loss, min(loss, self.best_val_loss or math.inf)
-        self.write({"step": self.step, **row})
-        say(f"step {self.step}: validation {describe(row, 'val_')}")
+            raise diverged("the validation loss", self.progress.step)
+        self.val_losses.append(row.get("val_sample_loss", row["val_loss"]))
+        self.write({"step": self.progress.step, **row})
+        say(f"step {self.progress.step}: validation {describe(row, 'val_')}")
         for source, scores in row.get("val_sources", {}).items():
             say(f"  {source}: {describe(scores, '')}")
         warn_about_rising_loss(self.val_losses)
+        return self.val_losses[-1]
+
+    def report_stop(self, reason: str) -> None:
+        self.bar.close()
+        say(f"stopped by {reason} and saved at step {self.progress.step} of {self.bar.total}.")
+        say("Run the same command again to resume.")
 
     def write(self, row: dict[str, Any]) -> None:
         if rank() == 0:

@@ -14,6 +14,7 @@ from data import Dataset
 from objective import MODEL_KEYS, Objective
 from pretrained.forks import is_forked
 from pretrained.weights import read_headers
+from training.progress import Progress
 
 # For each model_type: the hub's pipeline tag, and the transformers class that loads it.
 USES = {
@@ -55,8 +56,8 @@ def count_stored(folder: Path) -> int:
     return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_headers(file))
 
 
-def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any]) -> None:
-    cfg, data, config = objective.cfg, objective.data, objective.model_config
+def write_model_card(folder: Path, cfg: Config, objective: Objective, progress: Progress) -> None:
+    data, config = objective.data, objective.model_config
     hf = read_json(folder / "config.json")
     architecture = hf["architectures"][0]
     task, loader = USES.get(hf["model_type"], ("text-generation", "AutoModelForCausalLM"))
@@ -68,13 +69,13 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
     header |= {"datasets": hub_data_sets(data), "base_model": hub_base(cfg)}
 
     rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
-    last = {key: value for row in rows if row["step"] == progress["step"] for key, value in row.items()}
+    last = {key: value for row in rows if row["step"] == progress.step for key, value in row.items()}
     figures = {f"training loss at that step{', of a sampled softmax' * ('sampled_softmax' in last)}": last.get("loss")}
     figures |= {f"validation {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
     sources = [
         f"{corpus_name(source.meta, cfg)!r}: {source.meta['train']['tokens']:,} tokens, {epochs:.3g} epochs, "
         f"{share:.0%} of the batches; {source.meta['val']['tokens']:,} validation tokens"
-        for source, share, epochs in zip(data.folders, data.shares, data.epochs(), strict=True)
+        for source, share, epochs in zip(data.folders, data.shares, data.epochs(cfg.max_steps), strict=True)
     ]
     defaults, settings = (without_local_paths(each.as_dict()) for each in (Config(), cfg))
     if cfg.init_from:  # the pretrained model decides these keys
@@ -88,7 +89,7 @@ def write_model_card(folder: Path, objective: Objective, progress: dict[str, Any
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value) + "---",
         f"# A {architecture}, trained with nanospark",
-        f"This model was {origin}, on {progress['tokens']:,} tokens in {progress['step']:,} steps. "
+        f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
         f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
         f"and saw {cfg.seq_len:,} tokens of context. "
         f"{objective.tuning_note}, and repeats the errors and biases of its data.",

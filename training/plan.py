@@ -1,17 +1,16 @@
 """Plan a run from a time budget or a model size, by fitting the formulas of common/plan_rules.py to this machine.
 
-The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows. Its number of steps is an
-estimate, which training/pace.py corrects while the run trains.
+The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows. With a budget its number of
+steps is an estimate, and the clock in training/progress.py ends the run.
 """
 
 import ast
 import bisect
 import math
-import re
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,16 +19,15 @@ from common.errors import UserError, say
 from common.model_folder import checkpoints_in
 from common.ownership import not_ours, record_in
 from common.plan_rules import Keys
-from common.settings import build, known_keys
+from common.settings import checked, field_named
 from common.storage import write_file
-from config import Config
-from objective import Objective
+from config import Config, Request
 from runtime.device import choose_precision, matmul_flops, total_memory
 from runtime.distributed import planned_devices, world_size
 from tokens.corpus_size import bytes_per_token, text_bytes
 from tokens.data_folder import DataFolder
 from tokens.writer import DRAFT
-from training.estimates import USABLE_MEMORY, Timing, estimate_timing, memory_bytes
+from training.estimates import USABLE_MEMORY, Timing, count_parameters, estimate_timing, memory_bytes
 from training.setup import objective_for, vocab_size_without_download
 
 Recipe = Callable[[float], Keys]  # given a run's number of tokens, its keys
@@ -39,7 +37,7 @@ HEADING = "# nanospark's plan for "
 COMMAND_ONLY_KEYS = ("budget_minutes", "params", "dry_run", "show", "stop_at_step", "max_minutes", "epochs")
 
 
-def with_data_plan(cfg: Config) -> Config:
+def with_data_plan(cfg: Request) -> Request:
     """Choose the vocabulary, the validation split and how much to read. A folder that exists keeps its own."""
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         return cfg
@@ -58,7 +56,7 @@ def with_data_plan(cfg: Config) -> Config:
     return replace(cfg, **chosen)
 
 
-def tokens_to_stream(cfg: Config, device: torch.device, n_ranks: int) -> int:
+def tokens_to_stream(cfg: Request, device: torch.device, n_ranks: int) -> int:
     """A little more than a run on endless text would read. A given number of epochs shares those tokens."""
     endless = replace(cfg, epochs=None, given=cfg.given - {"epochs"})
     planner = Planner(endless, vocab_size_without_download(cfg), 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
@@ -67,39 +65,48 @@ def tokens_to_stream(cfg: Config, device: torch.device, n_ranks: int) -> int:
     return max(2**20, round(tokens / epochs if epochs else tokens * rules.DATA_MARGIN))
 
 
-def plan_run(cfg: Config, device: torch.device) -> Config:
-    """The plan that this run already follows, or a new one. Call this on rank 0, once the data is prepared."""
-    started, cfg = time.monotonic() - rules.IMPORT_SECONDS, with_data_plan(cfg)
-    if (planned := saved_plan(cfg)) is None:
+def with_plan(cfg: Request, device: torch.device, seconds_preparing: float) -> Request:
+    """The plan that this run already follows, or a new one. Preparing the data is not part of the budget."""
+    if (planned := saved_plan(cfg := with_data_plan(cfg))) is None:
         metas = [DataFolder(path).meta for path in cfg.data_dirs]
         n_tokens, val_tokens = ([meta[split]["tokens"] for meta in metas] for split in ("train", "val"))
         planned = Planner(cfg, metas[0]["vocab_size"], sum(n_tokens), val_tokens, device, world_size()).plan()
-    return replace(planned, budget_start=started if cfg.budget_minutes and not length_is_given(cfg) else None)
+    time_limit = (
+        60 * cfg.budget_minutes + seconds_preparing if cfg.budget_minutes and not length_is_given(cfg) else None
+    )
+    keys = (planned.given | set(PLANNED_DATA_KEYS if cfg.corpus else ())) - set(COMMAND_ONLY_KEYS)
+    return replace(planned, time_limit=time_limit, plan_keys=keys)
 
 
 class Planner:
     """For `n_tokens` of training data, validation splits of `val_tokens`, and a vocabulary of `vocab_size`."""
 
     def __init__(
-        self, cfg: Config, vocab_size: int, n_tokens: float, val_tokens: list[int], device: torch.device, n_ranks: int
+        self, cfg: Request, vocab_size: int, n_tokens: float, val_tokens: list[int], device: torch.device, n_ranks: int
     ) -> None:
         self.vocab_size, self.n_tokens, self.val_tokens = vocab_size, n_tokens, val_tokens
         self.device, self.n_ranks, self.peak_flops = device, n_ranks, n_ranks * matmul_flops(cfg, device)
         self.given = given_keys(cfg)
-        if epoch_tokens := objective_for(cfg, vocab_size).epoch_tokens():  # seq_len decides which conversations fit
-            self.n_tokens, self.given = epoch_tokens, self.given | {"seq_len": cfg.seq_len}
+        if (objective := objective_for(cfg, vocab_size)).dataset_class.rows_are_padded:
+            self.n_tokens = sum(windows.count for windows in objective.data.train) * cfg.window
+            self.given |= {"seq_len": cfg.seq_len}  # it decides which conversations fit
         self.cfg = replace(cfg, epochs=self.given.get("epochs"))
         self.seconds = 60 * cfg.budget_minutes if cfg.budget_minutes else math.inf
         self.length_is_given = length_is_given(cfg)
+        self.models: dict[str, Any] = {}
 
-    def config(self, keys: Keys) -> Config:
+    def config(self, keys: Keys) -> Request:
         return replace(self.cfg, **keys | self.given)
 
-    def objective(self, keys: Keys) -> Objective:
-        return objective_for(self.config(keys), self.vocab_size)
+    def model(self, keys: Keys) -> Any:
+        """On the meta device. Each shape is built once, since that is most of the planner's time."""
+        objective = objective_for(self.config(keys), self.vocab_size)
+        if (shape := repr(objective.model_config)) not in self.models:
+            self.models[shape] = objective.meta_model
+        return self.models[shape]
 
     def timing_of(self, keys: Keys) -> Timing:
-        return estimate_timing(self.objective(keys), self.device, self.peak_flops)
+        return estimate_timing(self.config(keys), self.model(keys), self.device, self.peak_flops)
 
     def seconds_of(self, keys: Keys) -> float:
         cfg = self.config(keys)
@@ -118,7 +125,7 @@ class Planner:
 
     def shape_of_size(self, shapes: list[Keys], params: int) -> Keys:
         def size(shape: Keys) -> int:
-            return self.objective(self.recipe_for(shape)(rules.tokens_for(params))).count_parameters()[0]
+            return count_parameters(self.model(self.recipe_for(shape)(rules.tokens_for(params))))[0]
 
         def error(shape: Keys) -> float:
             return abs(math.log(size(shape) / params))
@@ -132,11 +139,11 @@ class Planner:
         return shape
 
     def is_affordable(self, shape: Keys) -> bool:
-        objective = self.objective(keys := self.keys_for(shape))
-        cfg, precision = objective.cfg, choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
-        memory = sum(memory_bytes(objective, 1, self.device, precision, self.n_ranks).values())
+        model = self.model(keys := self.keys_for(shape))
+        cfg, precision = self.config(keys), choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
+        memory = sum(memory_bytes(cfg, model, 1, self.device, precision, self.n_ranks).values())
         fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(cfg, self.device)
-        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, objective.meta_model.layers.parameters()
+        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, model.layers.parameters()
         has_time_left = not self.length_is_given and tokens > 0.99 * self.max_tokens()
         return fits and rules.has_enough_tokens(sum(weight.numel() for weight in blocks), tokens, has_time_left)
 
@@ -148,7 +155,7 @@ class Planner:
 
         shape = shape | {"sampled_softmax": rules.n_candidates(shape | self.given, self.vocab_size, self.device.type)}
         eager = keys_with(shape | {"compile": False})
-        return eager if self.seconds_of(eager) < rules.WORTH_COMPILING else keys_with(shape)
+        return eager if self.seconds_of(eager) < rules.worth_compiling(self.device.type) else keys_with(shape)
 
     def recipe_for(self, fixed: Keys) -> Recipe:
         keys, val_tokens = fixed | self.given, min(self.val_tokens)
@@ -174,7 +181,7 @@ class Planner:
             keys = recipe(steps_with(keys) * cfg.batch_size * cfg.window)
         return keys | {"max_steps": steps_with(keys)}
 
-    def plan(self) -> Config:
+    def plan(self) -> Request:
         """Draft the plan, and print it."""
         cfg, seconds = self.config(keys := self.draft()), self.seconds_of(keys)
         is_late = seconds > (1 + TOLERANCE) * self.seconds
@@ -195,13 +202,13 @@ class Planner:
         return replace(cfg, given=frozenset(self.given | keys))
 
 
-def given_keys(cfg: Config) -> Keys:
+def given_keys(cfg: Request) -> Keys:
     """The keys that a plan must keep. A --budget_minutes flag overrides the run's length in a config file."""
     overridden = {"max_steps", "epochs"} - cfg.flags if "budget_minutes" in cfg.flags else set()
     return {key: value for key, value in cfg.as_dict().items() if key in cfg.given - overridden}
 
 
-def length_is_given(cfg: Config) -> bool:
+def length_is_given(cfg: Request) -> bool:
     return any(given_keys(cfg).get(key) for key in ("max_steps", "epochs"))
 
 
@@ -219,22 +226,12 @@ def request_of(cfg: Config) -> str:
 
 
 def save_plan(cfg: Config) -> None:
-    """Once there is a checkpoint the file stays as it is, so a key given to a resume applies to that command only."""
-    if checkpoints_in(out_dir := Path(cfg.out_dir)):
-        return
-    keys = (cfg.given | set(PLANNED_DATA_KEYS if cfg.corpus else ())) - set(COMMAND_ONLY_KEYS)
-    lines = [f"{key} = {value!r}" for key, value in cfg.as_dict().items() if key in keys]
+    lines = [f"{key} = {value!r}" for key, value in cfg.as_dict().items() if key in cfg.plan_keys]
     usage = "# To repeat the run: python train.py THIS_FILE --out_dir=ANOTHER"
-    write_file(out_dir / "plan.py", "\n".join([HEADING + request_of(cfg), usage, "", *lines, ""]).encode())
-    say(f"the whole plan is in {out_dir / 'plan.py'}")
+    write_file(Path(cfg.out_dir) / "plan.py", "\n".join([HEADING + request_of(cfg), usage, "", *lines, ""]).encode())
 
 
-def update_planned_steps(cfg: Config) -> None:
-    file = Path(cfg.out_dir) / "plan.py"
-    write_file(file, re.sub(rb"(?m)^max_steps = \d+", b"max_steps = %d" % cfg.max_steps, file.read_bytes()))
-
-
-def saved_plan(cfg: Config) -> Config | None:
+def saved_plan(cfg: Request) -> Request | None:
     """None for a run that has saved nothing yet, which we plan again."""
     out_dir = Path(cfg.out_dir)
     has_saved = checkpoints_in(out_dir) or (out_dir / "final").exists()
@@ -250,11 +247,12 @@ def saved_plan(cfg: Config) -> Config | None:
         values = {key: ast.literal_eval(value) for key, _, value in lines}
     except (ValueError, SyntaxError):
         raise UserError(f"{file} no longer holds plain assignments. Give that file as the config instead.") from None
-    plan = build(Config, known_keys(Config, values, str(file)), {})
+    values.pop("fast_paths", None)  # older plans list this key, which no longer exists
+    plan = checked(Config, {field_named(Config, key, str(file)).name: value for key, value in values.items()})
     if not has_saved:
         return None
     if (request := heading.removeprefix(HEADING)) != request_of(cfg):
         raise UserError(f"{out_dir} holds a run that was planned for {request}. Give that again, or another --out_dir.")
     say(f"following {file}")
-    keys: Keys = {"epochs": None} | {key: getattr(plan, key) for key in plan.given} | given_keys(cfg)
+    keys: Keys = {"epochs": None} | plan | given_keys(cfg)
     return replace(cfg, **keys, given=frozenset(keys))

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,16 @@ from common.model_folder import (
     without_local_paths,
 )
 from common.ownership import (
-    carry_over,
     files_in,
     is_our_model,
     is_our_output,
     is_run_record,
     not_ours,
-    publish_keeping_theirs,
+    publish_file,
+    publish_with_checksums,
     record_in,
     remove_checkpoint,
-    unused,
+    set_aside,
 )
 from common.storage import (
     FORMAT_VERSIONS,
@@ -53,6 +54,7 @@ from pretrained.models import Inheritance
 from training.diagnostics import report_gains, report_last_loss
 from training.model_card import write_model_card
 from training.plan import save_plan
+from training.progress import Progress
 
 Checkpoint = tuple[Path, dict[str, Any]]  # its folder and its state.json
 
@@ -69,8 +71,8 @@ class RunFolder:
         self.inheritance = Inheritance(self.cfg.init_from, self.cfg.eos_token) if self.cfg.init_from else None
         lock.enter_context(locked(self.path, wait=False))
         self.check_is_ours()
-        for folder in (self.adapter, self.final):
-            carry_over(folder)
+        for leftover in list(self.path.glob(".*.replaced")):  # an older release was killed while it replaced a model
+            set_aside(leftover)
         if not self.final.exists():
             return False
         if not is_run_record(done := record_in(self.final / "run.json")):
@@ -79,8 +81,7 @@ class RunFolder:
         self.check_same_run(done["identity"], self.path)
         if is_finished := (step := done["progress"]["step"]) >= self.cfg.max_steps:
             say(f"this run is already finished, at step {step}: see {self.final}. A larger --max_steps extends it.")
-            asked = {key: value for key, value in self.cfg.as_dict().items() if key != "final" or key in self.cfg.given}
-            if changed := differences(without_local_paths(done["config"]), without_local_paths(asked)):
+            if changed := differences(without_local_paths(done["config"]), without_local_paths(self.cfg.as_dict())):
                 say(f"warning: it had other settings: {'; '.join(changed)}. Choose another --out_dir to use these.")
         elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
             raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")
@@ -102,10 +103,8 @@ class RunFolder:
             raise not_ours(self.metrics, "out_dir")
 
     def check_same_run(self, identity: dict[str, Any], where: Path) -> None:
-        recorded = (
-            {"lora_rank": 0, "qk_norm": False} | json.loads(json.dumps(MODEL_OPTIONS)) | identity
-        )  # older runs lack these
-        if differing := differences(recorded, self.identity):
+        defaults = {"lora_rank": 0, "qk_norm": False} | json.loads(json.dumps(MODEL_OPTIONS))  # older runs lack these
+        if differing := differences(defaults | identity, self.identity):
             remedy = (
                 "Choose another --out_dir, or undo the change" if where == self.path else "A branch can't change that"
             )
@@ -138,7 +137,7 @@ class RunFolder:
             if state := read_checkpoint_state(path):
                 found = path, state
                 self.check_same_run(state["identity"], self.path)
-                if state["progress"]["step"] > cfg.max_steps:
+                if state["progress"]["step"] > cfg.max_steps and not cfg.time_limit:
                     raise UserError(f"{path} is past max_steps={cfg.max_steps}. Raise it, or choose another --out_dir.")
                 break
             damaged.append(path)
@@ -154,7 +153,7 @@ class RunFolder:
         branch = None if found else self.branch
 
         # Every check has passed, so from here on we may change the folder.
-        before |= {"max_steps": cfg.max_steps} if cfg.budget_start is not None else {}  # a plan changes that itself
+        before |= {"max_steps": cfg.max_steps} if cfg.time_limit else {}  # there it is only an estimate
         if found and (changed := differences(before, cfg.as_dict())):
             say(f"settings changed since the last start: {'; '.join(changed)}")
         for path in damaged:
@@ -163,8 +162,9 @@ class RunFolder:
             for leftover in list(self.path.glob(f"checkpoints/.step_*.{suffix}")):
                 shutil.rmtree(leftover)
         self.record_code(found[1]["progress"]["step"] if found else 0)
-        if cfg.plans:
+        if cfg.plans and not found:  # so a key that is given to a resume applies to that command only
             save_plan(cfg)
+            say(f"the whole plan is in {self.path / 'plan.py'}")
         if branch and (history := branch[0].parent.parent / "metrics.jsonl").exists():
             write_file(self.metrics, history.read_bytes())  # the logger drops the rows past the branch's step
         return found or branch
@@ -176,12 +176,10 @@ class RunFolder:
         changed = sorted(name for name in old | digests if old.get(name) != digests.get(name))
         if step and changed:
             say(f"warning: this run was started with other code. These files differ: {', '.join(changed)}")
-        elif step and "code" not in before and before.get("commit", commit()) != commit():  # older runs have no hashes
-            say(f"this run was started with commit {before['commit']}, and continues with {commit()}")
         if (changed or not step or "code" not in before) and (diff := uncommitted_diff()):
             (folder := self.path / "uncommitted_code").mkdir(exist_ok=True)
-            file = folder / f"from_step_{step:08d}.diff"
-            write_file(unused(file, "new") if file.exists() and file.read_bytes() != diff else file, diff)
+            draft_of(file := folder / f"from_step_{step:08d}.diff").write_bytes(diff)
+            publish_file(file)
         write_json(self.path / "run.json", self.record() | {"code": digests})
 
     def record(self) -> dict[str, Any]:
@@ -203,37 +201,39 @@ class RunFolder:
         }
         write_json(draft / "state.json", state)
         if path.exists():  # we never save a step twice, so someone else put this here
-            path.rename(unused(path, "previous"))
+            set_aside(path)
         publish_draft(path)
         best = best_checkpoint(self.path)
         for old in checkpoints_in(self.path)[self.cfg.keep_checkpoints :]:
             if old != best and not record_in(old / "state.json").get("kept"):
                 remove_checkpoint(old)
 
-    def better_checkpoint(self, progress: dict[str, Any]) -> Checkpoint | None:
+    def better_checkpoint(self, progress: Progress) -> Checkpoint | None:
         """With final=best: the checkpoint whose weights go into final/, unless the last step is the best."""
-        is_best = progress["val_loss"] is not None and progress["val_loss"] == progress["best_val_loss"]
-        if self.cfg.final != "best" or is_best or not (best := best_checkpoint(self.path)):
+        if self.cfg.final != "best" or progress.is_best or not (best := best_checkpoint(self.path)):
             return None
         return (best, state) if (state := read_checkpoint_state(best)) else None
 
-    def publish_final(self, model: Any, progress: dict[str, Any], saved_progress: dict[str, Any]) -> None:
+    def publish_final(self, model: Any, progress: Progress, saved_progress: Progress) -> None:
         """`progress` is where the run ended, and `saved_progress` is that of the weights in final/."""
-        objective, draft, step = self.objective, draft_of(self.final), saved_progress["step"]
+        objective, draft, step = self.objective, draft_of(self.final), saved_progress.step
+        if self.cfg.time_limit:  # only now is the run's length known
+            self.cfg = replace(self.cfg, max_steps=progress.step)
+            save_plan(self.cfg)
         # The adapter goes first, since final/ marks the run as finished. peft can't load a fork's adapter correctly.
         if self.cfg.lora_rank and not fingerprint(Llama, model.config):
             start_draft(self.adapter)
             save_peft_adapter(model, objective.tokenizer, self.cfg, objective.lora_base, draft_of(self.adapter))
-            publish_keeping_theirs(self.adapter)
+            publish_with_checksums(self.adapter)
             say(f"the adapter is in {self.adapter}")
         if self.inheritance:
             self.inheritance.pass_on(draft)
         record = self.record() | {"config": without_local_paths(self.cfg.as_dict())}  # people upload final/
-        write_json(draft / "run.json", record | {"progress": progress, "final_step": step})
-        write_model_card(draft, objective, saved_progress)
-        publish_keeping_theirs(self.final)
+        write_json(draft / "run.json", record | {"progress": asdict(progress), "final_step": step})
+        write_model_card(draft, self.cfg, objective, saved_progress)
+        publish_with_checksums(self.final)
         say(f"the model is in {self.final}")
-        if step < progress["step"]:
+        if step < progress.step:
             say(f"it has the weights of step {step}, whose validation loss was the lowest")
         report_last_loss(self.path, saved_progress, objective.model_config.vocab_size)
         if self.cfg.init_from:

@@ -1,7 +1,9 @@
 """Describe a run before it starts: a few lines for a real run, a table for --dry_run, and its rows for --show."""
 
+import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,31 @@ import torch
 
 from common.errors import UserError, say
 from common.ownership import record_in
-from common.plan_rules import expected_mfu
+from common.plan_rules import eager_speed, expected_mfu
 from common.storage import expand
-from config import Config
+from config import Config, Request
 from corpus.sources import SplitCorpus
 from data import IGNORE, Dataset
+from folders import with_folders
+from generate import open_sampler
 from objective import Objective
 from optim import Optimizer
-from runtime.compiler import should_compile
 from runtime.device import choose_precision, describe_precision, device_name, matmul_flops, named_gpus, total_memory
 from runtime.distributed import planned_devices, rank, world_size
+from tokenizer import Tokenizer
 from tokens.corpus_size import estimate_tokens
 from tokens.report import print_listing, say_warnings
 from training.diagnostics import warn_about_epochs
-from training.estimates import checkpoint_bytes, choose_micro_batch, estimate_timing, fit_in_memory, memory_bytes
+from training.estimates import (
+    checkpoint_bytes,
+    count_parameters,
+    estimate_timing,
+    flops_per_token,
+    memory_bytes,
+    with_enough_memory,
+)
 from training.plan import Planner, saved_plan, with_data_plan
+from training.resolve import for_device, with_base
 from training.run_folder import newest_state
 from training.setup import objective_for, vocab_size_without_download
 
@@ -32,29 +44,27 @@ LEGEND = "⟦...⟧ marks a special token or a note, never text. ↵ is a line b
 NOT_PER_ROW = ("may_draw", "scored_places", "scored_targets")  # tensors of a batch that are not indexed by its rows
 
 
-def announce(
-    objective: Objective, optimizer: Optimizer, micro_batch_size: int, device: torch.device, precision: str
-) -> None:
-    say(f"model: {describe_model(objective)}")
+def announce(objective: Objective, optimizer: Optimizer, device: torch.device, precision: str) -> None:
+    say(f"model: {describe_model(objective.cfg, objective.meta_model)}")
     say(f"device: {world_size()} x {device_name(device)}, {describe_precision(precision)}")
-    say(f"steps: {describe_steps(objective.cfg, micro_batch_size, world_size())}")
+    say(f"steps: {describe_steps(objective.cfg, world_size())}")
     say(f"data: {describe_epochs(objective.data)}")
     say("learning rates: " + ", ".join(f"{group['kind']} {group['peak_lr']:g}" for group in optimizer.param_groups))
     warn_about_data(objective.data)
 
 
 def warn_about_data(data: Dataset) -> None:
-    for folder, epochs in zip(data.folders, data.epochs(), strict=True):
+    for folder, epochs in zip(data.folders, data.epochs(data.cfg.max_steps), strict=True):
         say_warnings(folder.meta.get("report", {}), f"{folder.path}: ")
         warn_about_epochs(data.cfg, folder.path, epochs)
     for line in data.describe():
         say(line)
 
 
-def describe_model(objective: Objective) -> str:
-    config, (total, trainable, active) = objective.model_config, objective.count_parameters()
-    if objective.cfg.lora_rank:
-        lora = f"LoRA of rank {objective.cfg.lora_rank}, and {config.n_new_tokens:,} rows for new tokens"
+def describe_model(cfg: Config, model: Any) -> str:
+    config, (total, trainable, active) = model.config, count_parameters(model)
+    if cfg.lora_rank:
+        lora = f"LoRA of rank {cfg.lora_rank}, and {config.n_new_tokens:,} rows for new tokens"
         return f"{total:,} parameters, {trainable:,} trainable: {lora}"
     if not config.n_experts:
         return f"{total:,} parameters"
@@ -62,14 +72,35 @@ def describe_model(objective: Objective) -> str:
     return f"{total:,} parameters, {trainable:,} trainable, {active:,} active ({active / total:.1%}); {experts}"
 
 
-def describe_steps(cfg: Config, micro_batch_size: int, n_ranks: int) -> str:
-    n_micro_batches = math.ceil(cfg.batch_size / n_ranks / micro_batch_size)
+def describe_steps(cfg: Config, n_ranks: int) -> str:
+    n_micro_batches = math.ceil(cfg.batch_size / n_ranks / cfg.micro_batch)
     batch = f"{cfg.batch_size} x {cfg.seq_len} tokens"
-    return f"{cfg.max_steps:,} of {batch}, in {n_micro_batches} micro-batch(es) of {micro_batch_size} on each rank"
+    return f"{cfg.max_steps:,} of {batch}, in {n_micro_batches} micro-batch(es) of {cfg.micro_batch} on each rank"
 
 
 def describe_epochs(data: Dataset) -> str:
-    return ", ".join(f"{n:.3g} epochs of {folder.path}" for folder, n in zip(data.folders, data.epochs(), strict=True))
+    return ", ".join(
+        f"{n:.3g} epochs of {folder.path}"
+        for folder, n in zip(data.folders, data.epochs(data.cfg.max_steps), strict=True)
+    )
+
+
+def as_text(tokenizer: Tokenizer, ids: np.ndarray, length: int | None = None) -> str:
+    special, parts = {tokenizer.vocab[token]: token for token in tokenizer.special_tokens}, []
+    for kind, group in itertools.groupby(ids[:length].tolist(), lambda n: IGNORE if n == IGNORE else n in special):
+        run = list(group)
+        if kind == IGNORE:
+            parts.append(f"⟦{len(run)} not scored⟧")
+        else:
+            parts.append("".join(f"⟦{special[n]}⟧" for n in run) if kind else tokenizer.decode(run))
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in "".join(parts).replace("\n", "↵"))
+    return text + (f"⟦{n_padding} padding⟧" if (n_padding := len(ids) - len(ids[:length])) else "")
+
+
+def print_sample(cfg: Config, device: torch.device) -> None:
+    """Of the finished model."""
+    if cfg.sample_tokens and rank() == 0:
+        open_sampler(Path(cfg.out_dir) / "final", device)([cfg.sample_prompt], cfg.sample_tokens, temperature=0.7)
 
 
 def show_rows(objective: Objective) -> None:
@@ -83,7 +114,10 @@ def show_rows(objective: Objective) -> None:
             f"row {number + 1}",
             f"  tokens: {len(row['inputs'])} wide, {sum(row['targets'] != IGNORE)} scored",
         ]
-        lines += [f"  {name}: {text}" for name, text in objective.describe_row(row, length).items()]
+        lines += [
+            f"  {name}: {text}"
+            for name, text in data.describe_row(row, length, partial(as_text, data.tokenizer)).items()
+        ]
     if rank() == 0:
         print("\n".join(lines))
 
@@ -95,12 +129,14 @@ def is_made_from(meta: dict[str, Any], cfg: Config) -> bool:
     return False
 
 
-def dry_run(cfg: Config) -> None:
+def dry_run(cfg: Request) -> None:
     """Prepares, writes and allocates nothing. For a model on the hub, it downloads only config.json."""
     if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")
         cfg = replace(cfg, init_from="")
-    (device, n_ranks), cfg = planned_devices(cfg), with_data_plan(cfg) if cfg.plans else cfg
+    device, n_ranks = planned_devices(cfg)
+    cfg = with_base(for_device(with_folders(cfg), device))
+    cfg = with_data_plan(cfg) if cfg.plans else cfg
     metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
     if is_prepared := all(metas) and ("corpus" not in cfg.flags or is_made_from(metas[0], cfg)):
         vocab_size, corpus_tokens = metas[0]["vocab_size"], sum(meta["train"]["tokens"] for meta in metas)
@@ -114,28 +150,27 @@ def dry_run(cfg: Config) -> None:
         raise UserError("this needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
     if cfg.plans:
         cfg = saved_plan(cfg) or Planner(cfg, vocab_size, corpus_tokens, val_tokens, device, n_ranks).plan()
-    objective = objective_for(cfg, vocab_size)
     if cfg.epochs:
         estimated = max(1, round(cfg.epochs * corpus_tokens / cfg.window / cfg.batch_size))
-        cfg.max_steps = objective.data.steps_for(cfg.epochs) if is_prepared else estimated
+        cfg = replace(cfg, max_steps=objective_for(cfg).data.steps_for(cfg.epochs) if is_prepared else estimated)
+    model = (objective := objective_for(cfg, vocab_size)).meta_model
 
-    config, tokens = objective.model_config, cfg.max_steps * cfg.batch_size * cfg.window
+    config, tokens, flops = model.config, cfg.max_steps * cfg.batch_size * cfg.window, flops_per_token(cfg, model)
     precision = choose_precision(cfg, device, config.dim, newest_state(Path(cfg.out_dir)))
     try:
-        fit_in_memory(objective, device, precision, n_ranks)
+        cfg = with_enough_memory(cfg, model, device, n_ranks)
     except UserError as refusal:  # the table below shows what takes the memory
         say(f"warning: {refusal}")
-    micro_batch_size = choose_micro_batch(objective, device, precision, n_ranks)
-    memory = memory_bytes(objective, micro_batch_size, device, precision, n_ranks)
-    timing = estimate_timing(objective, device, n_ranks * matmul_flops(cfg, device))
+    memory = memory_bytes(cfg, model, cfg.micro_batch, device, precision, n_ranks)
+    timing = estimate_timing(cfg, model, device, n_ranks * matmul_flops(cfg, device))
     seconds = timing.of_run(cfg, cfg.max_steps, val_tokens)
     duration = f"{seconds / 60:,.1f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
-    mfu = expected_mfu(config.dim, device.type, should_compile(cfg, device))
+    mfu = expected_mfu(config.dim, device.type) * (1 if cfg.compile else eager_speed(device.type))
     name = named_gpus(cfg)[1] if cfg.hardware else device_name(device)
     # With LoRA, merging may untie the head, and the adapter holds the whole embedding and head.
-    final_weights = objective.count_parameters()[0] + (2 * config.vocab_size * config.dim if cfg.lora_rank else 0)
+    final_weights = count_parameters(model)[0] + (2 * config.vocab_size * config.dim if cfg.lora_rank else 0)
     # While a new checkpoint is being written, the recent ones and the best one still exist.
-    run_disk = 4 * final_weights + (cfg.keep_checkpoints + 2) * checkpoint_bytes(objective)
+    run_disk = 4 * final_weights + (cfg.keep_checkpoints + 2) * checkpoint_bytes(cfg, model)
     epochs, data_disk = "unknown until the data is prepared, or corpus_tokens is given", ""
     if is_prepared:
         epochs = describe_epochs(objective.data)
@@ -145,11 +180,11 @@ def dry_run(cfg: Config) -> None:
         warn_about_epochs(cfg, cfg.corpus_name, tokens / corpus_tokens)
         data_disk = f", and {megabytes(corpus_tokens * (2 if config.vocab_size <= 2**16 else 4))} of data"
     lines = {
-        "parameters": describe_model(objective),
-        "steps": describe_steps(cfg, micro_batch_size, n_ranks),
+        "parameters": describe_model(cfg, model),
+        "steps": describe_steps(cfg, n_ranks),
         "tokens": f"{tokens:,}",
         "epochs": epochs,
-        "FLOPs": f"{tokens * objective.flops_per_token():.3g}, at {objective.flops_per_token():.3g} per token",
+        "FLOPs": f"{tokens * flops:.3g}, at {flops:.3g} per token",
         "time": f"roughly {duration}: an estimate, which assumes an MFU of {mfu:.0%}",
         "device": f"{n_ranks} x {name}, {precision}, {megabytes(total_memory(cfg, device))}",
         "memory": f"{megabytes(sum(memory.values()))} per rank: "

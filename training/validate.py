@@ -9,21 +9,39 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.plan_rules import eager_speed
 from data import Dataset, Windows, load_batches
+from objective import Objective
 from runtime import xla
-from runtime.device import DTYPES
-from runtime.distributed import means_over_ranks, world_size
+from runtime.device import DTYPES, matmul_flops
+from runtime.distributed import means_over_ranks, on_rank0, world_size
+from training.estimates import count_evaluated, estimate_timing
+from training.progress import Progress
+
+COMPILE_SECONDS = 12  # what compiling the evaluation took on an H200
 
 
-def validation_row(
-    model: Any, data: Dataset, progress: dict[str, Any], batch_size: int, precision: str
-) -> dict[str, Any]:
-    """A row of metrics.jsonl. Earlier steps are scored on a sample of eval_tokens, and the last step on everything."""
+def validation_row(objective: Objective, model: Any, progress: Progress, precision: str) -> Any:
+    """A row of metrics.jsonl. Evaluating needs its own compilation, so it runs eagerly unless that pays for itself."""
+    cfg, data, device = objective.cfg, objective.data, model.frequencies.device
+    seconds_saved = 0.0
+    if device.type == "cuda" and cfg.compile:
+        timing = estimate_timing(cfg, objective.meta_model, device, world_size() * matmul_flops(cfg, device))
+        n_tokens = count_evaluated(cfg, cfg.max_steps, [windows.n_tokens for windows in data.val])
+        seconds_saved = n_tokens * timing.evaluated_token * (1 / eager_speed(device.type) - 1)
+    with (
+        nullcontext() if on_rank0(lambda: seconds_saved > COMPILE_SECONDS) else torch.compiler.set_stance("force_eager")
+    ):
+        return validate_at(progress, model, data, cfg.micro_batch, precision)
+
+
+def validate_at(progress: Progress, model: Any, data: Dataset, batch_size: int, precision: str) -> dict[str, Any]:
+    """Earlier steps are scored on a sample of eval_tokens, and the last step on everything."""
     cfg = data.cfg
-    if progress["step"] < cfg.max_steps or not cfg.eval_tokens:
+    if progress.done < 1 or not cfg.eval_tokens:
         return validate(model, data, batch_size, precision, cfg.eval_tokens)
     row = sample = validate(model, data, batch_size, precision, None)
-    if progress["best_val_loss"] or cfg.init_from:  # to compare with earlier steps, also score their sample
+    if progress.best_val_loss or cfg.init_from:  # to compare with earlier steps, also score their sample
         if any(windows.n_tokens > cfg.eval_tokens for windows in data.val):
             sample = validate(model, data, batch_size, precision, cfg.eval_tokens)
         row |= {f"val_sample_{key}": sample[f"val_{key}"] for key in ("loss", "sources") if f"val_{key}" in sample}
@@ -55,14 +73,12 @@ def score(
     totals: dict[str, Any] = {}
     counts: Counter[str] = Counter()
     model.eval()
-    # Evaluation would need its own compilation, which pays off only on a GPU.
-    with nullcontext() if device.type == "cuda" else torch.compiler.set_stance("force_eager"):
-        for batches, group_counts in load_batches(data, windows.read, groups, batch_size, device):
-            counts.update(group_counts)
-            for batch in batches:
-                with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
-                    sums = xla.to_host(model(**batch))
-                totals = {name: totals.get(name, 0) + value for name, value in sums.items()}
+    for batches, group_counts in load_batches(data, windows.read, groups, batch_size, device):
+        counts.update(group_counts)
+        for batch in batches:
+            with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
+                sums = xla.to_host(model(**batch))
+            totals = {name: totals.get(name, 0) + value for name, value in sums.items()}
     model.train()
     scores = means_over_ranks(totals, dict(counts))
     scores |= {name.replace("accuracy", "count"): int(counts[name]) for name in scores if "accuracy" in name}

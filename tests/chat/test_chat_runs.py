@@ -23,8 +23,9 @@ from fused import attention_per_sequence, packed_mask
 from lora import trainable
 from pretrained.models import load_model
 from pretrained.weights import fill, read_tensors
+from train import build_model
 from training.plan import Planner
-from training.setup import build_model, objective_for
+from training.setup import objective_for
 
 ANSWERS = {"Who follows?": "The cat follows.", "Who measures?": "A student measures the moon.", "Where?": "İstanbul."}
 
@@ -193,7 +194,7 @@ def test_a_plan_counts_the_rows_that_are_trained(tmp_path, finished_run):
     flags_given = flags(init_from=finished_run, data_dir=data, seq_len=64, budget_minutes=30, device="cpu")
     cfg, meta = load_config(["configs/chat.py", *flags_given]), json.loads((data / "meta.json").read_text())
     planner = Planner(cfg, meta["vocab_size"], meta["train"]["tokens"], [500], torch.device("cpu"), 1)
-    assert objective_for(planner.plan()).data.epochs() == [pytest.approx(4, abs=0.3)]
+    assert objective_for(planned := planner.plan()).data.epochs(planned.max_steps) == [pytest.approx(4, abs=0.3)]
 
 
 def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsys):
@@ -216,7 +217,7 @@ def test_so_does_llama_cpp(chatting, tmp_path):
         assert done.stdout.strip() == f"{answer} [end of text]", done.stderr
 
 
-def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
+def test_the_modelfile_is_written_and_an_edited_one_is_kept(chatting, tmp_path):
     for _ in range(2):
         export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
     text = (tmp_path / "chat.Modelfile").read_text()
@@ -224,7 +225,7 @@ def test_the_modelfile_is_written_and_an_edited_one_stays(chatting, tmp_path):
     assert 'PARAMETER stop "<|im_end|>"' in text
     (tmp_path / "chat.Modelfile").write_text(text + "PARAMETER top_k 1\n")
     export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
-    assert (tmp_path / "chat.Modelfile").read_text().endswith("top_k 1\n")
+    assert (tmp_path / "chat.Modelfile.previous").read_text().endswith("top_k 1\n")
 
 
 @pytest.mark.parametrize("manner", MANNERS)

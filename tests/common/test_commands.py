@@ -77,6 +77,7 @@ def test_help_does_not_wait_for_torch(script):
     ("arguments", "named"),
     [
         (["train.py", "--max_step=3"], "Did you mean 'max_steps'"),
+        (["train.py", "--fast_paths=False"], "unknown key 'fast_paths'"),
         (["train.py", "typo.py"], "Did you mean 'n_layers'"),
         (["train.py", "missing.py"], "no config file"),
         (["train.py", "--dim=100"], "multiple of"),
@@ -185,7 +186,7 @@ def test_version_prints_the_commit(capsys):
     with pytest.raises(SystemExit):
         load_config(["--version"])
     found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout.strip()
-    assert capsys.readouterr().out.startswith(f"nanospark 0.1.0, commit {found}")
+    assert capsys.readouterr().out.startswith(f"nanospark 0.2.0, commit {found}")
 
 
 def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_path):
@@ -207,8 +208,20 @@ def imports_of(node):
 
 
 def test_imports_run_one_way():
-    order = ["fused", "moe", "sampled_softmax", "model", "optim", "common", "config", "runtime", "corpus", "tokenizer"]
-    order += ["tokens", "lora", "data", "pretrained", "objective", "scoring", "generate", "denoise", "chat", "training"]
+    order = ["fused", "moe", "model", "sampled_softmax", "optim", "common", "config", "folders", "runtime", "corpus"]
+    order += [
+        "tokenizer",
+        "tokens",
+        "lora",
+        "data",
+        "pretrained",
+        "objective",
+        "scoring",
+        "decoding",
+        "denoise",
+        "chat",
+    ]
+    order += ["generate", "training"]
     assert {folder.name for folder in FOLDERS} <= set(order)
     commands = {file.stem for file in ROOT.glob("*.py")} - set(order)
     upward = set()
@@ -217,7 +230,7 @@ def test_imports_run_one_way():
             above = {*order[order.index(place) + 1 :], *commands}
             imported = {name.split(".")[0] for name in imports_of(ast.parse(file.read_bytes()))}
             upward |= {(module_of(file), name) for name in imported & above}
-    assert upward == {("generate", "denoise")}  # `load` opens denoisers too, and imports their code only then
+    assert not upward
 
 
 def test_fetching_from_the_hub_leaves_its_settings_alone(monkeypatch):

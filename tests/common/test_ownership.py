@@ -33,7 +33,7 @@ def holds(folder, files):
     return all((folder / name).read_text() == text for name, text in files.items())
 
 
-@pytest.mark.parametrize("killed_at", [None, 0, 1, 2, 4])
+@pytest.mark.parametrize("killed_at", [None, 0, 1])
 def test_extending_a_run_keeps_what_was_added_to_final_even_through_a_kill(tmp_path, data_dir, capsys, killed_at):
     final = put(train_tiny(data_dir, tmp_path / "run") / "final", THEIRS)
     renames, real = [], Path.rename
@@ -51,18 +51,19 @@ def test_extending_a_run_keeps_what_was_added_to_final_even_through_a_kill(tmp_p
             train_tiny(data_dir, tmp_path / "run", max_steps=9)
     for steps in (9, 10):
         newest = checkpoints_in(train_tiny(data_dir, tmp_path / "run", max_steps=steps))[0]
-        assert holds(final, THEIRS)
-        assert f"in {steps} steps" in (final / "README.md.new").read_text()
+        assert holds(final.with_name("final.previous"), THEIRS)
+        assert f"in {steps} steps" in (final / "README.md").read_text()
         assert (final / "model.safetensors").read_bytes() == (newest / "model.safetensors").read_bytes()
-    assert "LICENSE" in capsys.readouterr().err
-    assert not final.with_name(".final.replaced").exists()
+    assert "kept as final.previous" in capsys.readouterr().err
+    assert len(list(final.parent.glob("*final*"))) == 2
 
 
-def test_an_untouched_final_is_simply_replaced_and_changed_weights_are_set_aside(tmp_path, data_dir):
-    names = set(os.listdir(train_tiny(data_dir, tmp_path) / "final"))
-    assert set(os.listdir(train_tiny(data_dir, tmp_path, max_steps=9) / "final")) == names
-    put(tmp_path / "final", {"model.safetensors": "my merge"})
-    assert holds(train_tiny(data_dir, tmp_path, max_steps=10) / "final", {"model.safetensors.previous": "my merge"})
+def test_an_untouched_final_is_simply_replaced_and_a_changed_one_is_set_aside_each_time(tmp_path, data_dir):
+    names = set(os.listdir(train_tiny(data_dir, tmp_path)))
+    assert set(os.listdir(train_tiny(data_dir, tmp_path, max_steps=9))) == names
+    for steps, kept in ((10, "final.previous"), (11, "final.previous_2")):
+        put(tmp_path / "final", files := {"model.safetensors": f"my merge {steps}"})
+        assert holds(train_tiny(data_dir, tmp_path, max_steps=steps) / kept, files)
     assert load_model(tmp_path)[0].config.dim == 32
 
 
@@ -72,7 +73,7 @@ def test_a_released_run_keeps_the_files_in_its_final_and_its_adapter(tmp_path, m
     train_tiny(
         "extended_data", "lora", init_from="extended", lora_rank=2, seq_len=8, dim=8, ffn_dim=8, n_layers=1, n_heads=2
     )
-    assert all(holds(folder, THEIRS) for folder in folders)
+    assert all(holds(folder.with_suffix(".previous"), THEIRS) for folder in folders)
     assert json.loads(Path("lora/final/run.json").read_text())["progress"]["step"] == 8
 
 
@@ -125,14 +126,21 @@ def test_extend_fills_the_folder_itself_and_keeps_a_file_that_arrives(tmp_path, 
     assert out.stat().st_ino == inode
 
 
-@pytest.mark.parametrize("name", ["a.gguf", "a.png", "a.svg", "a.pdf", "a.jpg"])
-def test_an_export_or_a_plot_replaces_only_its_like(tmp_path, finished_run, name):
-    main, flag = (export.main, "gguf") if name == "a.gguf" else (plot.main, "out")
+@pytest.mark.parametrize("name", ["a.png", "a.svg", "a.pdf", "a.jpg"])
+def test_a_plot_replaces_only_its_like(tmp_path, finished_run, name):
     for _ in range(2):
-        main([str(finished_run), f"--{flag}={tmp_path / name}"])
+        plot.main([str(finished_run), f"--out={tmp_path / name}"])
     with pytest.raises(UserError, match=r"did not write|is not marked"):
-        main([str(finished_run), f"--{flag}={put(tmp_path, {name: 'GGUF of mine'}) / name}"])
-    assert holds(tmp_path, {name: "GGUF of mine"})
+        plot.main([str(finished_run), f"--out={put(tmp_path, {name: 'mine'}) / name}"])
+    assert holds(tmp_path, {name: "mine"})
+
+
+def test_an_export_sets_a_different_file_aside(tmp_path, finished_run):
+    put(tmp_path, {"a.gguf": "GGUF of mine"})
+    for _ in range(2):
+        export.main([str(finished_run), f"--gguf={tmp_path / 'a.gguf'}"])
+    assert sorted(os.listdir(tmp_path)) == ["a.gguf", "a.gguf.previous"]
+    assert holds(tmp_path, {"a.gguf.previous": "GGUF of mine"})
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, corpus, monkeypatch, capsys):

@@ -30,7 +30,8 @@ from denoise.models import Encoder, Seq2Seq
 from lora import trainable
 from pretrained.weights import fill, read_tensors
 from tokenizer import load_tokenizer
-from training.setup import build_model, objective_for
+from train import build_model
+from training.setup import objective_for
 
 
 def opened(folders, objective, out_dir=None, **settings):

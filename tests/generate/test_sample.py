@@ -4,7 +4,8 @@ from helpers import run
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import sample
-from generate import TextStream, generate, one_token_kernels, parallel_matvec, pick
+from decoding import pick, text_stream
+from generate import generate
 from pretrained.models import load_model
 
 PROMPTS = ["No 5. The cat", "Öğrenci çalışıyor the moon. My", "No"]
@@ -31,13 +32,14 @@ def test_greedy_decoding_equals_transformers_alone_and_in_a_batch(finished_run, 
         )
 
 
-def test_one_token_kernels_give_the_plain_logits_and_leave_the_model_as_it_was(finished_run):
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_the_kernel_for_one_token_gives_the_plain_logits(finished_run, monkeypatch, n_threads):
     model, token = load_model(finished_run)[0], torch.tensor([[7]])
-    with one_token_kernels(model):
-        fast = parallel_matvec(model.lm_head.weight)(model.hidden_states(token))
-    torch.testing.assert_close(fast, model(token))
-    model(token).sum().backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
+    plain = model(token)  # with gradients, every layer is F.linear
+    monkeypatch.setattr(torch.nn.Linear, "forward", None)
+    with torch.no_grad():
+        torch.testing.assert_close(model(token), plain)
 
 
 def test_sampling_is_seeded_stops_at_eos_and_never_emits_padding(finished_run):
@@ -49,19 +51,20 @@ def test_sampling_is_seeded_stops_at_eos_and_never_emits_padding(finished_run):
     assert all(0 < token < tokenizer.vocab_size for row in draws[0] for token in row)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.6), (5, 0.8), (0, 0.0)])
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.6), (5, 0.8), (0, 0.0), (0, 1.0)])
 def test_top_k_and_top_p_equal_transformers(top_k, top_p):
     logits = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits / 0.7)).softmax(-1)[0]
-    drawn = pick(logits.expand(20_000, -1), 0.7, top_k, top_p, torch.Generator().manual_seed(0)).bincount(minlength=12)
+    sampling = dict(temperature=0.7, top_k=top_k, top_p=top_p)
+    drawn = pick(logits.expand(20_000, -1), torch.Generator().manual_seed(0), **sampling).bincount(minlength=12)
     assert torch.equal(drawn > 0, expected > 0)
     assert (drawn / 20_000 - expected).abs().max() < 0.015
 
 
 def test_streaming_never_splits_a_character(finished_run):
     tokenizer, text = load_model(finished_run)[1], " 😀 中文 çay"
-    stream = TextStream(tokenizer, tokenizer.encode("学生 ğ"))
-    pieces = [stream.add(token) for token in tokenizer.encode(text)]
+    stream = text_stream(tokenizer, tokenizer.encode("学生 ğ"))
+    pieces = [stream(token) for token in tokenizer.encode(text)]
     assert "".join(pieces) == text
     assert "" in pieces
 

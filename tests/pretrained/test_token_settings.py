@@ -19,7 +19,8 @@ import extend
 import plot
 import train
 from common.errors import UserError
-from generate import TextStream, complete, load
+from decoding import text_stream
+from generate import complete, load
 from scoring.likelihood import sequences_of
 from scoring.tasks import Question
 from tokenizer import Tokenizer, load_tokenizer
@@ -100,9 +101,15 @@ def test_sampling_stops_at_any_of_the_stop_tokens(tmp_path):
 @pytest.mark.parametrize("prompt", ["", "는", "학교는", "a 학교는😀", "학교 a"])
 def test_bytes_stream_as_whole_characters_after_any_prompt(prompt):
     tokenizer = Tokenizer(llama2_tokenizer().backend_tokenizer, {})
-    stream = TextStream(tokenizer, ids := tokenizer.encode_prompt(prompt))
+    stream = text_stream(tokenizer, ids := tokenizer.encode_prompt(prompt))
     written = tokenizer.encode(prompt + "책강.😀 t")[len(ids) if prompt else 1 :]
-    assert "".join(map(stream.add, written)) == "책강.😀 t"
+    assert "".join(map(stream, written)) == "책강.😀 t"
+
+
+def test_bytes_that_form_no_character_do_not_end_the_stream():
+    tokenizer = Tokenizer(llama2_tokenizer().backend_tokenizer, {})
+    stream = text_stream(tokenizer, tokenizer.encode_prompt("학교"))
+    assert "".join(map(stream, [tokenizer.vocab["<0xFF>"], *tokenizer.encode("t 책")])) == "\ufffd t 책"
 
 
 @pytest.mark.parametrize("stale", [128_000, 70])

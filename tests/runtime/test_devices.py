@@ -20,11 +20,11 @@ import train
 from common.errors import UserError
 from config import Config, load_config
 from objective import Objective
-from runtime.compiler import should_compile, should_use_cuda_graphs
 from runtime.device import choose_precision, training_backends
 from runtime.distributed import to_device, use_all_gpus
-from training.estimates import activation_bytes_per_token, choose_micro_batch, memory_bytes
-from training.setup import build_model
+from train import build_model
+from training.estimates import activation_bytes_per_token, choose_micro_batch, count_parameters, memory_bytes
+from training.resolve import for_device
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 SMALL = dict(dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2, seq_len=16)
@@ -38,7 +38,8 @@ def model_and_batch(cfg, n_rows=2):
 
 def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
     cfg, kept = load_config(["configs/spark_v4.py"]), {}
-    objective, (llama, batch) = Objective(cfg, 64), model_and_batch(cfg, n_rows=1)
+    cfg = for_device(cfg, MPS)
+    llama, batch = model_and_batch(cfg, n_rows=1)
 
     def keep(tensor):
         if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
@@ -47,15 +48,15 @@ def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
 
     with sdpa_kernel(SDPBackend.MATH), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         llama(**batch)
-    assert 1 < memory_bytes(objective, 1, MPS, "fp32", 1)["activations"] / sum(kept.values()) < 1.4
+    assert 1 < memory_bytes(cfg, llama, 1, MPS, "fp32", 1)["activations"] / sum(kept.values()) < 1.4
     monkeypatch.setattr("training.estimates.total_memory", lambda *_: 11e9)  # what a 16 GB Mac recommends
-    assert choose_micro_batch(objective, MPS, "fp32", 1) * sum(kept.values()) < 11e9
+    assert choose_micro_batch(cfg, llama, MPS, "fp32", 1) * sum(kept.values()) < 11e9
 
 
 def test_the_estimate_holds_the_gradients_that_accumulate_outside_ddps_buckets():
-    objective = Objective(Config(batch_size=8, hardware="2xH100"), 4096)
-    accumulated, at_once = (memory_bytes(objective, size, CUDA, "bf16", 2)["gradients"] for size in (2, 4))
-    assert accumulated - at_once == 4 * objective.count_parameters()[0]
+    llama = Objective(cfg := Config(batch_size=8, hardware="2xH100"), 4096).meta_model
+    accumulated, at_once = (memory_bytes(cfg, llama, size, CUDA, "bf16", 2)["gradients"] for size in (2, 4))
+    assert accumulated - at_once == 4 * count_parameters(llama)[0]
 
 
 @pytest.mark.parametrize("device", [MPS, CUDA])
@@ -65,8 +66,8 @@ def test_only_cuda_copies_a_batch_without_blocking(monkeypatch, device):
 
 
 def test_mps_compiles_only_when_asked():
-    assert [should_compile(load_config(flags), MPS) for flags in ([], ["--compile=True"])] == [False, True]
-    assert should_compile(Config(), CUDA)
+    assert [for_device(load_config(flags), MPS).compile for flags in ([], ["--compile=True"])] == [False, True]
+    assert for_device(load_config([]), CUDA).compile
 
 
 def test_a_block_is_one_graph_at_any_length():
@@ -153,18 +154,21 @@ def test_tf32_serves_muon_alone_and_never_an_fp32_run(monkeypatch, precision, in
         assert not torch.backends.cuda.matmul.allow_tf32
 
 
-def test_the_cuda_graph_path_gives_the_eager_losses(tmp_path, data_dir, monkeypatch):
-    modes, real = [], torch.compile
+@pytest.mark.parametrize("n_pieces", [2, 8])
+def test_an_experts_gradient_in_pieces_is_the_plain_sum(n_pieces):
+    torch.manual_seed(0)
+    grad, x, ends = torch.randn(40, 8), torch.randn(40, 16), torch.tensor([0, 3, 3, 31, 40], dtype=torch.int32)
+    plain = torch.stack([grad[rows].T @ x[rows] for rows in fused.group_slices(ends)])
+    torch.testing.assert_close(fused.weight_grad_in_pieces(grad, x, ends, n_pieces), plain)
 
-    def trace(function, mode=None, **options):
-        modes.append(mode)
-        return real(function, backend="eager", fullgraph=True, **options)
 
-    monkeypatch.setattr(torch, "compile", trace)
-    monkeypatch.setattr(train, "should_use_cuda_graphs", lambda *_: True)
-    graphed = train_tiny(data_dir, tmp_path / "graphed", compile=True, max_steps=3)
-    assert modes.count("reduce-overhead") == 1
-    assert column(graphed) == column(train_tiny(data_dir, tmp_path / "eager", max_steps=3))
+@pytest.mark.parametrize("k", [1, 2, 4])
+def test_top_k_by_argmax_equals_torchs_with_its_gradient(k):
+    x = torch.randn(3, 5, 8, generator=torch.Generator().manual_seed(k), requires_grad=True)
+    results = fused.top_k_by_argmax(x, k), x.topk(k)
+    ours, plain = ((*result, *torch.autograd.grad(result[0].exp().sum(), x)) for result in results)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    assert fused.top_k_by_argmax(torch.zeros(8), k)[1].tolist() == list(range(k))  # a tie still gives k experts
 
 
 def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, corpus, tmp_path, monkeypatch):
@@ -242,19 +246,14 @@ def test_plain_python_starts_torchrun_on_several_gpus(monkeypatch, n_gpus, env, 
     assert found == [("gpu", "train.py", ["a.py", "--max_steps=3"])] * starts
 
 
-def test_cuda_graphs_serve_several_gpus_but_no_deep_model(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "8")
-    cfg, deep = Config(batch_size=256), model.ModelConfig(n_layers=30)
-    assert should_use_cuda_graphs(cfg, model.ModelConfig(), 32, CUDA)
-    assert not should_use_cuda_graphs(cfg, model.ModelConfig(), 16, CUDA)  # it would accumulate
-    assert not should_use_cuda_graphs(cfg, deep, 32, CUDA)
-
-
 def test_the_estimate_for_xla_gives_every_dropless_expert_a_slot_for_every_token():
-    sizes = [
-        activation_bytes_per_token(
-            Objective(Config(n_experts=8, capacity_factor=factor), 64), torch.device("xla"), "bf16"
-        )
-        for factor in (None, 4.0)
-    ]
-    assert sizes[0] == sizes[1]
+    configs, xla = [Config(n_experts=8, capacity_factor=factor) for factor in (None, 4.0)], torch.device("xla")
+    assert len({activation_bytes_per_token(cfg, Objective(cfg, 64).meta_model, xla, "bf16") for cfg in configs}) == 1
+
+
+@pytest.mark.parametrize(("gpu", "recomputes"), [("4090", True), ("H100", False)])
+def test_the_memory_decides_whether_the_8b_lora_recomputes(capsys, gpu, recomputes):
+    train.main(["configs/llama3_tr_lora.py", "--dry_run", f"--hardware={gpu}"])
+    said = capsys.readouterr()
+    assert ("turning on activation_checkpointing" in said.err) == recomputes
+    assert "warning: this run needs" not in said.err

@@ -50,13 +50,13 @@ def test_fsdp_equals_one_rank_and_resumes_on_another_number(tmp_path, data_dir, 
 def test_most_steps_need_no_collective_but_the_gradients(tmp_path, data_dir):
     (script := tmp_path / "counted.py").write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
-        "import torch.distributed as dist, train, training.checkpointer\n"
-        "training.checkpointer.POLL_SECONDS, calls, real = 1000, [], dist.all_reduce\n"  # as if steps were short
+        "import os, torch.distributed as dist, train, training.progress\n"
+        "training.progress.POLL_SECONDS, calls, real = 1000, [], dist.all_reduce\n"  # as if steps were short
         "dist.all_reduce = lambda *args, **options: calls.append(1) or real(*args, **options)\n"
-        "train.main(sys.argv[1:]); print(len(calls))\n"
+        "train.main(sys.argv[1:]); open(f'{__file__}.{os.environ[\"RANK\"]}', 'w').write(str(len(calls)))\n"
     )
-    done = run(script, *tiny_flags(data_dir, tmp_path / "run", max_steps=60, log_every=60), ranks=2)
-    assert max(map(int, done.stdout.split())) < 20
+    run(script, *tiny_flags(data_dir, tmp_path / "run", max_steps=60, log_every=60), ranks=2)
+    assert max(int((tmp_path / f"counted.py.{rank}").read_text()) for rank in (0, 1)) < 20
 
 
 def test_fsdp_with_the_loss_scaler_is_refused(tmp_path, data_dir):

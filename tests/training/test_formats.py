@@ -78,7 +78,7 @@ def later(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["planned", "chat", "keep"])
 def test_a_half_finished_run_ends_where_its_release_ended(later, name, capsys):
     run = json.loads((later / "commands.json").read_text())[name]
-    assert train.main(run["command"].split()) == 0
+    assert train.main(run["command"].removesuffix(" --fast_paths=False").split()) == 0
     assert "resuming from step 2" in capsys.readouterr().err
     assert_same_run(later / run["out_dir"], later / "finished" / name, 1e-4)
 

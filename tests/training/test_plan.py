@@ -13,7 +13,7 @@ import train
 from common import plan_rules
 from common.errors import UserError
 from config import load_config
-from training import estimates, logger, pace, plan, validate
+from training import estimates, plan, progress, validate
 
 CPU = torch.device("cpu")
 
@@ -36,8 +36,9 @@ def clock(monkeypatch):
     real_evaluate = validate.validate
     monkeypatch.setattr(validate, "validate", evaluate)
     monkeypatch.setattr(train, "train_step", step)
-    monkeypatch.setattr(plan, "matmul_flops", lambda cfg, device: 1e10)
-    for module in (plan, pace, logger):
+    for module in (plan, progress):
+        monkeypatch.setattr(module, "matmul_flops", lambda cfg, device: 1e10)
+    for module in (train, progress):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -68,7 +69,7 @@ def test_plans_are_sane_from_a_minute_on_a_laptop_to_a_day_on_eight_h100s(monkey
     ]:
         made = planner(monkeypatch, rate, n_ranks=n_ranks, device=device, budget_minutes=minutes)
         cfg = made.config(keys := made.draft())
-        sizes.append(made.objective(keys).count_parameters()[0])
+        sizes.append(estimates.count_parameters(made.model(keys))[0])
         # By the textbook's 6 FLOPs per matmul weight and token, the plan must assume an MFU that such hardware reaches.
         weights = cfg.n_layers * (4 * cfg.dim**2 + 3 * cfg.dim * cfg.ffn_dim)
         weights += (cfg.sampled_softmax or made.vocab_size) * cfg.dim
@@ -100,7 +101,7 @@ def test_given_keys_stay_and_the_rest_fits_around_them(monkeypatch):
 def test_a_plan_by_size(monkeypatch, params):
     made = planner(monkeypatch, params=params)
     keys = made.draft()
-    assert made.objective(keys).count_parameters()[0] == pytest.approx(params, rel=0.1)
+    assert estimates.count_parameters(made.model(keys))[0] == pytest.approx(params, rel=0.1)
     assert tokens_of(made.config(keys)) == pytest.approx(12 * params, rel=0.01)
 
 
@@ -146,7 +147,7 @@ def test_a_run_keeps_its_budget_and_cools_down_when_the_speed_changes(tmp_path, 
     clock.step_seconds = lambda: before if clock.now < 30 else after
     request = flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path)
     train.main(request)
-    assert clock.now + plan_rules.IMPORT_SECONDS == pytest.approx(60, rel=0.1)
+    assert clock.now == pytest.approx(60, rel=0.05)
     rates = column(tmp_path, "lr")
     assert rates[-1] < 0.05 * max(rates)
     assert runpy.run_path(str(tmp_path / "plan.py"))["max_steps"] == len(rates)
@@ -159,24 +160,43 @@ def test_a_stall_neither_ends_a_run_early_nor_skips_its_cool_down(tmp_path, data
     steps = iter([0.2] * 100 + [stall])
     clock.step_seconds = lambda: next(steps, 0.2)
     train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=0))
-    assert clock.now + plan_rules.IMPORT_SECONDS == pytest.approx(seconds, rel=0.1)
+    assert clock.now == pytest.approx(seconds, rel=0.05)
     assert column(tmp_path, "step")[-1] > 105
+    assert column(tmp_path, "lr")[-1] < 0.15 * max(column(tmp_path, "lr"))
 
 
-def test_a_resume_continues_the_latest_plan_with_what_is_left_of_the_budget(tmp_path, data_dir, clock):
+@pytest.mark.parametrize("from_older_release", [False, True])
+def test_a_resume_goes_on_with_what_is_left_of_the_budget(tmp_path, data_dir, clock, from_older_release):
     request = flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path)
     clock.step_seconds = lambda: 0.5
     train.main([*request, "--stop_at_step=60"])
-    stored = json.loads((tmp_path / "checkpoints/step_00000060/state.json").read_text())["progress"]["plan"]
-    assert stored["seconds"] == pytest.approx(clock.now + plan_rules.IMPORT_SECONDS)
+    state = json.loads((file := tmp_path / "checkpoints/step_00000060/state.json").read_text())
+    assert state["progress"]["seconds_left"] == pytest.approx(60 - clock.now)
+    if from_older_release:
+        del state["progress"]["seconds_left"], state["progress"]["done"]
+        state["progress"]["plan"] = {"max_steps": 115, "seconds": clock.now}
+        file.write_text(json.dumps(state))
     clock.now += 10_000  # the time between the two commands does not count
     train.main(request)
-    assert column(tmp_path, "step")[-1] == pytest.approx(stored["max_steps"], rel=0.1)
-    assert clock.now - 10_000 + plan_rules.IMPORT_SECONDS == pytest.approx(60, rel=0.1)
+    before, after = column(tmp_path, "lr")[59:61]
+    assert after == pytest.approx(before, rel=0.1)
+    assert clock.now - 10_000 == pytest.approx(60, rel=0.05)
+
+
+def test_ranks_that_seldom_compare_clocks_keep_the_budget_and_a_smooth_schedule(tmp_path, data_dir, clock, monkeypatch):
+    clock.step_seconds = lambda: 0.15
+    monkeypatch.setattr(progress, "world_size", lambda: 2)
+    polls = []
+    monkeypatch.setattr(progress, "sum_over_ranks", lambda numbers: polls.append(1) or [2 * n for n in numbers])
+    train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=0))
+    rates = torch.tensor(column(tmp_path, "lr"))
+    assert clock.now == pytest.approx(60, rel=0.05)
+    assert len(polls) < len(rates) / 5
+    assert rates[-200:].diff().abs().max() < 0.02 * rates.max()
 
 
 def test_a_planned_run_delivers_its_best(tmp_path, data_dir, clock, monkeypatch):
-    monkeypatch.setattr(train, "lr_factor", lambda step, cfg: 1 if step < cfg.max_steps - 2 else 300)
+    monkeypatch.setattr(train, "lr_factor", lambda done, cfg: 1 if done * cfg.max_steps < cfg.max_steps - 2.5 else 300)
     train.main(flags(data_dir=data_dir, budget_minutes=0.4, device="cpu", out_dir=tmp_path, epochs=2))
     best = min(rows(tmp_path, "val_loss"), key=lambda row: row["val_loss"])["step"]
     assert json.loads((tmp_path / "final/run.json").read_text())["final_step"] == best < column(tmp_path, "step")[-1]

@@ -1,0 +1,127 @@
+"""Decode one token at a time with a KV cache. On a GPU, each step and its sampling replay as one CUDA graph.
+
+Shapes: B rows, V vocabulary size.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from model import KVCache, Llama
+from pretrained.forks import fingerprint
+from pretrained.weights import check_outputs
+from runtime import graphs
+from runtime.device import fastest_backends, without_cudnn_attention
+from tokenizer import Tokenizer
+
+
+def sample_ids(logits: Tensor, draws: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """For (B, V) logits: the (B,) ids at which the cumulative probability reaches `draws`, which are in [0, 1)."""
+    if temperature < 1e-30:  # fp32 would round anything smaller to zero
+        return logits.argmax(dim=-1)
+    logits, ids = logits.float(), None
+    if top_k or top_p < 1:
+        logits, ids = logits.topk(min(top_k or logits.size(1), logits.size(1)))
+    probabilities = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature).softmax(dim=-1)
+    if top_p < 1:  # keep the fewest ids that reach top_p
+        probabilities[:, 1:] *= probabilities.cumsum(dim=-1)[:, :-1] < top_p
+    cumulative = probabilities.cumsum(dim=-1)
+    chosen = (cumulative < (1 - draws[:, None]) * cumulative[:, -1:]).sum(dim=-1, keepdim=True)
+    return (chosen if ids is None else ids.gather(1, chosen))[:, 0]
+
+
+def pick(logits: Tensor, generator: torch.Generator, **sampling: Any) -> Tensor:
+    """The draws come from the CPU, so that a seed gives the same text on any device."""
+    check_outputs(logits.amax(dim=-1))
+    return sample_ids(logits, torch.rand(len(logits), generator=generator).to(logits.device), **sampling)
+
+
+class FixedCache(NamedTuple):
+    """A KVCache's buffers, written at a position that is a tensor, and read whole. No shape then changes."""
+
+    keys: Tensor
+    values: Tensor
+    position: Tensor  # (1,)
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.position, keys), self.values.index_copy_(2, self.position, values)
+
+
+def padding_mask(padding: Tensor, positions: Tensor, n_keys: int) -> Tensor:
+    """(B, 1, positions, keys): causal, and without the padding. Padding attends to itself, or it would be NaN."""
+    keys, queries = torch.arange(n_keys, device=padding.device), positions[:, None]
+    return (keys <= queries) & (keys >= padding.view(-1, 1, 1, 1)) | (keys == queries)
+
+
+@torch.inference_mode()
+def decode(
+    model: Llama,
+    caches: list[KVCache],
+    texts: list[list[int]],
+    n_ids: int,
+    generator: torch.Generator,
+    cuda_graphs: bool = True,
+    **sampling: Any,
+) -> Iterator[list[int]]:
+    """Add `texts` to the caches, and yield each one's next id until they are full. Ids from `n_ids` on are padding."""
+    device, width = model.frequencies.device, max(map(len, texts))
+    padding = torch.tensor(
+        [width - len(text) for text in texts], device=device
+    )  # on the left; RoPE sees only distances
+    is_padded = any(len(text) < width for text in texts)
+
+    def next_ids(hidden: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        logits = model.logits(hidden[:, -1])[:, :n_ids]
+        return sample_ids(logits, draws, **sampling), logits.amax(dim=-1)
+
+    def plain_step(tokens: Tensor, start: int, draws: Tensor) -> tuple[Tensor, Tensor]:
+        end = start + tokens.size(1)
+        mask = padding_mask(padding, torch.arange(start, end, device=device), end) if is_padded else None
+        return next_ids(model.hidden_states(tokens, mask, caches), draws)
+
+    def fixed_step(tokens: Tensor, start: Any, draws: Tensor) -> tuple[Tensor, Tensor]:
+        position = torch.as_tensor(start, device=device).view(1)
+        fixed: list[Any] = [FixedCache(cache.keys, cache.values, position) for cache in caches]
+        mask = padding_mask(padding, position, caches[0].capacity)
+        return next_ids(model.hidden_states(tokens, mask, fixed, positions=position), draws)
+
+    def run(step: Callable[..., Any], tokens: Tensor) -> tuple[Tensor, list[int]]:
+        start = caches[0].length
+        ids, largest = step(tokens, start, torch.rand(len(texts), generator=generator).to(device))
+        check_outputs(largest)
+        for cache in caches:
+            cache.length = start + tokens.size(1)
+        return ids[:, None], ids.tolist()
+
+    # A fork's attention may work out its position from the number of keys, which a fixed cache would get wrong.
+    use_graph = cuda_graphs and graphs.has_graphs(device) and not fingerprint(Llama, model.config)
+    with without_cudnn_attention(), graphs.own_stream(use_graph):
+        # Only a pass over many tokens is compute-bound, so only then is a faster matmul library worth it.
+        with fastest_backends(device, model.config.dim) if len(texts) * width >= 128 else nullcontext():
+            tokens, ids = run(plain_step, torch.tensor([[0] * (width - len(t)) + t for t in texts], device=device))
+        yield ids
+        for cache in caches if use_graph else ():  # masked keys still reach the kernel, so they must not be NaN
+            cache.keys[:, :, cache.length :] = cache.values[:, :, cache.length :] = 0
+        step = graphs.Graphed(fixed_step, device) if use_graph else plain_step
+        while caches[0].length < caches[0].capacity:
+            tokens, ids = run(step, tokens)
+            yield ids
+
+
+def text_stream(tokenizer: Tokenizer, prompt: list[int]) -> Callable[[int], str]:
+    """A function from each new id to its text. It holds back a multi-byte character until that is complete."""
+    stream = DecodeStream(list(prompt), skip_special_tokens=True)
+
+    def add(token: int) -> str:
+        nonlocal stream
+        try:
+            return stream.step(tokenizer.pipeline, token) or ""
+        except Exception:  # under byte fallback, bytes that form no character garble the text that was already shown
+            stream = DecodeStream(tokenizer.encode("."), skip_special_tokens=True)
+            return "\ufffd" + (stream.step(tokenizer.pipeline, token) or "")
+
+    return add

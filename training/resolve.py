@@ -1,0 +1,105 @@
+"""Turn what the command asked for into the run's Config, once. Nothing after this asks where a key came from."""
+
+import subprocess
+import sys
+import time
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
+
+from common.cli import ROOT
+from common.errors import AlreadyReported, UserError, require_extra, say
+from common.model_folder import find_model
+from common.storage import differences
+from config import MODEL_OPTIONS, TOKENIZER_KEYS, Config, Request
+from folders import with_folders
+from objective import MODEL_KEYS, MOE_KEYS, Objective
+from pretrained.forks import fingerprint
+from runtime.distributed import on_rank0, world_size
+from training.estimates import with_enough_memory
+from training.plan import with_plan
+from training.setup import objective_for, vocab_size_without_download
+
+
+def resolve(request: Request, argv: list[str], device: torch.device) -> Config:
+    """`request` has the config file and the flags. Call this on rank 0."""
+    request = with_base(for_device(with_folders(request), device))
+    request = refuse_early(request, device)
+    seconds_preparing = prepare_data(request, argv)
+    request = replace(request, init_from=objective_for(request).prepare_base())  # chat may need a copy of the base
+    if request.plans:  # budget_minutes or params was given, so the planner chooses the keys that were left out
+        request = with_plan(request, device, seconds_preparing)
+    objective = objective_for(request)
+    if not request.show:
+        request = with_enough_memory(request, objective.meta_model, device, world_size())
+    if request.epochs:
+        request = replace(request, max_steps=objective.data.steps_for(request.epochs))
+    return as_config(request)
+
+
+def resolved_objective(request: Request, argv: list[str], device: torch.device) -> Objective:
+    return objective_for(on_rank0(lambda: resolve(request, argv, device)))
+
+
+def as_config(request: Request) -> Config:
+    return Config(**{field.name: getattr(request, field.name) for field in fields(Config)})
+
+
+def for_device(cfg: Request, device: torch.device) -> Request:
+    """XLA has its own compiler. The one for MPS is a prototype that can be silently wrong, so it is opt-in."""
+    can_compile = device.type != "xla" and (device.type != "mps" or "compile" in cfg.given)
+    return replace(cfg, compile=cfg.compile and can_compile)
+
+
+def with_base(cfg: Request) -> Request:
+    """The init_from model decides the shape, and the values of a fork's options that were not given."""
+    if not cfg.init_from:
+        return cfg
+    base = (objective := objective_for(cfg)).read_base_config(find_model(cfg.init_from, []))
+    shape = vars(objective.model_config) | {"dense_layers": list(objective.model_config.dense_layers)}
+    if differing := differences(shape, {key: getattr(cfg, key) for key in MODEL_KEYS + MOE_KEYS if key in cfg.flags}):
+        raise UserError(f"init_from decides the shape, but {'; '.join(differing)}. Leave out that flag.")
+    return replace(cfg, **{key: getattr(base, key) for key in MODEL_OPTIONS if key not in cfg.given})
+
+
+def refuse_early(cfg: Request, device: torch.device) -> Request:
+    """Preparing can take hours, so first refuse whatever would fail afterwards."""
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(cfg, tracker):
+            require_extra(tracker, tracker)
+    warn_about_unused_flags(cfg)
+    if cfg.show or (cfg.plans and cfg.plans_model):
+        return cfg
+    objective = objective_for(cfg, vocab_size_without_download(cfg))
+    fingerprint(objective.saved_class, objective.meta_model.config)  # refuses an edit that sampling would skip
+    if cfg.init_from:
+        objective.check_base()
+    return with_enough_memory(cfg, objective.meta_model, device, world_size())
+
+
+def warn_about_unused_flags(cfg: Request) -> None:
+    """Unused keys in a config file are normal, but someone who types a flag expects it to have an effect."""
+    for keys, is_unused, reason in (
+        (("lora_alpha", "lora_dropout", "lora_targets"), not cfg.lora_rank, "without lora_rank, every weight trains"),
+        (("tokenizer", *TOKENIZER_KEYS), cfg.init_from, "the init_from model has its own tokenizer"),
+        (("keep_share",), not cfg.keep_corpus, "there is no keep_corpus"),
+        (("noise_rate",), cfg.objective == "causal", "objective=causal corrupts nothing"),
+        (("mean_span",), cfg.objective not in ("bart", "t5"), "it is for bart and t5"),
+        (("embedding_dim",), cfg.objective != "albert", "it is for albert"),
+        (("generator_fraction", "detection_weight"), cfg.objective != "electra", "it is for electra"),
+    ):
+        if is_unused and (unused := [f"--{key}" for key in keys if key in cfg.flags]):
+            say(f"warning: ignoring {', '.join(unused)}: {reason}")
+
+
+def prepare_data(cfg: Request, argv: list[str]) -> float:
+    """Run prepare.py, which writes the data folders or checks them. Returns the seconds, if it had any to write."""
+    is_prepared, started = all(Path(path, "meta.json").exists() for path in cfg.data_dirs), time.monotonic()
+    # A separate process, so that the tokenizer's threads and memory are gone when training starts.
+    status = subprocess.run([sys.executable, ROOT / "prepare.py", *argv], check=False).returncode
+    if status < 0:
+        raise UserError(f"prepare.py was killed by signal {-status}. Run the same command again to continue.")
+    if status:
+        raise AlreadyReported()
+    return 0 if is_prepared else time.monotonic() - started
