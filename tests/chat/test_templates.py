@@ -50,11 +50,9 @@ def tokenizer_with(name):
     if name in MANNERS:
         return chat_tokenizer(name)
     tokenizer = qwen_tokenizer()
-    try:
-        files = ["tokenizer_config.json", "chat_template.jinja"]
-        source = TEMPLATES.get(name) or read_token_settings(local_or_hub_folder(name, "tokenizer", files)).chat_template
-    except UserError as error:
-        pytest.skip(str(error))
+    files = ["tokenizer_config.json", "chat_template.jinja"]
+    source = TEMPLATES.get(name) or read_token_settings(local_or_hub_folder(name, "tokenizer", files)).chat_template
+    assert source, f"{name} came without its chat template"
     tokenizer.chat_template = source
     return tokenizer
 
