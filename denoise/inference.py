@@ -5,9 +5,8 @@ Shapes: B rows, T tokens, D dim.
 """
 
 import itertools
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,14 +19,15 @@ from tqdm import tqdm
 from common.errors import UserError, say
 from config import Config
 from decoding import pick
-from denoise.batches import BATCH_MAKERS, PassageWindows
+from denoise.batches import BATCH_MAKERS, Arrays, PassageWindows
+from denoise.corruptions import frame
 from denoise.models import Caches, Encoder, Seq2Seq
-from denoise.objectives import at_positions, predict, token_losses
+from denoise.objectives import Predictions, at_positions, predict, token_losses
 from denoise.vocabulary import MODES, SENTINEL, Vocabulary
 from model import IGNORE, KVCache
 from pretrained.weights import check_outputs
 from runtime.device import fastest_backends, without_cudnn_attention
-from scoring.likelihood import n_validation_tokens, rows_per_batch, shared_context, summarise
+from scoring.likelihood import loss_scores, n_validation_tokens, rows_per_batch, split_choices, summarise
 from scoring.tasks import Question, Task
 from tokenizer import Tokenizer
 from tokens.data_folder import DataFolder
@@ -122,21 +122,23 @@ def score_corrupted(
     total, n_hits, n_targets, size = 0.0, 0, 0, rows_per_batch(seq_len, device)
     with fastest_backends(device, model.config.dim):
         for start in tqdm(range(0, len(chosen), size), leave=False, delay=2):
-            arrays = BATCH_MAKERS[objective](windows.read(chosen[start : start + size]), vocabulary, cfg)
-            batch = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
-            hidden = model.encode(batch["inputs"], batch["lengths"])
-            if isinstance(model, Seq2Seq):
-                hidden = model.decode(batch["decoder_inputs"], hidden, batch["lengths"])
-            else:
-                hidden = at_positions(hidden, batch["places"])
-            scores = predict(token_losses, hidden, model.head.weight, batch["targets"])
-            total, n_hits = total + float(scores.total), n_hits + int(scores.hits.sum())
+            batch = BATCH_MAKERS[objective](windows.read(chosen[start : start + size]), vocabulary, cfg)
+            predicted = predict_batch(model, batch)
+            total, n_hits = total + float(predicted.total), n_hits + int(predicted.hits.sum())
             n_targets += int((batch["targets"] != IGNORE).sum())
-    check_outputs(torch.tensor(total))
     if not n_targets:
         raise UserError("the corpus has no token that this model knows, so there is nothing to mask and predict.")
-    loss = total / n_targets
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "accuracy": n_hits / n_targets, "tokens": n_targets}
+    return loss_scores(total, n_targets) | {"accuracy": n_hits / n_targets}
+
+
+def predict_batch(model: Model, arrays: Arrays) -> Predictions:
+    """If the batch has `places`, its targets are predicted at those positions, and otherwise at every position."""
+    batch = {name: torch.tensor(array, device=model.frequencies.device) for name, array in arrays.items()}
+    hidden = model.encode(batch["inputs"], batch["lengths"])
+    if isinstance(model, Seq2Seq):
+        hidden = model.decode(batch["decoder_inputs"], hidden, batch["lengths"])
+    hidden = at_positions(hidden, batch["places"]) if "places" in batch else hidden
+    return predict(token_losses, hidden, model.head.weight, batch["targets"])
 
 
 def score_masked_tasks(
@@ -148,17 +150,11 @@ def score_masked_tasks(
     return {t.name: summarise(t, pseudo_log_likelihoods(model, tokenizer, cfg, t.questions), []) for t in tasks}
 
 
-def texts_of(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int]]:
+def texts_of(question: Question, tokenizer: Tokenizer) -> list[tuple[list[int], int]]:
     """For each choice: the ids of context and choice, and how many at their end are scored."""
-    context = question.context.rstrip()
-    full_texts = [
-        tokenizer.encode(f"{question.context} {choice}" if context else choice) for choice in question.choices
-    ]
-    n_shared = len(shared_context(tokenizer.encode(context), full_texts))
-    for choice, ids in zip(question.choices, full_texts, strict=True):
-        if len(ids) == n_shared:
-            raise UserError(f"{question.where}: the choice {choice!r:.40} has no token to score.")
-        yield ids, len(ids) - n_shared
+    texts = [f"{question.context} {choice}" if question.context.strip() else choice for choice in question.choices]
+    context, continuations = split_choices(question, texts, tokenizer)
+    return [(context + ids, len(ids)) for ids in continuations]
 
 
 @torch.inference_mode()
@@ -178,31 +174,24 @@ def pseudo_log_likelihoods(
                 numbers, positions = np.array(some).T
                 starts = (positions - width // 2).clip(0, length - width)
                 rows = [texts[number][0][start : start + width] for number, start in zip(numbers, starts, strict=True)]
-                tokens, at = torch.tensor(rows, device=device), torch.tensor(positions - starts, device=device)
-                losses = masked_token_losses(model, vocabulary, cfg, tokens, at[:, None])
-                np.subtract.at(totals, numbers, losses.cpu().numpy())
+                batch = with_one_mask(np.array(rows), (positions - starts)[:, None], vocabulary, cfg)
+                np.subtract.at(totals, numbers, predict_batch(model, batch).losses[:, 0].cpu().numpy())
     check_outputs(torch.from_numpy(totals))
     return np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
 
 
-def masked_token_losses(model: Model, vocabulary: Vocabulary, cfg: Config, tokens: Tensor, positions: Tensor) -> Tensor:
-    """Mask the token at each row's (B, 1) position, as the objective does, and return its (B,) loss."""
-
-    def framed(first: list[int], middle: Tensor, last: list[int]) -> Tensor:
-        ends = [tokens.new_tensor(ids).expand(len(tokens), -1) for ids in (first, last)]
-        return torch.cat([ends[0], middle, ends[1]], dim=1)
-
-    has_sentinels, eos = cfg.objective in ("t5", "ul2"), [vocabulary.tokenizer.eos_id]
-    gap = int(vocabulary.sentinels[0]) if has_sentinels else vocabulary.ids["mask"]
-    first, last = ([], eos) if cfg.has_decoder else ([vocabulary.ids["cls"]], [vocabulary.ids["sep"]])
-    first = [vocabulary.tokenizer.vocab[MODES[0]]] if cfg.objective == "ul2" else first
-    inputs = framed(first, tokens.scatter(1, positions, gap), last)
-    lengths = tokens.new_full((len(tokens),), inputs.size(1))
-    hidden = model.encode(inputs, lengths)
-    if not isinstance(model, Seq2Seq):
-        hidden = at_positions(hidden, positions + 1)
-    elif has_sentinels:  # the token follows its sentinel
-        hidden = model.decode(framed(eos, tokens[:, :0], [gap]), hidden, lengths)[:, 1:]
-    else:  # BART generates the whole text
-        hidden = at_positions(model.decode(framed(eos, tokens[:, :-1], []), hidden, lengths), positions)
-    return predict(token_losses, hidden, model.head.weight, tokens.gather(1, positions)).losses[:, 0]
+def with_one_mask(tokens: np.ndarray, positions: np.ndarray, vocabulary: Vocabulary, cfg: Config) -> Arrays:
+    """A batch whose only targets are the tokens at the (B, 1) positions, which are masked as the objective does it."""
+    (n_rows, width), eos_id = tokens.shape, vocabulary.tokenizer.eos_id
+    has_sentinels = cfg.objective in ("t5", "ul2")
+    gap = vocabulary.sentinels[0] if has_sentinels else vocabulary.ids["mask"]
+    first, last = (None, eos_id) if cfg.has_decoder else (vocabulary.ids["cls"], vocabulary.ids["sep"])
+    first = vocabulary.tokenizer.vocab[MODES[0]] if cfg.objective == "ul2" else first
+    inputs, lengths = frame(np.where(np.arange(width) == positions, gap, tokens), np.full(n_rows, width), first, last)
+    batch = {"inputs": inputs, "lengths": lengths, "targets": np.take_along_axis(tokens, positions, axis=1)}
+    if not cfg.has_decoder:
+        return batch | {"places": positions + 1}
+    if has_sentinels:  # the token follows its sentinel
+        return batch | {"decoder_inputs": np.tile([eos_id, gap], (n_rows, 1)), "places": np.ones_like(positions)}
+    # BART generates the whole text.
+    return batch | {"decoder_inputs": np.insert(tokens[:, :-1], 0, eos_id, axis=1), "places": positions}

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from common.errors import UserError
 from corpus.records import Document
-from fused import chunk_tokens
+from fused import chunk_tokens, chunked_loss
 from model import IGNORE, Llama
 from pretrained.weights import check_outputs
 from runtime.device import fastest_backends
@@ -29,6 +29,7 @@ from tokens.engines import choose_engine
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384}
 MAX_TREE_TOKENS = 1024  # attention is quadratic, so past this a sequence with little in common starts a new tree
+Batches = Iterator[tuple[np.ndarray, np.ndarray]]  # (B, T) inputs, and their (B x T,) targets
 
 
 def rows_per_batch(width: int, device: torch.device) -> int:
@@ -60,27 +61,25 @@ class Tree:
         self.scored += [(self.path[at], ids[at + 1], number) for at in range(n_inputs - n_targets, n_inputs)]
 
 
-def shared_context(context: list[int], full_texts: list[list[int]]) -> list[int]:
-    """If a token spans the end of the context and a choice, end the context before it, for all choices."""
-    while any(ids[: len(context)] != context for ids in full_texts):
+def split_choices(question: Question, texts: list[str], tokenizer: Tokenizer) -> tuple[list[int], list[list[int]]]:
+    """The ids of the context, and those that each choice adds. As in lm-eval, each of `texts` holds both together."""
+    context, encoded = tokenizer.encode(question.context.rstrip()), list(map(tokenizer.encode, texts))
+    # If a token spans the end of the context and a choice, end the context before it, for all choices.
+    while any(ids[: len(context)] != context for ids in encoded):
         context = context[:-1]
-    return context
+    if context in encoded:
+        choice = question.choices[encoded.index(context)]
+        raise UserError(f"{question.where}: the continuation {choice!r:.40} adds no token to its context.")
+    return context, [ids[len(context) :] for ids in encoded]
 
 
 def sequences_of(question: Question, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
     """Yield (ids, how many at their end are scored, choice number). A long context is truncated on the left."""
-    # As in lm-eval, context and choice are encoded together, and the continuation is the ids after the context's.
-    context = tokenizer.encode_prompt(question.context.rstrip())
     texts = [f"{question.context} {choice}" for choice in question.choices]
-    if question.context.strip():
-        full_texts = list(map(tokenizer.encode_prompt, texts))
-        context = shared_context(context, full_texts)
-        context, continuations = context or tokenizer.encode_prompt(""), [ids[len(context) :] for ids in full_texts]
-    else:
-        continuations = list(map(tokenizer.encode, texts))
-    for number, (choice, targets) in enumerate(zip(question.choices, continuations, strict=True)):
-        if not targets:
-            raise UserError(f"{question.where}: the continuation {choice!r:.40} adds no token to its context.")
+    context, continuations = split_choices(question, texts, tokenizer)
+    if tokenizer.bos_id is not None or not context:  # start with the BOS, or with an EOS in place of no context
+        context = tokenizer.encode_prompt("") + context
+    for number, targets in enumerate(continuations):
         # lm-eval refuses a continuation longer than the context. We score it half a context at a time.
         stride = seq_len if len(targets) <= seq_len else max(1, seq_len // 2)
         for start in range(0, len(targets), stride):
@@ -150,13 +149,16 @@ def score_corpus(
     model: Llama, tokenizer: Tokenizer, batches: Iterable[list[Document]], seq_len: int
 ) -> dict[str, float]:
     """Like validation in training: the documents are joined with EOS tokens, and cut into consecutive windows."""
-    encode = choose_engine(tokenizer)[1]
+    encode, n_bytes = choose_engine(tokenizer)[1], 0
 
-    def encoded(documents: list[Document]) -> tuple[np.ndarray, int]:
+    def encoded(documents: list[Document]) -> np.ndarray:
+        nonlocal n_bytes
+        n_bytes += sum(document.n_bytes for document in documents)
         ids, lengths = encode([document.text for document in documents])
-        return np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths)), sum(d.n_bytes for d in documents)
+        return np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths))
 
-    return score_tokens(model, map(encoded, batches), seq_len)
+    total, n_targets = summed_loss(model, windows_of(map(encoded, batches), seq_len, model.frequencies.device))
+    return loss_scores(total, n_targets, n_bytes)
 
 
 def n_validation_tokens(folder: DataFolder, limit: int | None) -> int:
@@ -167,55 +169,47 @@ def n_validation_tokens(folder: DataFolder, limit: int | None) -> int:
 
 def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_len: int) -> dict[str, float]:
     """Score the validation split, or its first `limit` documents."""
-    split, size = folder.meta["val"], 2**20
-    n_tokens = n_validation_tokens(folder, limit)
+    ids = np.memmap(folder.path / "val.bin", folder.dtype, mode="r")[: n_validation_tokens(folder, limit)]
+    pieces, split = np.array_split(ids, 1 + len(ids) // 2**20), folder.meta["val"]
+    is_whole, token_bytes = len(ids) == split["tokens"], folder.tokenizer.token_bytes
+    n_bytes = split["bytes"] if is_whole else sum(int(token_bytes[piece].sum()) for piece in pieces)
+    return loss_scores(*summed_loss(model, windows_of(pieces, seq_len, model.frequencies.device)), n_bytes)
 
-    def pieces() -> Iterator[tuple[np.ndarray, int]]:
-        with (folder.path / "val.bin").open("rb") as file:
-            for start in range(0, n_tokens, size):
-                ids = np.fromfile(file, folder.dtype, min(size, n_tokens - start)).astype(np.int64)
-                is_whole = n_tokens == split["tokens"]
-                yield ids, split["bytes"] * (not start) if is_whole else int(folder.tokenizer.token_bytes[ids].sum())
 
-    return score_tokens(model, pieces(), seq_len)
+def windows_of(pieces: Iterable[np.ndarray], seq_len: int, device: torch.device) -> Batches:
+    """Join the arrays of ids, and cut them into consecutive windows. Every id but the first is a target once."""
+    size, pending = rows_per_batch(seq_len, device) * seq_len, np.zeros(0, dtype=np.int64)
+    for ids in pieces:
+        pending = np.concatenate([pending, ids])
+        while len(pending) > size:
+            yield pending[:size].reshape(-1, seq_len), pending[1 : size + 1]
+            pending = pending[size:]
+    for start in range(0, len(pending) - 1, seq_len):  # the rest go one at a time, so that none needs padding
+        window = pending[start : start + seq_len + 1]
+        yield window[None, :-1], window[1:]
 
 
 @torch.inference_mode()
-def score_tokens(model: Llama, pieces: Iterable[tuple[np.ndarray, int]], seq_len: int) -> dict[str, float]:
-    """Each piece is an array of ids, and the number of bytes of text that they encode."""
-    device = model.frequencies.device
-    n_rows, size = rows_per_batch(seq_len, device), chunk_tokens(model.config.vocab_size, device.type)
-    total, n_targets, n_bytes = 0.0, 0, 0
-
-    def batches() -> Iterator[np.ndarray]:
-        nonlocal n_bytes
-        pending = np.zeros(0, dtype=np.int64)
-        for ids, more_bytes in pieces:
-            pending, n_bytes = np.concatenate([pending, ids]), n_bytes + more_bytes
-            while len(pending) > n_rows * seq_len:
-                yield pending[: n_rows * seq_len + 1]
-                pending = pending[n_rows * seq_len :]
-        if len(pending) > 1:
-            yield pending
-
+def summed_loss(model: Llama, batches: Batches) -> tuple[float, int]:
+    """The loss, summed over the targets that are not IGNORE, and their number."""
+    device, total, n_targets = model.frequencies.device, 0.0, 0
     with tqdm(unit=" tokens", leave=False, delay=2) as bar, fastest_backends(device, model.config.dim):
-        for ids in batches():
-            width = min(seq_len, len(ids) - 1)
-            padded = torch.tensor(np.pad(ids, (0, -(len(ids) - 1) % width), constant_values=IGNORE), device=device)
-            hidden = model.hidden_states(padded[:-1].clamp(min=0).view(-1, width))
-            chunks = zip(hidden.flatten(0, 1).split(size), padded[1:].split(size), strict=True)
-            total += float(sum(model.validation_loss(x, targets) for x, targets in chunks))
-            n_targets += len(ids) - 1
-            bar.update(len(ids) - 1)
+        for inputs, targets in batches:
+            scored = np.flatnonzero(targets != IGNORE)  # only these need logits
+            hidden = model.hidden_states(torch.tensor(inputs, device=device)).flatten(0, 1)[scored]
+            labels = torch.tensor(targets[scored], device=device)
+            total += float(chunked_loss(model.validation_loss, [], model.config.vocab_size, hidden, labels))
+            n_targets += len(scored)
+            bar.update(inputs.size)
+    return total, n_targets
+
+
+def loss_scores(total: float, n_targets: int, n_bytes: int | None = None) -> dict[str, float]:
+    """The figures of a summed loss. `n_bytes` is the size of the text that the targets encode."""
     check_outputs(torch.tensor(total))
     loss = total / max(n_targets, 1)
-    return {
-        "loss": loss,
-        "perplexity": math.exp(min(loss, 700)),
-        "bits_per_byte": total / math.log(2) / n_bytes,
-        "tokens": n_targets,
-        "bytes": n_bytes,
-    }
+    per_byte = {} if n_bytes is None else {"bits_per_byte": total / math.log(2) / max(n_bytes, 1), "bytes": n_bytes}
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": n_targets, **per_byte}
 
 
 def score_tasks(model: Llama, tokenizer: Tokenizer, tasks: list[Task], seq_len: int) -> dict[str, dict[str, float]]:
