@@ -84,11 +84,14 @@ def checkpoints_after_final(out_dir: Path) -> list[Path]:
 
 
 def newest_model(name: str | Path) -> str | Path:
-    """For a run that is being extended, its newest intact checkpoint, and otherwise `name`.
+    """The model in a local folder, which for a run that is being extended is its newest intact checkpoint.
 
+    Call this once and pass the result on, since finding an intact checkpoint reads all of it. A hub id stays as it is.
     init_from does not call this: old checkpoints get deleted, and a LoRA run needs its base to stay the same.
     """
-    return next(filter(read_checkpoint_state, checkpoints_after_final(expand(name))), name)
+    if not (folder := expand(name)).is_dir():
+        return name
+    return next(filter(read_checkpoint_state, checkpoints_after_final(folder)), None) or find_model(name, [])
 
 
 def is_hub_id(name: str) -> bool:

@@ -13,6 +13,7 @@ from helpers import OBJECTS, ROOT, SUBJECTS, VERBS, column, documents_in, make_d
 
 import sample
 import score
+from common import model_folder
 from common.errors import UserError
 from pretrained.lora_folders import Base
 from pretrained.models import load_model
@@ -200,6 +201,14 @@ def test_an_extended_run_answers_with_its_newest_weights_but_stays_the_same_base
     (out / "checkpoints/step_00000004/model.safetensors").write_bytes(b"damaged")
     assert outputs(out) == outputs(out / "checkpoints/step_00000003")
     assert Base(str(out)).digest == base.digest
+
+
+def test_the_checkpoint_of_an_unfinished_run_is_verified_once(data_dir, tmp_path, monkeypatch):
+    out = train_tiny(data_dir, tmp_path, max_steps=4, stop_at_step=2)
+    verified, checksum = [], model_folder.checksum
+    monkeypatch.setattr(model_folder, "checksum", lambda path: verified.append(path) or checksum(path))
+    score.main([str(out), f"--corpus={data_dir}"])
+    assert verified.count(out / "checkpoints/step_00000002/model.safetensors") == 1
 
 
 def test_an_adapter_opens_as_the_merged_model_of_its_run(tmp_path):
