@@ -64,7 +64,7 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
     tokens, token_indices = list(token_rows("embed_tokens", trained)), {}
     is_whole = model.config.n_new_tokens or (tokens and "embed_tokens" in cfg.lora_targets)
     tables = ["embed_tokens", "lm_head"] if is_whole else []
-    for name, weight in base.weights(model.config):
+    for name, weight in base.weights(model.config) if tables or tokens else ():  # this reads all of the base
         if (stored := name.removesuffix(".weight")) in tables:
             for module in tables if model.config.tie_embeddings else [stored]:
                 key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
