@@ -32,7 +32,7 @@ from pretrained.models import (
     with_new_rows,
     write_weights,
 )
-from pretrained.weights import NamedTensors, finite, read_headers, read_tensors, write_tensors
+from pretrained.weights import NamedTensors, finite, read_headers, read_tensors, tied_names, write_tensors
 from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 
 GENERATOR = "generator"  # ELECTRA's generator is a model folder inside the discriminator's
@@ -191,9 +191,8 @@ def trainable_weights(model: Any, name: str, fresh: NamedTensors) -> Iterator[tu
             f"{folder} has no {CLASSIFIER}, so the head for sentence order or replaced tokens is initialised at random"
         )
         stored.update(item for item in fresh if item[0].startswith("classifier."))
-    first_names = {parameter: key for key, parameter in model.named_parameters()}
-    for key, parameter in model.named_parameters(remove_duplicate=False):
-        if key != (first := first_names[parameter]) and not stored.pop(key).equal(stored[first]):
+    for key, first in tied_names(model).items():
+        if not stored.pop(key).equal(stored[first]):
             raise UserError(f"pretraining shares {first} with {key}, and in {folder} they differ. Was it fine-tuned?")
     yield from stored.items()
 
@@ -212,10 +211,10 @@ def factorised(embedding: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 def generator_weights(generator: Any, folder: Path, table: Tensor) -> dict[str, Tensor]:
-    config = read_denoiser_config(folder)
-    if (config.dim, config.ffn_dim) != (generator.config.dim, generator.config.ffn_dim):
+    found, weights = open_denoiser(folder)
+    if (found.config.dim, found.config.ffn_dim) != (generator.config.dim, generator.config.ffn_dim):
         raise UserError(f"{folder} is not as wide as this run's generator. Give its original generator_fraction.")
-    stored = {key: weight.float() for key, weight in open_denoiser(folder)[1]}
+    stored = {key: weight.float() for key, weight in weights}
     embedding = stored["embed_tokens.weight"]
     widen = (torch.linalg.pinv(table.double()) @ embedding.double()).float()
     if not is_factorisation(embedding, table, widen):

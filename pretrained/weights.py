@@ -25,19 +25,22 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """For each further name of a shared parameter, its first name, which is the one that named_parameters gives."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[each] for name, each in model.named_parameters(remove_duplicate=False) if name != first[each]}
+
+
 def materialize(model: nn.Module, device: torch.device) -> None:
     """Allocate the parameters of a model that was built on the meta device. Keep its ties and its buffers' values."""
-    buffers = dict(model.named_buffers())
-    first_names = {parameter: name for name, parameter in model.named_parameters()}
-    ties = {name: first_names[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    buffers, ties = dict(model.named_buffers()), tied_names(model)
     if device.type == "xla":  # there to_empty returns views, which would keep a full copy on every chip
         model.to_empty(device="cpu").to(device)
     else:
         model.to_empty(device=device)
-    for name, first in ties.items():
-        if name != first:  # to_empty gives a shared parameter a separate copy in each module
-            module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, model.get_parameter(first))
+    for name, first in ties.items():  # to_empty gives a shared parameter a separate copy in each module
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, model.get_parameter(first))
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])
 
@@ -124,9 +127,7 @@ def to_stored(tensors: NamedTensors, config: ModelConfig) -> Iterator[tuple[str,
             yield from ((f"{block}.experts.{number}.{stored}.weight", one.clone()) for number, one in enumerate(tensor))
         elif rest == "router.weight":
             yield f"{block}.gate.weight", tensor
-            if (
-                not is_mixtral and not config.shared_dim
-            ):  # Qwen2Moe always has a shared expert, so we store one of width 0
+            if not is_mixtral and not config.shared_dim:  # Qwen2Moe always has a shared expert: store one of width 0
                 for projection, size in (("gate", (0, config.dim)), ("up", (0, config.dim)), ("down", (config.dim, 0))):
                     yield f"{block}.shared_expert.{projection}_proj.weight", tensor.new_zeros(size)
                 yield f"{block}.shared_expert_gate.weight", tensor.new_zeros(1, config.dim)

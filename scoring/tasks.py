@@ -100,15 +100,13 @@ def listed(source: str) -> list[str]:
 def pool_paradigms(tasks: dict[Path, Task]) -> dict[Path, Task]:
     """Merge a folder that has only minimal pairs into one task, like BLiMP, or its files would dominate the mean."""
     pooled: dict[Path, Task] = {}
-    by_folder: dict[Path, list[Task]] = {}
+    n_files = Counter(file.parent for file in tasks)
+    n_pairs_files = Counter(file.parent for file, task in tasks.items() if task.layout == "minimal pairs")
     for file, task in tasks.items():
-        by_folder.setdefault(file.parent, []).append(task)
-    for file, task in tasks.items():
-        siblings = by_folder[file.parent]
-        if len(siblings) == 1 or any(other.layout != "minimal pairs" for other in siblings):
+        if n_pairs_files[file.parent] == n_files[file.parent] > 1:
+            pooled.setdefault(file.parent, Task(file.parent.name, task.layout, [])).questions.extend(task.questions)
+        else:
             pooled[file] = task
-        elif file.parent not in pooled:
-            pooled[file.parent] = Task(file.parent.name, task.layout, [q for each in siblings for q in each.questions])
     return pooled
 
 
