@@ -9,6 +9,7 @@ Run the same command again to resume after an interruption. A finished folder is
 
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,11 +23,12 @@ from tqdm import tqdm
 from chat.template import Template, encode_conversations, for_chat, tokenizer_for_chat_folder
 from common.errors import UserError, run_script, say
 from common.ownership import not_ours, record_in
-from common.storage import differences, locked
-from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, load_config
+from common.storage import differences, expand, locked, quick_digest
+from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, is_same_corpus, load_config
+from corpus.files import list_files
 from corpus.records import Document
-from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for, identities_in_older_release
 from folders import with_folders
+from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
@@ -137,24 +139,24 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
 
 def changed_sources(folder: DataFolder, cfg: Config) -> list[str]:
     """Describe how corpus and val_corpus differ from what the folder was made from."""
-    meta, phrases = folder.meta, []
-    if "reader_version" not in meta and meta["sources"] == identities_in_older_release(cfg, "files" not in meta):
+    meta, corpus, phrases = folder.meta, SplitCorpus(cfg), []
+    if is_old := "reader_version" not in meta:
         say(
-            f"{folder.path} is from an older release, which read fewer files and could train on validation text. "
-            "For a new run, choose another --data_dir."
+            f"{folder.path} is from an older release, which read fewer files. For a new run, choose another --data_dir."
         )
-        return []
-    corpus = SplitCorpus(cfg)
     for key, identity in meta["sources"].items():
-        source, before = corpus.sources.get(key), meta.get("files", {}).get(key)
+        name, before = cfg.corpus_name if key == "corpus" else cfg.val_corpus, meta.get("files", {}).get(key)
+        source = corpus.sources.get(key) if name or not is_old else None  # an older release knew no named splits
         if identity == (source and source.identity()):
             continue
         if not (source and source.files and str(identity).startswith("sha256:")):
             phrases.append(
                 f"{key} was {'a different source' if identity else 'not given'}, now {source and source.source!r}"
             )
-        elif before is not None:
-            now = source.contents()
+        elif before is None:  # the first release recorded no files, and today's listing of a folder may be longer
+            if expand(name).is_file() or not is_same_corpus(meta["corpus"], cfg.corpus):
+                phrases.append(f"{key} has changed")
+        elif (now := recorded_files_now(before, name) if is_old else source.contents()) != before or not is_old:
             changes = [f"{name} is new" for name in now if name not in before]
             changes += [
                 f"{name} has changed" if name in now else f"{name} is gone"
@@ -163,9 +165,15 @@ def changed_sources(folder: DataFolder, cfg: Config) -> list[str]:
             ]
             more = f" and {len(changes) - 5:,} more" * (len(changes) > 5)
             phrases.append(f"{key} has changed: {', '.join(changes[:5]) or 'a later file differs'}{more}")
-        else:
-            phrases.append(f"{key} has changed: a file is new, gone or changed")
     return phrases
+
+
+def recorded_files_now(recorded: dict[str, str], source: str) -> dict[str, str]:
+    """Today's hashes of the files that a folder recorded. Their names are relative to some folder above them."""
+    files = list_files(expand(source)).files
+    roots = Counter(root for file in files for root in file.parents if str(file.relative_to(root)) in recorded)
+    root = max(roots, key=roots.__getitem__, default=expand(source))
+    return {name: quick_digest(root / name).hex()[:8] for name in recorded if (root / name).is_file()}
 
 
 def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None:

@@ -207,21 +207,3 @@ def named_splits(files: list[Path]) -> dict[Path, str]:
         if file.name.partition(".")[0].lower() in SPLIT_WORDS
     }
     return named if len(named) < len(files) else {}
-
-
-def files_in_older_release(path: Path, leave_out: Sequence[Path], is_first: bool) -> list[Path]:
-    """What an older release read. In a folder that was a few extensions; the first release had no .xz or .bz2."""
-    if not is_first:
-        found = list_files(path, leave_out).files
-    elif path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-        found = [file for file in visible if file.suffix.lower() not in (".xz", ".bz2")]
-    else:
-        found = [path] if path.is_file() else list(map(Path, glob.glob(str(path), recursive=True)))
-    if path.is_dir():
-        found = [file for file in found if kind_of(file) in ("text", "json", "csv", "tsv", "parquet")]
-    excluded = {other.resolve() for other in leave_out}
-    found = [
-        file for file in found if file.is_file() and excluded.isdisjoint([file.resolve(), *file.resolve().parents])
-    ]
-    return sorted(found, key=lambda file: file.parts)

@@ -19,7 +19,7 @@ from common.shuffle import hash64
 from common.storage import expand, quick_digest
 from config import Config
 from corpus.conversations import CHAT_ONLY, Conversation, first_question, stock_phrases, text_or_chat
-from corpus.files import files_in_older_release, list_files, named_splits, not_data_sets, reasons_to_skip
+from corpus.files import list_files, named_splits, not_data_sets, reasons_to_skip
 from corpus.records import Document, divided, field_of, kind_of, make_document, naming, piece_bounds, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
@@ -129,17 +129,14 @@ class Corpus:
 
     def identity(self) -> str:
         """A hash of the files' content, so that a corpus is still recognised after it has moved."""
-        return ", ".join([identity_of(self.digests)] * bool(self.files) + list(self.streams))
+        of_files = "sha256:" + hashlib.sha256(b"".join(self.digests)).hexdigest()[:16]
+        return ", ".join([of_files] * bool(self.files) + list(self.streams))
 
     def contents(self) -> dict[str, str]:
         """A short hash of each file, by relative path, so that an error can say which file has changed."""
         root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
         pairs = zip(self.files[:MAX_LISTED_FILES], self.digests, strict=False)
         return {os.path.relpath(file, root): digest.hex()[:8] for file, digest in pairs}
-
-
-def identity_of(digests: list[bytes]) -> str:
-    return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def corpus_for(source: str | Sequence[str], cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
@@ -156,17 +153,6 @@ def own_folders(cfg: Config) -> list[Path]:
     """Our output may lie inside the corpus's folder, and must not become part of the corpus."""
     folders = [Path(folder).resolve() for folder in (*cfg.data_dirs, cfg.out_dir)]
     return [own for own in folders if not any(expand(name).resolve().is_relative_to(own) for name in cfg.corpora)]
-
-
-def identities_in_older_release(cfg: Config, is_first: bool) -> dict[str, str | None]:
-    """What an older release, which read fewer kinds of file and knew no named splits, recorded for these sources."""
-
-    def identity(name: str, files: list[Path]) -> str | None:
-        return identity_of(list(map(quick_digest, files))) if files else name or None
-
-    val = files_in_older_release(expand(cfg.val_corpus), [], is_first) if cfg.val_corpus else []
-    train = files_in_older_release(expand(cfg.corpus_name), own_folders(cfg) + val, is_first)
-    return {"corpus": identity(cfg.corpus_name, train), "val_corpus": identity(cfg.val_corpus, val)}
 
 
 def stream_from_hub(source: str, field: str, separator: str = "", commit: str | None = None) -> Iterator[Document]:

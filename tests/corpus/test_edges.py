@@ -64,15 +64,16 @@ def test_a_folder_of_the_first_release_still_matches_its_corpus(linked, tmp_path
     meta = meta_of(data := prepared(then, tmp_path / "data", vocab_size=300))
     settings = {key: value for key, value in meta["settings"].items() if key not in ("separator", "quoting", "dedup")}
     released = {key: meta[key] for key in meta if key not in ("files", "report", "commits", "reader_version")} | {
-        "settings": settings
+        "settings": settings,
+        "corpus": str(linked),
     }
     (data / "meta.json").write_text(json.dumps(released))
     assert (train_tiny(data, tmp_path / "run", corpus=linked, vocab_size=300) / "final").exists()
     with pytest.raises(UserError, match="dedup was False"):
         prepared(linked, data, dedup=True)
-    (linked / "a.txt").write_text("changed")
-    with pytest.raises(UserError, match="corpus has changed"):
-        prepared(linked, data)
+    for other in (linked / "a.txt", linked / "z"):
+        with pytest.raises(UserError, match="corpus has changed"):
+            prepared(other, data)
 
 
 @pytest.mark.parametrize("place", ["runs", "."])
