@@ -5,7 +5,7 @@ is hashed. Its first tokens decide whether it is, so a copy yields the same span
 the token files because a second pass over the text would download a data set twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ CHUNK = 2**17  # tokens that are read at once
 BOILERPLATE = 10  # a span that occurs this often in training is a template, a header or a licence, and not a copy...
 LONG_RUN = 16  # ...unless it is part of a shared passage this many spans long
 FILTER_SHIFT = np.uint64(64 - 23)  # the top 23 bits of a hash index a Bloom filter
+Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the starts, the ends and the hashes of the spans in CHUNK tokens
 
 
 class Leaks:
@@ -35,11 +36,12 @@ class Leaks:
         self.is_blank = tokenizer.token_bytes == 0  # special tokens, and whitespace as each kind of tokenizer writes it
         self.is_blank[[n for token, n in tokenizer.vocab.items() if not token.strip("ĠĊĉč▁ \n\t\r")]] = True
 
-        hashes = np.concatenate([some for _, _, some in self.spans("val")])
+        val_spans = list(self.spans("val"))
+        hashes = np.concatenate([some for _, _, some in val_spans])
         hashes.sort()
-        self.train = self.find("train", hashes)
+        self.train = self.find("train", self.spans("train"), hashes)
         shared, self.train[:, 2], self.n_in_train = np.unique(self.train[:, 2], return_inverse=True, return_counts=True)
-        self.val = self.find("val", hashes[shared])
+        self.val = self.find("val", val_spans, hashes[shared])
 
     def document_bounds(self, split: str) -> np.ndarray:
         return np.insert(np.fromfile(self.folder / f"{split}.docs", "<i8"), 0, 0)  # (documents + 1,)
@@ -50,8 +52,7 @@ class Leaks:
     def document_of(self, split: str, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.bounds[split], positions, side="right") - 1
 
-    def spans(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each chunk of the file: the starts, the ends and the hashes of its spans."""
+    def spans(self, split: str) -> Iterator[Chunk]:
         width = self.dtype.itemsize
         multipliers = hash64(np.arange(self.span * width // 8)) | np.uint64(1)
         for first in range(0, self.size(split), CHUNK):
@@ -71,11 +72,11 @@ class Leaks:
             lasts = chosen + self.span - 1
             yield first + chosen + before[chosen], first + lasts + before[lasts] + 1, hashes
 
-    def find(self, split: str, wanted: np.ndarray) -> np.ndarray:
+    def find(self, split: str, chunks: Iterable[Chunk], wanted: np.ndarray) -> np.ndarray:
         """The spans whose hash is in the sorted array `wanted`, and that lie within one document."""
         found, maybe = [np.zeros((0, 3), np.int64)], np.zeros(2**23, dtype=bool)
         maybe[wanted >> FILTER_SHIFT] = True
-        for starts, ends, hashes in self.spans(split) if len(wanted) else ():
+        for starts, ends, hashes in chunks if len(wanted) else ():
             rows = np.flatnonzero(maybe[(hashes >> FILTER_SHIFT).view(np.int64)])
             which = np.searchsorted(wanted, hashes[rows]).clip(max=len(wanted) - 1)
             spans = np.stack([starts[rows], ends[rows], which], axis=1)[wanted[which] == hashes[rows]]
