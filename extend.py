@@ -22,8 +22,8 @@ from common.storage import draft_of, expand, start_draft, write_json
 from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
-from corpus.tokenizer_training import in_pieces, sample_texts
-from tokenizer import Tokenizer, model_tokenizer
+from corpus.tokenizer_training import sample_texts
+from tokenizer import Tokenizer, encode_sample, model_tokenizer
 from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
 
@@ -50,16 +50,9 @@ class ExtendSettings(Settings):
 
 
 def compare(base: Tokenizer, extended: Tokenizer, texts: list[str]) -> dict[str, float]:
-    pieces, n_words = list(in_pieces(texts)), max(sum(len(text.split()) for text in texts), 1)
-    before, after = (
-        [token for encoding in t.text_pipeline.encode_batch_fast(pieces, False) for token in encoding.ids]
-        for t in (base, extended)
-    )
-    return {
-        "tokens_per_word_before": len(before) / n_words,
-        "tokens_per_word_after": len(after) / n_words,
-        "new_tokens_used": len({token for token in after if token >= base.vocab_size}),
-    }
+    (_, before), (ids, after) = encode_sample(base, texts), encode_sample(extended, texts)
+    n_used = len({token for token in ids if token >= base.vocab_size})
+    return {"tokens_per_word_before": before, "tokens_per_word_after": after, "new_tokens_used": n_used}
 
 
 def first_texts(source: str, cfg: ExtendSettings) -> list[str]:

@@ -29,6 +29,7 @@ from corpus.files import list_files
 from corpus.records import Document
 from folders import with_folders
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
+from corpus.tokenizer_training import sample_texts
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
@@ -80,7 +81,10 @@ def for_kept_text(cfg: Config, main: DataFolder) -> Config:
 
 def ensure_prepared(cfg: Config, folder: Path) -> None:
     if cfg.dry_run and not (folder / "meta.json").exists():
-        return describe_plan(cfg, folder)
+        if any(folder.glob("*.bin")):
+            return print(f"would adopt the .bin files in {folder}; nothing was written")
+        print_listing(cfg)
+        return print(f"would write {folder}; nothing was written")
     if not (folder / "meta.json").exists():
         named = named_tokenizer(cfg)
         corpus = None if any(folder.glob("*.bin")) else SplitCorpus(cfg)  # a wrong path fails before a folder is made
@@ -91,13 +95,6 @@ def ensure_prepared(cfg: Config, folder: Path) -> None:
     finished = DataFolder(folder)
     check_matches(cfg, finished)
     say(f"using {finished.describe()}")
-
-
-def describe_plan(cfg: Config, folder: Path) -> None:
-    if any(folder.glob("*.bin")):
-        return print(f"would adopt the .bin files in {folder}; nothing was written")
-    print_listing(cfg)
-    print(f"would write {folder}; nothing was written")
 
 
 def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
@@ -205,7 +202,9 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         tokenizer = tokenizer_for_chat_folder(cfg, folder, named)
         engine_name, encoder = "its chat template", partial(encode_conversations, template=Template(tokenizer))
     else:
-        tokenizer = tokenizer_for_folder(cfg, folder, named, check=partial(check_for_objective, cfg))
+        tokenizer = tokenizer_for_folder(
+            cfg, folder, named, lambda: sample_texts(corpus)[0], partial(check_for_objective, cfg)
+        )
         engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
         encoder = partial(encode, tokenizer=tokenizer, engine=engine, max_doc_tokens=cfg.max_doc_tokens)
     writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, corpus.is_chat)
@@ -218,17 +217,16 @@ def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | N
         n_done, numbered = writer.batches_done[source], enumerate(prefetch(batches))
         for batch, encoded in prefetch((each, None if n < n_done else encoder(each.documents)) for n, each in numbered):
             if encoded is None:  # written before an interruption
-                tally.see("train", batch.documents, ~batch.held_out)
-                tally.see("val", batch.documents, batch.held_out)
+                tally.see(batch)
                 continue
             totals = train["tokens"] + np.cumsum(encoded.lengths * ~batch.held_out)
             fits = totals <= (max_tokens or np.inf)
             for_val = batch.held_out & fits
             if not writer.counts["val"]["documents"] and batch.held_out.any():
                 for_val[batch.held_out.argmax()] = True  # max_tokens must not leave this split empty
-            for split, chosen in (("train", fits & ~batch.held_out), ("val", for_val)):
-                writer.append(split, encoded, chosen)
-                tally.see(split, batch.documents, chosen)
+            writer.append("train", encoded, fits & ~batch.held_out)
+            writer.append("val", encoded, for_val)
+            tally.see(batch.only(fits | for_val))
             bar.set_postfix_str(f"{train['tokens']:,} tokens", refresh=False)
             bar.update(len(batch.documents))
             if not fits.all():

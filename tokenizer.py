@@ -35,7 +35,7 @@ from corpus.foreign_tokenizers import (
 )
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
-from corpus.tokenizer_training import EOS_NAMES, sample_texts, train_pipeline
+from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
 from folders import with_folders
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
@@ -237,10 +237,10 @@ def tokenizer_for_folder(
     cfg: Config,
     folder: Path,
     named: Tokenizer | None,
-    texts: list[str] | None = None,
+    sample: Callable[[], list[str]] = list,
     check: Callable[[Tokenizer], object] = lambda tokenizer: None,
 ) -> Tokenizer:
-    """The tokenizer that `folder` has, else the named one, else a new one.
+    """The tokenizer that `folder` has, else the named one, else one that is trained on `sample()`.
 
     A saved tokenizer is never overwritten, so `check` gets to refuse a new one before it is saved.
     """
@@ -255,7 +255,7 @@ def tokenizer_for_folder(
         say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing
     check_free_for_tokenizer(folder)
-    tokenizer = named or train_tokenizer(cfg, texts or sample_texts(SplitCorpus(cfg))[0])
+    tokenizer = named or train_tokenizer(cfg, sample())
     check(tokenizer)
     tokenizer.save(folder)
     return tokenizer
@@ -275,14 +275,11 @@ def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def compression(tokenizer: Tokenizer, texts: list[str]) -> dict[str, float]:
-    n_tokens = sum(
-        len(encoding) for encoding in tokenizer.text_pipeline.encode_batch_fast(texts, add_special_tokens=False)
-    )
-    return {
-        "bytes_per_token": sum(len(text.encode()) for text in texts) / max(n_tokens, 1),
-        "tokens_per_word": n_tokens / max(sum(len(text.split()) for text in texts), 1),
-    }
+def encode_sample(tokenizer: Tokenizer, texts: list[str]) -> tuple[list[int], float]:
+    """The ids of all the texts, and the tokens per word."""
+    encodings = tokenizer.text_pipeline.encode_batch_fast(list(in_pieces(texts)), add_special_tokens=False)
+    ids = [token for encoding in encodings for token in encoding.ids]
+    return ids, len(ids) / max(sum(len(text.split()) for text in texts), 1)
 
 
 def limit_threads(workers: int | None) -> None:
@@ -303,14 +300,12 @@ def main(argv: list[str]) -> None:
             f"would train on {len(texts):,} documents, {sum(map(len, texts)):,} characters; nothing was written"
         )
     with locked(Path(cfg.data_dir), wait=True):
-        tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, texts)
+        tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, lambda: texts)
     warn_of_markers(texts, tokenizer.special_tokens)
-    report = compression(tokenizer, held_out)
+    ids, per_word = encode_sample(tokenizer, held_out)
+    bytes_per_token = len("".join(held_out).encode()) / max(len(ids), 1)
     say(f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens")
-    print(
-        f"held-out text: {report['bytes_per_token']:.3f} bytes per token, "
-        f"{report['tokens_per_word']:.3f} tokens per word"
-    )
+    print(f"held-out text: {bytes_per_token:.3f} bytes per token, {per_word:.3f} tokens per word")
 
 
 if __name__ == "__main__":

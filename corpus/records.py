@@ -219,7 +219,9 @@ def too_long(where: str) -> UserError:
 def make_document(value: Any, where: str) -> Document:
     starts: tuple[int, ...] = ()
     if isinstance(value, ChatRecord):
-        return chat_document(value, where)
+        chat = conversations.read_conversation(value, where)
+        texts = map(conversations.plain_text, chat.messages if chat else ())
+        return make_document("\n\n".join(filter(None, texts)), where)._replace(chat=chat)
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         sentences = [stripped for sentence in value if (stripped := sentence.strip())]
         starts = tuple(itertools.accumulate((len(sentence) + 1 for sentence in sentences[:-1]), initial=0))
@@ -238,13 +240,6 @@ def make_document(value: Any, where: str) -> Document:
     # Normalising all whitespace is slow. tokens/leaks.py finds the copies of long documents that this misses.
     plain = b" ".join(content.split()) if len(content) < 1024 else content.strip().replace(b"\n", b" ")
     return Document(value, len(content), len(plain) << 32 | zlib.crc32(plain), starts, n_replaced)
-
-
-def chat_document(record: ChatRecord, where: str) -> Document:
-    if not (chat := conversations.read_conversation(record, where)):
-        return make_document(None, where)
-    text = "\n\n".join(filter(None, map(conversations.plain_text, chat.messages)))
-    return make_document(text, where)._replace(chat=chat)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:

@@ -351,14 +351,12 @@ class SplitCorpus:
             self.cap = "max_docs"
 
     def val_batches(self) -> Iterator[Batch]:
-        seen, n_repeated = SeenSet(), 0
+        seen, self.dropped["repeated_validation_documents"] = SeenSet(), 0
         for documents, n_empty in batched(self.val.documents() if self.val else ()):
             batch = Batch(documents, np.ones(len(documents), dtype=bool), n_empty)
             if self.cfg.dedup:
                 batch = batch.only(seen.add(digests(documents)))
-                self.dropped["repeated_validation_documents"] = n_repeated = (
-                    n_repeated + len(documents) - len(batch.documents)
-                )
+                self.dropped["repeated_validation_documents"] += len(documents) - len(batch.documents)
             yield batch
 
     def empty_split_error(self, split: str, n_other: int) -> UserError:

@@ -28,7 +28,7 @@ class Leaks:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self.folder, self.tokenizer, self.dtype = folder, tokenizer, DTYPES[dtype_name(tokenizer)]
-        self.bounds = {split: self.document_bounds(split) for split in SPLITS}
+        self.bounds = {split: np.insert(np.fromfile(folder / f"{split}.docs", "<i8"), 0, 0) for split in SPLITS}
         self.stride = int(np.clip((self.size("train") + self.size("val")) // EXACT_TOKENS, 1, 16))
         sample = np.fromfile(folder / "val.bin", self.dtype, CHUNK)
         bytes_per_token = max(tokenizer.token_bytes[sample].mean(), 1)
@@ -42,9 +42,6 @@ class Leaks:
         self.train = self.find("train", self.spans("train"), hashes)
         shared, self.train[:, 2], self.n_in_train = np.unique(self.train[:, 2], return_inverse=True, return_counts=True)
         self.val = self.find("val", val_spans, hashes[shared])
-
-    def document_bounds(self, split: str) -> np.ndarray:
-        return np.insert(np.fromfile(self.folder / f"{split}.docs", "<i8"), 0, 0)  # (documents + 1,)
 
     def size(self, split: str) -> int:
         return int(self.bounds[split][-1])
@@ -159,9 +156,8 @@ class Leaks:
             for start, end, eos, bos, next_start in zip(
                 starts, ends, needs_eos, needs_bos, [*starts[1:], bounds[-1]], strict=True
             ):
-                n_bytes += self.tokenizer.token_bytes[
-                    np.frombuffer(source.read((end - start) * width), self.dtype)
-                ].sum()
+                passage = np.frombuffer(source.read((end - start) * width), self.dtype)
+                n_bytes += self.tokenizer.token_bytes[passage].sum()
                 marks = [self.tokenizer.eos_id] * int(eos) + [self.tokenizer.bos_id] * int(bos)
                 target.write(np.array(marks, self.dtype).data)
                 for first in range(end, next_start, CHUNK):

@@ -10,10 +10,10 @@ import numpy as np
 from common.errors import aligned, say
 from config import Config
 from corpus.files import size_of
-from corpus.records import Document, marker_warnings
-from corpus.sources import SplitCorpus
+from corpus.records import marker_warnings
+from corpus.sources import Batch, SplitCorpus
 from tokenizer import Tokenizer
-from tokens.data_folder import DTYPES, OFFSET, SPLITS, dtype_name
+from tokens.data_folder import DTYPES, SPLITS, dtype_name
 
 # Thresholds for warnings.
 MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.25, 0.01, 2000
@@ -23,40 +23,25 @@ class Tally:
     """Collects what the report needs to know about the text. It keeps 8 bytes per document."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.keys = {split: array("Q") for split in SPLITS}
-        self.special_tokens, self.n_replaced = tokenizer.special_tokens, 0
-        self.marker_warnings: list[str] = []
+        self.keys, self.tokenizer, self.n_replaced = array("Q"), tokenizer, 0
+        self.warnings: list[str] | None = None
 
-    def see(self, split: str, documents: list[Document], chosen: np.ndarray) -> None:
-        documents = [documents[row] for row in np.flatnonzero(chosen).tolist()]
-        self.keys[split].extend([document.key for document in documents])
-        self.n_replaced += sum(document.n_replaced for document in documents)
-        if split == "train" and len(self.keys[split]) == len(documents):  # the first batch is sample enough
-            self.marker_warnings = marker_warnings([document.text for document in documents], self.special_tokens)
+    def see(self, batch: Batch) -> None:
+        self.keys.extend([document.key for document in batch.documents])
+        self.n_replaced += sum(document.n_replaced for document in batch.documents)
+        if self.warnings is None and not batch.held_out.all():  # the first training batch is sample enough
+            texts = [document.text for document in batch.documents]
+            self.warnings = marker_warnings(texts, self.tokenizer.special_tokens)
 
     def duplicates(self) -> dict[str, float]:
-        """Count the documents that repeat another. A document and its copies are always in the same split."""
-        n_repeated = 0
-        for keys in self.keys.values():
-            (ordered := np.frombuffer(keys, np.uint64)).sort()
-            n_repeated += int(np.count_nonzero(ordered[1:] == ordered[:-1]))
-        n_documents = sum(map(len, self.keys.values()))
-        return {
-            "documents": n_documents,
-            "duplicates": n_repeated,
-            "duplicate_share": round(n_repeated / n_documents, 4),
-        }
+        (keys := np.frombuffer(self.keys, np.uint64)).sort()
+        n_repeated = int(np.count_nonzero(keys[1:] == keys[:-1]))
+        return {"documents": len(keys), "duplicates": n_repeated, "duplicate_share": round(n_repeated / len(keys), 4)}
 
 
 def document_lengths(path: Path) -> dict[str, int]:
-    """The shortest, median and longest length in tokens. The median is that of the first million documents."""
-    shortest, longest, end, median = 2**63, 0, 0, 0
-    with path.open("rb") as file:
-        while len(ends := np.fromfile(file, OFFSET, 2**20).astype(np.int64)):
-            lengths, end = np.diff(ends, prepend=end), ends[-1]
-            shortest, longest = min(shortest, int(lengths.min())), max(longest, int(lengths.max()))
-            median = median or int(np.median(lengths))
-    return {"shortest": shortest, "median": median, "longest": longest}
+    lengths = np.diff(np.fromfile(path, "<i8"), prepend=0)
+    return {"shortest": int(lengths.min()), "median": int(np.median(lengths)), "longest": int(lengths.max())}
 
 
 def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[str]:
@@ -144,7 +129,7 @@ def make_report(
         )
     if tally.n_replaced:
         warnings.append(f"{tally.n_replaced:,} unpaired surrogate(s), such as \\ud83d, were replaced with U+FFFD.")
-    warnings += tally.marker_warnings
+    warnings += tally.warnings or []
     dropped = {what: count for what, count in corpus.dropped.items() if count}
     counts = duplicates | {"replaced_characters": tally.n_replaced}
     return counts | tokens | {"caps_hit": caps, "dropped": dropped, "warnings": warnings}

@@ -33,9 +33,6 @@ class Encoded(NamedTuple):
     scored: np.ndarray | None = None  # (tokens,) True in the answers of conversations
     sequence_ends: np.ndarray | None = None  # (tokens,) True at the end of each sequence that a conversation became
 
-    def ids_of(self, chosen: np.ndarray) -> np.ndarray:
-        return self.ids if chosen.all() else self.ids[np.repeat(chosen, self.lengths)]
-
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Fill in the settings that the first release did not record."""
@@ -80,18 +77,16 @@ class BinWriter:
         """Append the batch's `chosen` documents to the split's .bin file and its indexes."""
         if not chosen.any():
             return
-        counts = self.counts[split]
+        counts, tokens = self.counts[split], np.repeat(chosen, batch.lengths)
         ends = np.cumsum(batch.lengths[chosen])
         if batch.sequence_ends is not None:
-            ends = np.flatnonzero(batch.sequence_ends[np.repeat(chosen, batch.lengths)]) + 1
-        starts = np.flatnonzero(
-            [] if batch.sentence_starts is None else batch.sentence_starts[np.repeat(chosen, batch.lengths)]
-        )
-        self.files[f"{split}.bin"].write(batch.ids_of(chosen).astype(DTYPES[self.dtype]).data)
+            ends = np.flatnonzero(batch.sequence_ends[tokens]) + 1
+        starts = np.flatnonzero([] if batch.sentence_starts is None else batch.sentence_starts[tokens])
+        self.files[f"{split}.bin"].write(batch.ids[tokens].astype(DTYPES[self.dtype]).data)
         self.files[f"{split}.docs"].write((counts["tokens"] + ends).astype(OFFSET).data)
         self.files[f"{split}.sentences"].write((counts["tokens"] + starts).astype(OFFSET).data)
         if batch.scored is not None:
-            edges = np.flatnonzero(np.diff(batch.scored[np.repeat(chosen, batch.lengths)], prepend=False, append=False))
+            edges = np.flatnonzero(np.diff(batch.scored[tokens], prepend=False, append=False))
             self.files[f"{split}.answers"].write((counts["tokens"] + edges).astype(OFFSET).data)
             counts["answers"] += len(edges) // 2
         for name, more in zip(COUNTS, (len(ends), ends[-1], batch.n_bytes[chosen].sum(), len(starts)), strict=True):
@@ -160,16 +155,10 @@ def adopt(folder: Path, tokenizer: Tokenizer) -> None:
         tokenizer.save(folder)
     for path, content in indexes.items():
         write_file(path, content)
-    origin: dict[str, Any] = {
-        "corpus": "adopted .bin files",
-        "sources": {"corpus": "adopted .bin files"},
-        "settings": {},
-    }
-    overlap = Leaks(folder, tokenizer).n_shared_tokens() / scanned["val"][0]["tokens"]
-    origin["report"] = report_on_tokens(folder, tokenizer, overlap)
-    write_json(
-        folder / "meta.json", make_meta(folder, tokenizer, {split: scanned[split][0] for split in SPLITS}, origin)
-    )
+    counts, name = {split: scanned[split][0] for split in SPLITS}, "adopted .bin files"
+    report = report_on_tokens(folder, tokenizer, Leaks(folder, tokenizer).n_shared_tokens() / counts["val"]["tokens"])
+    origin = {"corpus": name, "sources": {"corpus": name}, "settings": {}, "report": report}
+    write_json(folder / "meta.json", make_meta(folder, tokenizer, counts, origin))
 
 
 def scan(path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], np.ndarray]:
