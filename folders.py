@@ -9,7 +9,7 @@ from typing import Any
 
 from common.ownership import record_in
 from common.settings import OneOrMore
-from config import OWN_CORPUS_KEYS, Config, Request
+from config import OWN_CORPUS_KEYS, PLANNED_DATA_KEYS, Config, Request
 
 
 def with_folders(cfg: Request) -> Request:
@@ -36,6 +36,11 @@ def with_folders(cfg: Request) -> Request:
             if Path(named).exists() or (owner and not is_same_corpus(owner, cfg.corpus)):
                 folders[key] = named
     return replace(cfg, **folders)
+
+
+def with_recorded_plan(cfg: Request, recorded: dict[str, Any]) -> Request:
+    """Take the keys that a plan chooses for the data from `recorded`, unless they were given."""
+    return replace(cfg, **{key: recorded[key] for key in PLANNED_DATA_KEYS if key in recorded.keys() - cfg.given})
 
 
 def run_config_in(folder: Path) -> dict[str, Any]:

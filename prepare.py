@@ -24,12 +24,12 @@ from chat.template import Template, encode_conversations, for_chat, tokenizer_fo
 from common.errors import UserError, run_script, say
 from common.ownership import not_ours, record_in
 from common.storage import differences, expand, locked, quick_digest
-from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Config, is_same_corpus, load_config
+from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Request, load_config
 from corpus.files import list_files
 from corpus.records import Document
-from folders import with_folders
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from corpus.tokenizer_training import sample_texts
+from folders import is_same_corpus, with_folders, with_recorded_plan
 from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.engines import Engine, choose_engine
@@ -49,7 +49,9 @@ def main(argv: list[str]) -> None:
             say(f"using {DataFolder(path).describe()}")
         return
     folder = Path(cfg.data_dir)
-    if cfg.plans:
+    if cfg.plans and (folder / "meta.json").exists():
+        cfg = with_recorded_plan(cfg, DataFolder(folder).meta["settings"])
+    elif cfg.plans:
         from training.plan import with_data_plan  # imported late, since it needs torch
 
         cfg = with_data_plan(cfg)
@@ -60,7 +62,7 @@ def main(argv: list[str]) -> None:
         ensure_prepared(for_kept_text(cfg, DataFolder(folder)), folder / "keep")
 
 
-def for_kept_text(cfg: Config, main: DataFolder) -> Config:
+def for_kept_text(cfg: Request, main: DataFolder) -> Request:
     """The config that prepares keep_corpus. It reads as many tokens as the main corpus has, so a stream ends too."""
     return replace(
         cfg,
@@ -79,7 +81,7 @@ def for_kept_text(cfg: Config, main: DataFolder) -> Config:
     )
 
 
-def ensure_prepared(cfg: Config, folder: Path) -> None:
+def ensure_prepared(cfg: Request, folder: Path) -> None:
     if cfg.dry_run and not (folder / "meta.json").exists():
         if any(folder.glob("*.bin")):
             return print(f"would adopt the .bin files in {folder}; nothing was written")
@@ -97,7 +99,7 @@ def ensure_prepared(cfg: Config, folder: Path) -> None:
     say(f"using {finished.describe()}")
 
 
-def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
+def origin_of(cfg: Request, corpus: SplitCorpus) -> dict[str, Any]:
     return {
         "corpus": cfg.corpus_name,
         "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
@@ -106,7 +108,7 @@ def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
     }
 
 
-def check_matches(cfg: Config, folder: DataFolder) -> None:
+def check_matches(cfg: Request, folder: DataFolder) -> None:
     """Refuse a folder made from other text or settings. A --data_dir with no other data flags is used as it is."""
     if "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS):
         return
@@ -134,7 +136,7 @@ def check_matches(cfg: Config, folder: DataFolder) -> None:
         )
 
 
-def changed_sources(folder: DataFolder, cfg: Config) -> list[str]:
+def changed_sources(folder: DataFolder, cfg: Request) -> list[str]:
     """Describe how corpus and val_corpus differ from what the folder was made from."""
     meta, corpus, phrases = folder.meta, SplitCorpus(cfg), []
     if is_old := "reader_version" not in meta:
@@ -173,7 +175,7 @@ def recorded_files_now(recorded: dict[str, str], source: str) -> dict[str, str]:
     return {name: quick_digest(root / name).hex()[:8] for name in recorded if (root / name).is_file()}
 
 
-def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None:
+def adopt_bare_files(cfg: Request, folder: Path, named: Tokenizer | None) -> None:
     if not named or "corpus" in cfg.flags:
         raise UserError(
             f"{folder} holds .bin files but no meta.json. To adopt them, name their --tokenizer and no --corpus; "
@@ -184,7 +186,7 @@ def adopt_bare_files(cfg: Config, folder: Path, named: Tokenizer | None) -> None
     say_report(DataFolder(folder).meta["report"])
 
 
-def prepare(cfg: Config, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
+def prepare(cfg: Request, folder: Path, corpus: SplitCorpus, named: Tokenizer | None) -> None:
     started = time.perf_counter()
     if taken := [
         path
@@ -279,7 +281,7 @@ def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer,
     return DataFolder(folder)
 
 
-def check_for_objective(cfg: Config, tokenizer: Tokenizer) -> None:
+def check_for_objective(cfg: Request, tokenizer: Tokenizer) -> None:
     if cfg.objective != "causal":
         from denoise.vocabulary import Vocabulary
 

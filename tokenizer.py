@@ -24,7 +24,7 @@ from common.hub import local_or_hub_folder
 from common.model_folder import find_model
 from common.ownership import not_ours, record_in
 from common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
-from config import TOKENIZER_KEYS, Config, load_config
+from config import TOKENIZER_KEYS, Config, Request, load_config
 from corpus.foreign_tokenizers import (
     OTHER_FILES,
     TEMPLATES,
@@ -234,7 +234,7 @@ def named_tokenizer(cfg: Config) -> Tokenizer | None:
 
 
 def tokenizer_for_folder(
-    cfg: Config,
+    cfg: Request,
     folder: Path,
     named: Tokenizer | None,
     sample: Callable[[], list[str]] = list,

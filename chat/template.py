@@ -25,7 +25,7 @@ import tokenizers
 
 from chat import sandbox
 from common.errors import UserError, say_once
-from config import Config
+from config import Request
 from corpus.conversations import THOUGHTS, Conversation, Message, trained_indexes
 from corpus.foreign_tokenizers import named_templates
 from corpus.records import Document, without_halves
@@ -248,7 +248,7 @@ class Template:
         yield ids + tail, mask + [False] * len(tail)
 
 
-def tokenizer_for_chat_folder(cfg: Config, folder: Path, named: Tokenizer | None) -> Tokenizer:
+def tokenizer_for_chat_folder(cfg: Request, folder: Path, named: Tokenizer | None) -> Tokenizer:
     """The tokenizer with which prepare.py encodes conversations: the usual one, with a chat template."""
     if cfg.max_doc_tokens or cfg.objective != "causal":
         raise UserError("conversations need objective=causal, and are cut by seq_len, not by max_doc_tokens.")

@@ -2,7 +2,7 @@
 
 import math
 
-from config import Config
+from config import Config, Request
 from corpus.sources import SplitCorpus
 
 SAMPLE_BYTES = 64 * 2**20  # the size of a larger corpus is extrapolated from this much
@@ -33,7 +33,7 @@ def text_bytes(cfg: Config) -> float | None:
     return n_bytes if files else None
 
 
-def estimate_tokens(cfg: Config, vocab_size: int) -> float | None:
+def estimate_tokens(cfg: Request, vocab_size: int) -> float | None:
     """The size of the training split. A config file's corpus_tokens describes only the corpus that it names."""
     size: float | None = cfg.corpus_tokens
     if "corpus_tokens" not in cfg.flags and cfg.corpus and (not size or cfg.flags & {"corpus", "max_docs"}):

@@ -21,7 +21,8 @@ from common.ownership import not_ours, record_in
 from common.plan_rules import Keys
 from common.settings import checked, field_named
 from common.storage import write_file
-from config import Config, Request
+from config import PLANNED_DATA_KEYS, Config, Request
+from folders import with_recorded_plan
 from runtime.device import choose_precision, matmul_flops, total_memory
 from runtime.distributed import planned_devices, world_size
 from tokens.corpus_size import bytes_per_token, text_bytes
@@ -32,7 +33,6 @@ from training.setup import objective_for, vocab_size_without_download
 
 Recipe = Callable[[float], Keys]  # given a run's number of tokens, its keys
 TOLERANCE = 0.15  # a plan may miss its budget by this share
-PLANNED_DATA_KEYS = ("vocab_size", "val_fraction", "max_tokens")
 HEADING = "# nanospark's plan for "
 COMMAND_ONLY_KEYS = ("budget_minutes", "params", "dry_run", "show", "stop_at_step", "max_minutes", "epochs")
 
@@ -52,8 +52,7 @@ def with_data_plan(cfg: Request) -> Request:
         keys = rules.data_keys(flops, corpus_tokens, device.type) if cfg.plans_model else {}
         if n_bytes is None:
             keys["max_tokens"] = tokens_to_stream(replace(cfg, **keys | given_keys(cfg)), device, n_ranks)
-    chosen = {key: value for key, value in (keys or {}).items() if key in PLANNED_DATA_KEYS and key not in cfg.given}
-    return replace(cfg, **chosen)
+    return with_recorded_plan(cfg, keys or {})
 
 
 def tokens_to_stream(cfg: Request, device: torch.device, n_ranks: int) -> int:
