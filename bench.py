@@ -106,6 +106,7 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> di
     quiet |= {"stop_at_step": None, "max_minutes": None, "tensorboard": False, "wandb": False}
     quiet |= {"epochs": None, "branch_from": "", "keep_every": 0, "keep_corpus": ""}
     quiet |= {"max_steps": warm_up + steps * (1 + cfg.profile), "log_every": interval}
+    quiet |= {"cuda_graphs": False} if cfg.profile else {}  # a graph hides which operation a kernel belongs to
     if device.type == "cpu" and not cfg.peak_tflops:
         cfg = replace(cfg, peak_tflops=cpu_peak_flops() / 1e12)
     run = with_base(

@@ -4,10 +4,12 @@
 
 It needs no network, corpus or pytest, and skips other trainers that are not installed. A failed check is reported in
 its row, and the others still run. Checks run side by side, since they mostly wait for the compiler.
-Without a GPU it runs tiny models on the CPU, and compiles only if given --all.
+Without a GPU it runs tiny models on the CPU, with a stand-in for CUDA graphs. It then compiles, and runs every case of
+those graphs, only if given --all.
 """
 
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -24,7 +26,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import memory
-from benchmarks.common import ROOT, print_table, python, rows_of
+from benchmarks.common import ROOT, overridden, print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
 from corpus.sources import Corpus
 from generate import generate
@@ -63,7 +65,7 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
         cases["DDP, accumulated"] = ([*fast, "--micro_batch_size=1"], n_ranks, ROUNDED)
     if ON_GPU:
         cases["FSDP with experts"] = ([*cases["FSDP"][0], "--n_experts=4"], n_ranks, WITH_CHOICES)
-        cases["CUDA graphs"] = ([*fast, "--cuda_graphs=True"], 0, ROUNDED)
+        cases["without a CUDA graph"] = ([*fast, "--cuda_graphs=False"], 0, ROUNDED)
         cases["1,024 experts"] = ([*fast, "--n_experts=1024", "--n_layers=1", "--compile=False"], 0, WITH_CHOICES)
     if ON_GPU and n_ranks > 1:
         cases["DDP with CUDA graphs"] = ([*fast, "--cuda_graphs=True"], n_ranks, ROUNDED)
@@ -72,6 +74,97 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
         cases[objective] = (flags, 0, WITH_CHOICES if objective == "electra" else ROUNDED)
     for name, (flags, ranks, limit) in cases.items():
         yield f"Gradients: {name}", partial(worst_gradient, flags, ranks), limit
+
+
+def graph_cases(scratch: Path, is_toy: bool) -> dict[str, list[str]]:
+    """For each case: the fork that benchmarks.graphs applies, and a train.py command."""
+    text = [*TEXT[:2], f"--vocab_size={512 if is_toy else 4096}", "--max_docs=None"]
+    size, base = ("toy", scratch / "base") if is_toy else ("real", scratch / "base_135m")
+
+    def case(config: str, *flags: str, data: str = "text", fork: str = "none") -> list[str]:
+        data_flags = [*text, f"--data_dir={scratch / f'{size}_{data}'}"]
+        return overridden([fork, f"configs/{config}.py", *data_flags, *flags, *(*TOY, "--warmup_steps=2") * is_toy])
+
+    tuning, small = [f"--init_from={base}", "--lr=1e-3"], ["--batch_size=16"]
+    cases = {
+        "dense": case("spark_v4"),
+        "Muon": case("speedrun_long", *small),
+        "fp16": case("speedrun_long", *small, "--precision=fp16", "--compile=False"),
+        "accumulation": case("speedrun_long", "--batch_size=32", f"--micro_batch_size={2 if is_toy else 16}"),
+        "experts": case("spark_moe", *["--expert_dim=16"] * is_toy),
+        "LoRA": case("smollm2_tr_lora", *tuning, data="lora"),
+        "dropout": case(
+            "speedrun_long", "--n_layers=4", "--seq_len=256", "--batch_size=32", "--dropout=0.15", "--compile=False"
+        ),
+        "chat": [
+            *case("chat", *tuning, f"--corpus={scratch / 'chats.jsonl'}", "--max_doc_tokens=None", data="chat"),
+            *["--seq_len=256"] * is_toy,
+        ],
+        "BERT": case("bert_small", "--pack=True", data="bert"),
+        "T5": case("t5_small", data="t5"),
+        "a momentum on a schedule": case("speedrun_long", *small, fork="momentum"),
+        "an attribute on a schedule": case("speedrun_long", *small, fork="attribute"),
+    }
+    return cases if ON_GPU or "--all" in sys.argv else {name: cases[name] for name in ["a momentum on a schedule"]}
+
+
+def graph_checks(scratch: Path) -> Iterator[Check]:
+    def compare(case: list[str]) -> tuple[float, str]:
+        found = json.loads(python("-m", "benchmarks.graphs", "weights", *case).splitlines()[-1])
+        # Only dropless experts may lack a graph, on a GPU that has no grouped matmul.
+        return found["error"] if found["graphs"] or "moe" in case[1] else math.inf, f"{found['graphs']} graph(s)"
+
+    for name, case in graph_cases(scratch, is_toy=True).items():
+        yield (
+            f"Weights with a CUDA graph: {name}",
+            partial(compare, case),
+            WITH_CHOICES if name == "experts" else ROUNDED,
+        )
+
+
+def time_graphs(scratch: Path) -> bool:
+    if ON_GPU:  # SmolLM2-135M's shape
+        shape = [
+            "--dim=576",
+            "--ffn_dim=1536",
+            "--n_layers=30",
+            "--n_heads=9",
+            "--n_kv_heads=3",
+            "--vocab_multiple=49152",
+        ]
+        flags = [*graph_cases(scratch, is_toy=False)["dense"][1:], *shape, "--batch_size=1", "--max_steps=1"]
+        train_with([*flags, "--compile=False", f"--out_dir={scratch / 'base_135m'}"])
+    rows = []
+    for name, case in graph_cases(scratch, is_toy=not ON_GPU).items():
+        try:
+            found = json.loads(python("-m", "benchmarks.graphs", "speed", *case).splitlines()[-1])
+        except SystemExit as failure:
+            rows.append([name, "FAILED", "", "", cause_of(failure)])
+            continue
+        cells = [(f"{run['tokens_per_s']:,.0f}", f"{run['busy']:.0%}" if ON_GPU else "") for run in found.values()]
+        rows.append([name, *cells[0], *cells[1]])
+    model, tokenizer = load_model(
+        scratch / ("base_135m" if ON_GPU else "base"), device := choose_device("auto"), inference_dtype(device)
+    )
+    tokenizer.stop_ids, speeds = [], {}
+    for cuda_graphs in (False, True, False):  # the first round warms up
+        started = time.perf_counter()
+        n_tokens = len(list(generate(model, tokenizer, [[5]], 256, temperature=0, cuda_graphs=cuda_graphs)))
+        speeds[cuda_graphs] = f"{n_tokens / (time.perf_counter() - started):,.0f}"
+    print()
+    rows.append(["generating", speeds[True], "", speeds[False], ""])
+    print_table(["Run", "Tokens/s with a CUDA graph", "Busy", "Tokens/s without", "Busy"], rows)
+    return all(row[1] != "FAILED" for row in rows)
+
+
+def write_conversations(path: Path) -> None:
+    """Of varied lengths, cut from this file's own lines."""
+    lines = [line.strip() for line in Path(__file__).read_text().splitlines() if line.strip()]
+    pairs = (
+        (f"{n} {lines[n % len(lines)]}", "\n".join(lines[n % 99 :][: 1 + n % 7]))
+        for n in range(3000 if ON_GPU else 300)
+    )
+    path.write_text("".join(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in pairs))
 
 
 def other_checks(scratch: Path) -> Iterator[Check]:
@@ -156,7 +249,7 @@ def outcome(name: str, measure: Callable[[], tuple[float, str]], limit: float) -
 
 
 def all_checks(scratch: Path) -> list[Check]:
-    return [*other_checks(scratch), *gradient_checks(scratch)]
+    return [*other_checks(scratch), *gradient_checks(scratch), *graph_checks(scratch)]
 
 
 def run_check(scratch: Path, number: int) -> list[str]:
@@ -202,15 +295,15 @@ def main() -> int:
     started = time.perf_counter()
     print(f"{device_name(choose_device('auto'))}, torch {torch.__version__}\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        passed = check_training(Path(scratch))
+        write_conversations(Path(scratch) / "chats.jsonl")
+        passed = check_training(Path(scratch)) & time_graphs(Path(scratch))
 
-    # The timed runs have the GPU to themselves. bench.py goes first, so that it measures compiling from scratch.
+    # The timed runs have the GPU to themselves.
     sizes = {"spark_v4": [], "gpt2_small": ["--batch_size=32"]}
     sizes = sizes if ON_GPU else {"gpt2_small": [*TOY, "--vocab_size=256", "--precision=fp32"]}
     rows = [bench_row(name, [*flags, f"--steps={40 if ON_GPU else 2}"]) for name, flags in sizes.items()]
     print()
     print_table(["Config", "Tokens/s", "MFU", "Peak MB", "Seconds to compile"], rows)
-    print("\nThe targets on an H100 are 6,000,000 tokens/s for spark_v4, and 45% MFU for gpt2_small.")
     for name, flags in sizes.items():
         passed &= compare_with_trainer(name, [*flags, *["--interval=10"] * ON_GPU])
     print(f"All of this took {(time.perf_counter() - started) / 60:.1f} minutes.")

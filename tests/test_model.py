@@ -185,7 +185,7 @@ def test_a_step_has_no_host_sync(kind, monkeypatch):
     real = torch.autocast  # which does not know the meta device
     monkeypatch.setattr(torch, "autocast", lambda _, *args, **options: real("cpu", *args, **options))
     batch, scaler = {name: tensor.to("meta") for name, tensor in batch.items()}, torch.amp.GradScaler(enabled=False)
-    _, norm = train.train_step(model, optimizer, scaler, [batch, dict(batch)], {"tokens": 48}, "fp32")
+    _, norm = train.train_step(model, optimizer, scaler, "fp32", [batch, dict(batch)], {"tokens": 48})
     with pytest.raises(RuntimeError, match="meta"):
         norm.item()
 

@@ -69,7 +69,16 @@ def test_a_check_that_crashes_gets_its_row():
 def test_the_gpu_command_runs_here_too():
     done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for row in ("DDP, accumulated", "empty experts", "Sampling", "Scoring", "Memory", "Trainer, eager", "gpt2_small"):
+    for row in (
+        "DDP, accumulated",
+        "empty experts",
+        "Sampling",
+        "Scoring",
+        "Memory",
+        "Trainer, eager",
+        "1 graph(s)",
+        "Busy",
+    ):
         assert row in done.stdout
 
 
