@@ -14,7 +14,7 @@ from typing import Literal
 from chat.template import QUESTION, Template, for_chat
 from common.errors import UserError, require_extra, run_script, say
 from common.model_folder import find_model, newest_model
-from common.ownership import publish_file
+from common.ownership import not_ours, publish_file
 from common.settings import Settings, parse_arguments, setting
 from common.storage import draft_of, expand
 from corpus.conversations import Message
@@ -78,6 +78,10 @@ def main(argv: list[str]) -> None:
     out = expand(cfg.gguf)
     if cfg.gguf.endswith("/") or out.is_dir():
         raise UserError(f"--gguf names a file, not a folder. Try {out / 'model.gguf'}.")
+    if out.exists():
+        with out.open("rb") as file:
+            if file.read(4) != b"GGUF":  # a GGUF is set aside later, but this is probably a mistyped name
+                raise not_ours(out, "gguf")
     require_extra("gguf", "gguf")
     import gguf  # imported late, so that --help doesn't wait for torch
 

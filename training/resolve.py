@@ -31,6 +31,7 @@ def resolve(request: Request, argv: list[str], device: torch.device) -> Config:
     if request.plans:  # budget_minutes or params was given, so the planner chooses the keys that were left out
         request = with_plan(request, device, seconds_preparing)
     objective = objective_for(request)
+    fingerprint(objective.saved_class, objective.meta_model.config)  # refuses an edit that sampling would skip
     if not request.show:
         request = with_enough_memory(request, objective.meta_model, device, world_size())
     if request.epochs:
@@ -72,7 +73,6 @@ def refuse_early(cfg: Request, device: torch.device) -> Request:
     if cfg.show or (cfg.plans and cfg.plans_model):
         return cfg
     objective = objective_for(cfg, vocab_size_without_download(cfg))
-    fingerprint(objective.saved_class, objective.meta_model.config)  # refuses an edit that sampling would skip
     if cfg.init_from:
         objective.check_base()
     return with_enough_memory(cfg, objective.meta_model, device, world_size())
