@@ -56,6 +56,9 @@ class Config(Settings):
         "training text: a file, folder, glob, or hub data set as owner/name[:subset[:split]]; may be repeated",
         section="Data",
     )
+    exclude: OneOrMore = setting(
+        (), "leave out these files of a folder or glob, as a gitignore pattern; may be repeated; !PATTERN reads one again"
+    )
     val_corpus: str = setting(
         "", "validation text; by default the corpus's own validation files, or val_fraction of it"
     )
@@ -98,6 +101,9 @@ class Config(Settings):
     special_tokens: tuple[str, ...] = setting((), "special tokens to reserve; an EOS is added if none is among them")
     lowercase: bool = setting(False, "train a tokenizer that lowercases text; accents are kept")
     nfc: bool = setting(False, "train a tokenizer that normalises text to Unicode NFC")
+    split_pattern: Literal["marks", "gpt2"] = setting(
+        "marks", "how a new BPE splits words: marks keeps combining marks inside them, and gpt2 is GPT-2's pattern"
+    )
     tokenizer_docs: int = setting(50_000, "train the tokenizer on at most this many documents", 1)
     tokenizer_mb: float = setting(300.0, "train the tokenizer on at most this many megabytes", 0.001)
 
