@@ -23,7 +23,7 @@ from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import sample_texts
-from tokenizer import Tokenizer, encode_sample, model_tokenizer
+from tokenizer import Tokenizer, cuts_at_marks, encode_sample, model_tokenizer
 from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
 
@@ -99,6 +99,9 @@ def main(argv: list[str]) -> None:
     extended = (extend_tokenizer if has_merges(base) else extend_pieces)(base, texts, cfg.new_tokens, cfg.min_frequency)
     n_added = extended.vocab_size - base.vocab_size
     remedy = f"no other pair occurs {cfg.min_frequency} times. Give more text, or lower --min_frequency."
+    if cuts_at_marks(base, texts):
+        say("warning: the base tokenizer cuts this script's words at each combining mark, which no new token can undo")
+        remedy = "the base's split pattern is the limit."
     if not n_added:
         raise UserError(f"the corpus supplies no new token: {remedy}")
     if n_added < cfg.new_tokens:

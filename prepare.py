@@ -261,7 +261,7 @@ def prepare(cfg: Request, folder: Path, corpus: SplitCorpus, named: Tokenizer | 
 
     for split, counts in writer.counts.items():
         sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
-        say(f"{split}: {sizes}, {counts['bytes'] / counts['tokens']:.2f} bytes per token")
+        say(f"{split}: {sizes}, {(1 - tally.lost) * counts['bytes'] / counts['tokens']:.2f} bytes per token")
     say_report(report)
     seconds = time.perf_counter() - started
     skipped = "records whose answers are empty or marked not to train" if corpus.is_chat else "empty documents"

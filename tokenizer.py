@@ -10,6 +10,7 @@ import copy
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -38,6 +39,7 @@ from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
 from folders import with_folders
 
+RECIPE_KEYS = (*TOKENIZER_KEYS, "split_pattern")
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
 # The usual names of each role's token, for a tokenizer whose tokenizer_config.json doesn't name it.
@@ -248,7 +250,7 @@ def tokenizer_for_folder(
         existing = load_tokenizer(folder, cfg.eos_token)
         if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
             raise UserError(f"{folder} already has a different tokenizer. Choose another --data_dir.")
-        asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.flags}
+        asked = {key: getattr(cfg, key) for key in RECIPE_KEYS if key in cfg.flags}
         if differing := differences(existing.recipe, asked):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
         check(existing)
@@ -269,10 +271,43 @@ def check_free_for_tokenizer(folder: Path) -> None:
 def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
     say(f"training a {cfg.tokenizer_kind} tokenizer of {cfg.vocab_size:,} tokens on {len(texts):,} documents")
     roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
-    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, {key: getattr(cfg, key) for key in TOKENIZER_KEYS})
-    if tokenizer.vocab_size < cfg.vocab_size:
+    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, {key: getattr(cfg, key) for key in RECIPE_KEYS})
+    if cuts_at_marks(tokenizer, texts):
+        say("warning: split_pattern=gpt2 cuts this script's words at each combining mark. Use --split_pattern=marks.")
+    elif tokenizer.vocab_size < cfg.vocab_size:
         say(f"warning: the text is only enough for {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens")
     return tokenizer
+
+
+def cuts_at_marks(tokenizer: Tokenizer, texts: list[str]) -> bool:
+    """Whether the texts have many combining marks, and the tokenizer lets no token span a letter and its mark."""
+    sample, splitter = "".join(excerpts(texts)), tokenizer.pipeline.pre_tokenizer
+    has_marks = sum(unicodedata.category(char)[0] == "M" for char in sample) > 0.05 * len(sample)
+    return bool(has_marks and splitter and len(splitter.pre_tokenize_str("कि")) > 1)
+
+
+def excerpts(texts: list[str]) -> list[str]:
+    """The starts of up to 256 of the texts, with about 65,000 characters in all."""
+    some = texts[:: len(texts) // 256 + 1]
+    return [text[: 2**16 // len(some)] for text in some]
+
+
+def lost_text(tokenizer: Tokenizer, texts: list[str]) -> tuple[float, list[str]]:
+    """The share of the texts' bytes that become the unknown token, and a warning if that is over 1%."""
+    unknown, texts = tokenizer.roles.get("unk_token"), excerpts(texts)
+    if unknown in (None, tokenizer.roles["eos_token"]):  # GPT-2 names its EOS as the unknown token
+        return 0.0, []
+    lost, whole = "", "".join(texts) or " "
+    for text, encoding in zip(texts, tokenizer.text_pipeline.encode_batch(texts), strict=True):
+        spans = zip(encoding.ids, encoding.offsets, strict=True)  # one unknown token may stand for many characters
+        lost += "".join(text[start:end] for token, (start, end) in spans if token == tokenizer.vocab[str(unknown)])
+    warning = (
+        f"{len(lost) / len(whole):.0%} of the characters become {unknown} and are lost: a sample has "
+        f"{len(set(whole)):,} distinct characters, and these {tokenizer.vocab_size:,} tokens cover "
+        f"{len(set(whole) & set(''.join(tokenizer.vocab))):,} of them. "
+        "Train a tokenizer with a larger --vocab_size, or with --tokenizer_kind=bpe, which loses nothing."
+    )
+    return len(lost.encode()) / len(whole.encode()), [warning] * (len(lost) > 0.01 * len(whole))
 
 
 def encode_sample(tokenizer: Tokenizer, texts: list[str]) -> tuple[list[int], float]:
@@ -303,9 +338,11 @@ def main(argv: list[str]) -> None:
         tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, lambda: texts)
     warn_of_markers(texts, tokenizer.special_tokens)
     ids, per_word = encode_sample(tokenizer, held_out)
-    bytes_per_token = len("".join(held_out).encode()) / max(len(ids), 1)
-    say(f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens")
-    print(f"held-out text: {bytes_per_token:.3f} bytes per token, {per_word:.3f} tokens per word")
+    lost, warnings = lost_text(tokenizer, held_out)
+    bytes_per_token = (1 - lost) * len("".join(held_out).encode()) / max(len(ids), 1)
+    say("\nwarning: ".join([f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens", *warnings]))
+    without = f", not counting the {lost:.0%} of its bytes that are lost" * bool(warnings)
+    print(f"held-out text: {bytes_per_token:.3f} bytes per token, {per_word:.3f} tokens per word{without}")
 
 
 if __name__ == "__main__":

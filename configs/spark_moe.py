@@ -9,6 +9,7 @@ out_dir = "out/spark_moe"
 
 tokenizer_kind = "bpe"
 vocab_size = 4096
+split_pattern = "gpt2"  # as in spark_v4.py, whose data folder this shares
 min_frequency = 2
 special_tokens = ["<|endoftext|>"]
 tokenizer_docs = 50_000

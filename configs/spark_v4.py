@@ -13,6 +13,7 @@ out_dir = "out/spark_v4"
 
 tokenizer_kind = "bpe"
 vocab_size = 4096
+split_pattern = "gpt2"  # as in the published tokenizer
 min_frequency = 2
 special_tokens = ["<|endoftext|>"]
 tokenizer_docs = 50_000

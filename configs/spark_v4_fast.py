@@ -9,6 +9,7 @@ corpus_tokens = 693_000_000
 data_dir = "data/spark_v4"
 out_dir = "out/spark_v4_fast"
 vocab_size = 4096
+split_pattern = "gpt2"  # as in spark_v4.py, whose data folder this shares
 
 dim = 256
 ffn_dim = 512

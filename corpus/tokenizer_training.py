@@ -15,6 +15,12 @@ from corpus.sources import SplitCorpus, draw
 EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]")
 MAX_WORD_CHARS = 128  # merging is quadratic in a word's length, so longer ones are cut for training
 HELD_OUT_BYTES = 2**20
+# GPT-2's pattern ends a word at each combining mark (\p{M}), such as a vowel sign of Hindi. This one, which is
+# Qwen 3.5's, does not. We can't write our own, since llama.cpp and gigatoken know only a few patterns.
+MARKS_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # As in BERT, WordPiece takes each Chinese character as a word. None of BERT's other normalisation is applied.
 SPACES_AROUND_CJK = normalizers.BertNormalizer(
     clean_text=False, handle_chinese_chars=True, strip_accents=False, lowercase=False
@@ -124,7 +130,10 @@ def train_bpe(texts: list[str], specials: list[str], cfg: Config) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    pipeline = fit(models.BPE(), pre_tokenizers.ByteLevel(add_prefix_space=False), trainer, texts)
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=cfg.split_pattern == "gpt2")
+    if cfg.split_pattern == "marks":
+        splitter = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(MARKS_PATTERN), "isolated"), splitter])
+    pipeline = fit(models.BPE(), splitter, trainer, texts)
     pipeline.decoder = decoders.ByteLevel()
     return pipeline
 

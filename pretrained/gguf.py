@@ -14,6 +14,7 @@ from torch import Tensor
 
 from common.errors import UserError, say
 from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, named_templates
+from corpus.tokenizer_training import MARKS_PATTERN
 from model import Llama, ModelConfig, rope_frequencies
 from pretrained.forks import is_forked
 from pretrained.weights import NamedTensors, checked
@@ -41,6 +42,7 @@ Q8_BLOCK = 32
 MAX_VALUE = {"f32": math.inf, "f16": 65504, "q8_0": 127 * 65504}  # q8_0 stores an int8 and each block's scale in f16
 # llama.cpp has its pre-tokenizers built in, and a GGUF names one. These are the names, by their regex.
 PRE_TOKENIZERS = {FAST_GPT2_PATTERN: "gpt-2", LLAMA3_PATTERN: "llama-bpe", QWEN2_PATTERN: "qwen2"}
+PRE_TOKENIZERS |= {MARKS_PATTERN: "qwen35"}
 BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 PREPEND, REPLACE = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -157,7 +159,7 @@ def pre_tokenizer_name(spec: dict[str, Any]) -> str:
     bare["pre_tokenizer"] = {"pretokenizers": steps[splits_digits:]}
     names_by_regex = {FAST_GPT2_PATTERN: "smollm"} if splits_digits else PRE_TOKENIZERS
     if (pattern := split_pattern(bare)) not in names_by_regex:
-        raise cannot_express("a pre-tokenizer other than GPT-2's, SmolLM's, Llama 3's or Qwen 2's")
+        raise cannot_express("a pre-tokenizer other than GPT-2's, SmolLM's, Llama 3's or Qwen's")
     return names_by_regex[pattern]
 
 

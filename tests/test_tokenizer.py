@@ -1,17 +1,19 @@
 import json
 import random
+import re
 import unicodedata
 
 import pytest
 import tiktoken
 import tiktoken_ext.openai_public as openai_encodings
 import tokenizers
+from devanagari import hindi
 from helpers import documents_in, flags, make_documents, meta_of, prepared, train_tiny, write_jsonl
 from transformers import AutoTokenizer
 
 import tokenizer as tokenizer_script
 from common.errors import UserError
-from config import Config
+from config import Config, load_config
 from corpus.foreign_tokenizers import to_bytes
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import sample_texts
@@ -87,7 +89,7 @@ def test_tiktoken_survives_a_million_spaces(trained):
     assert_engine_agrees(trained, "tiktoken", ["a" + " " * 1_100_000 + "b"])
 
 
-@pytest.mark.parametrize("pattern", KNOWN_PATTERNS, ids=["llama3", "qwen2", "cl100k", "o200k"])
+@pytest.mark.parametrize("pattern", KNOWN_PATTERNS, ids=["llama3", "qwen2", "cl100k", "o200k", "marks"])
 def test_tiktoken_reproduces_each_known_split(trained, pattern):
     pipeline, pre = tokenizers.Tokenizer.from_str(trained.pipeline.to_str()), tokenizers.pre_tokenizers
     pipeline.pre_tokenizer = pre.Sequence(
@@ -185,3 +187,34 @@ def test_xlm_roberta_gives_uint32_and_keeps_special_spellings_as_text(tmp_path):
     assert meta_of(folder)["dtype"] == "uint32"
     assert max(map(max, documents)) > 65_535
     assert all(ids.count(2) == 1 and 0 not in ids for ids in documents)
+
+
+def test_a_new_bpe_keeps_combining_marks_inside_words(capsys):
+    texts, word = hindi(200), "किताबें"
+    assert len(train_tokenizer(Config(vocab_size=400), texts).encode(f" {word}")) == 1
+    assert "combining mark" not in capsys.readouterr().err
+    assert len(train_tokenizer(Config(vocab_size=400, split_pattern="gpt2"), texts).encode(f" {word}")) == 6
+    warning = capsys.readouterr().err
+    assert "--split_pattern=marks" in warning and "only enough" not in warning
+
+
+@pytest.mark.parametrize("name", ["spark_v4", "spark_v4_fast", "spark_moe", "speedrun", "speedrun_long"])
+def test_spark_v4s_data_keeps_gpt2s_pattern(name):
+    splitter = train_tokenizer(load_config([f"configs/{name}.py"]), ["a b"]).pipeline.pre_tokenizer
+    assert splitter.__getstate__() == tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).__getstate__()
+
+
+def test_the_report_says_how_much_text_a_small_unigram_loses_and_why(tmp_path, capsys):
+    chance, characters = random.Random(0), [chr(0x4E00 + n) for n in range(1501)]
+    texts = ["".join(chance.choices(characters, k=200)) for _ in range(200)]
+    settings = {"tokenizer_kind": "unigram", "vocab_size": 512}
+    tokenizer_script.main(flags(corpus=write_jsonl(tmp_path / "a.jsonl", texts), data_dir=tmp_path / "t", **settings))
+    printed, oracle = capsys.readouterr(), tokenizers.Tokenizer.from_file(str(tmp_path / "t/tokenizer.json"))
+    kept = len(oracle.decode(oracle.encode("".join(texts)).ids)) / len("".join(texts))
+    assert float(re.search(r"([\d.]+) bytes per token", printed.out)[1]) < 3  # a character has three bytes
+    (warning,) = meta_of(prepared(tmp_path / "a.jsonl", tmp_path / "t"))["report"]["warnings"][-1:]
+    assert "1,501 distinct characters, and these" in warning and "--vocab_size" in warning
+    for message in (printed.err, warning):
+        assert int(re.search(r"(\d+)% of the characters become <unk>", message)[1]) == pytest.approx(
+            100 - 100 * kept, abs=5
+        )

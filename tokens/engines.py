@@ -9,16 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from tokenizers import models, pre_tokenizers
+import tokenizers
+from tokenizers import models
 
 from common.errors import UserError
 from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
+from corpus.tokenizer_training import MARKS_PATTERN
 from tokenizer import Tokenizer
 
 # Takes texts. Returns their concatenated ids, (tokens,), and the number of ids in each text, (texts,).
 Engine = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
 
-# Pre-tokenizer regexes that are tested to match alike in tokenizers and tiktoken: Llama 3, Qwen 2, cl100k and o200k.
+# Regexes that are tested to split alike in tokenizers and tiktoken: Llama 3, Qwen 2, cl100k, o200k and our default.
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -37,7 +39,7 @@ _O200K = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
-KNOWN_PATTERNS = (LLAMA3_PATTERN, QWEN2_PATTERN, _CL100K, _O200K)
+KNOWN_PATTERNS = (LLAMA3_PATTERN, QWEN2_PATTERN, _CL100K, _O200K, MARKS_PATTERN)
 # tiktoken's regex runs out of stack on about a million spaces in a row.
 TIKTOKEN_MAX_CHARS = 500_000
 
@@ -53,7 +55,7 @@ def choose_engine(tokenizer: Tokenizer, wanted: str = "auto", workers: int | Non
     if pattern and ranks:
         ids = np.array([spec["model"]["vocab"][token] for token in ranks], dtype=np.uint32)  # the token id of each rank
         by_tiktoken = tiktoken_engine(tokenizer, pattern, ranks, workers)
-        if has_gigatoken and wanted != "tiktoken" and pattern == FAST_GPT2_PATTERN:
+        if has_gigatoken and wanted != "tiktoken" and pattern in (FAST_GPT2_PATTERN, MARKS_PATTERN):
             return "gigatoken", with_ids(gigatoken_engine(spec, ranks, by_tiktoken), ids)
         if wanted != "gigatoken":
             return "tiktoken", with_ids(by_tiktoken, ids)
@@ -142,17 +144,21 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
     import awkward
     import gigatoken
 
-    pre_tokenizer = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    ranked = spec | {"pre_tokenizer": pre_tokenizer, "model": spec["model"] | {"vocab": ranks}}
-    encoder = gigatoken.Tokenizer.from_json(json.dumps(ranked))
+    def with_model(vocab: dict[str, int], merges: list[Any]) -> str:
+        return json.dumps(spec | {"model": spec["model"] | {"vocab": vocab, "merges": merges}})
 
-    splitter, agreed = pre_tokenizers.ByteLevel(add_prefix_space=False), np.zeros(0x110000, dtype=bool)
+    encoder = gigatoken.Tokenizer.from_json(with_model(ranks, spec["model"]["merges"]))
+
+    # This BPE merges a letter, a digit or a punctuation mark with the character after it, if both are in one word.
+    pairs = [(left, to_token(bytes([byte]))) for left in "a1!" for byte in range(0xC2, 0xF5)]
+    prober = with_model({token: n for n, token in enumerate([*list(ranks)[:256], *map("".join, pairs)])}, pairs)
+    ours, theirs = tokenizers.Tokenizer.from_str(prober), gigatoken.Tokenizer.from_json(prober)
+    agreed = np.zeros(0x110000, dtype=bool)
 
     def splits_the_same(code: int) -> bool:
         """gigatoken may know a newer Unicode than tokenizers, and so treat a new character as a letter."""
-        probe = f"a{chr(code)}1{chr(code)}!{chr(code)}"
-        theirs = [to_token(piece) for piece in gigatoken.pretokenizer(probe.encode())]
-        agreed[code] = theirs == [piece for piece, _ in splitter.pre_tokenize_str(probe)]
+        probe = f"a{chr(code)} 1{chr(code)} !!{chr(code)}"
+        agreed[code] = theirs.encode(probe).tolist() == ours.encode(probe).ids
         return bool(agreed[code])
 
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:

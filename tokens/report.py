@@ -12,11 +12,11 @@ from config import Config
 from corpus.files import size_of
 from corpus.records import marker_warnings
 from corpus.sources import Batch, SplitCorpus
-from tokenizer import Tokenizer
+from tokenizer import Tokenizer, lost_text
 from tokens.data_folder import DTYPES, SPLITS, dtype_name
 
 # Thresholds for warnings.
-MANY_DUPLICATES, MUCH_OVERLAP, MANY_UNKNOWN, FEW_VAL_TOKENS = 0.1, 0.25, 0.01, 2000
+MANY_DUPLICATES, MUCH_OVERLAP, FEW_VAL_TOKENS = 0.1, 0.25, 2000
 
 
 class Tally:
@@ -24,6 +24,7 @@ class Tally:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.keys, self.tokenizer, self.n_replaced = array("Q"), tokenizer, 0
+        self.lost = 0.0  # the share of the bytes that become the unknown token
         self.warnings: list[str] | None = None
 
     def see(self, batch: Batch) -> None:
@@ -31,7 +32,8 @@ class Tally:
         self.n_replaced += sum(document.n_replaced for document in batch.documents)
         if self.warnings is None and not batch.held_out.all():  # the first training batch is sample enough
             texts = [document.text for document in batch.documents]
-            self.warnings = marker_warnings(texts, self.tokenizer.special_tokens)
+            self.lost, self.warnings = lost_text(self.tokenizer, texts)
+            self.warnings += marker_warnings(texts, self.tokenizer.special_tokens)
 
     def duplicates(self) -> dict[str, float]:
         (keys := np.frombuffer(self.keys, np.uint64)).sort()
@@ -44,19 +46,6 @@ def document_lengths(path: Path) -> dict[str, int]:
     return {"shortest": int(lengths.min()), "median": int(np.median(lengths)), "longest": int(lengths.max())}
 
 
-def unknown_tokens(folder: Path, dtype: np.dtype, tokenizer: Tokenizer) -> list[str]:
-    unknown = tokenizer.roles.get("unk_token")
-    if unknown is None or unknown == tokenizer.roles["eos_token"]:  # GPT-2 names its EOS as the unknown token
-        return []
-    ids = np.fromfile(folder / "train.bin", dtype, count=2**22)
-    if (share := np.mean(ids == tokenizer.vocab[unknown])) <= MANY_UNKNOWN:
-        return []
-    return [
-        f"{share:.0%} of the first {len(ids):,} tokens are {unknown}, and their text is lost. "
-        "A tokenizer trained here with --tokenizer_kind=bpe keeps all of it."
-    ]
-
-
 def report_on_tokens(folder: Path, tokenizer: Tokenizer, overlap: float) -> dict[str, Any]:
     """The part of the report that needs only the token files."""
     dtype, warnings = DTYPES[dtype_name(tokenizer)], []
@@ -67,7 +56,6 @@ def report_on_tokens(folder: Path, tokenizer: Tokenizer, overlap: float) -> dict
         )
     if (n_val := (folder / "val.bin").stat().st_size // dtype.itemsize) < FEW_VAL_TOKENS:
         warnings.append(f"the validation split has only {n_val:,} tokens, so its loss is noisy. More text would help.")
-    warnings += unknown_tokens(folder, dtype, tokenizer)
     lengths = {split: document_lengths(folder / f"{split}.docs") for split in SPLITS}
     return {"document_tokens": lengths, "val_overlap": round(overlap, 4), "warnings": warnings}
 

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 from bases import llama2_tokenizer, open_in_transformers, save_base, save_family, turkish
+from devanagari import hindi
 from helpers import flags, prepared, train_tiny, write_jsonl
 
 import export
@@ -107,3 +108,11 @@ def test_no_other_file_is_overwritten(tmp_path):
     base = save_base(tmp_path / "base", llama2_tokenizer)
     with pytest.raises(UserError, match="did not write"):
         exported(base, base / "config.json")
+
+
+@needs_llama_cpp
+def test_llama_cpp_keeps_combining_marks_inside_words_too(tmp_path):
+    data = prepared(write_jsonl(tmp_path / "a.jsonl", hindi(100)), tmp_path / "data", vocab_size=400)
+    run, text = train_tiny(data, tmp_path / "run", max_steps=1), f"{hindi(1)[0]}\n(हिंदी) 12ि cafe\u0301's น้ำ ि!ि"
+    arguments = ["-m", exported(run, tmp_path / "a.gguf"), "-p", text, "--ids", "--no-escape"]
+    assert json.loads(llama_cpp("llama-tokenize", *arguments)) == load_model(run)[1].encode_prompt(text)

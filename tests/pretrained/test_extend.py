@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from bases import english, llama2_tokenizer, llama3_tokenizer, open_in_transformers, save_base, turkish
+from devanagari import hindi
 from helpers import flags, prepared, snapshot, train_tiny, write_jsonl
 from safetensors.torch import save_file
 
@@ -151,3 +152,10 @@ def test_a_tied_matrix_loads_under_either_name_and_two_that_differ_are_refused(t
     save_file(weights | {"lm_head.weight": head.index_fill(0, torch.tensor(7), 0.5)}, base / "model.safetensors")
     with pytest.raises(UserError, match="tie_word_embeddings to false"):
         load_model(base)
+
+
+def test_a_base_that_cuts_words_at_combining_marks_is_named_as_the_limit(tmp_path, capsys):
+    text = write_jsonl(tmp_path / "hi.jsonl", hindi(100))
+    extended(save_base(tmp_path / "base"), text, tmp_path / "grown", new_tokens=500)
+    warnings = capsys.readouterr().err
+    assert "split pattern is the limit" in warnings and "more text" not in warnings
