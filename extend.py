@@ -17,7 +17,7 @@ from typing import Literal
 from common.errors import UserError, run_script, say
 from common.model_folder import find_model, newest_model, without_local_paths
 from common.ownership import move_in
-from common.settings import Settings, parse_arguments, setting
+from common.settings import OneOrMore, Settings, parse_arguments, setting
 from common.storage import draft_of, expand, start_draft, write_json
 from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
@@ -35,6 +35,9 @@ class ExtendSettings(Settings):
     min_frequency: int = setting(2, "merge only pairs seen this often", 1)
     new_rows: Literal["mean", "random"] = setting(
         "mean", "initialise a new token as the mean of its old pieces, or randomly"
+    )
+    exclude: OneOrMore = setting(
+        (), "leave out these files of a folder or glob, as a gitignore pattern; may be repeated"
     )
     val_corpus: str = setting("", "text for the report; without it, val_fraction of the corpus is held out")
     val_fraction: float = setting(0.05, "share of documents held out", 1e-9, 0.9)

@@ -17,7 +17,7 @@ Message = dict[str, Any]
 CHAT_ONLY = "\0chat"  # stands in for text_field: read conversations, even from records that also have a text column
 
 # The names that data sets use for each thing.
-TURNS = ("messages", "conversations", "conversation")
+TURNS = ("messages", "conversations", "conversation", "chat")
 QUESTIONS = ("instruction", "prompt", "question")
 PASSAGES = ("input", "context")
 ANSWERS = ("output", "completion", "response", "answer", "chosen")
@@ -82,14 +82,22 @@ def rendered_turns(text: str) -> list[Message]:
 
 
 def text_or_chat(value: Any) -> Any:
-    """A text column may hold a conversation too, as a list of turns or already rendered."""
-    turns = rendered_turns(value) if isinstance(value, str) else value
+    """A text column may hold a conversation too: as a list of turns, as JSON, or already rendered."""
+    turns = value
+    if isinstance(value, str):
+        turns = from_json(value) if value[:80].lstrip().startswith(("[", "{")) else rendered_turns(value)
+    if type(turns) is dict and any(are_turns(turns.get(key)) for key in TURNS):
+        return ChatRecord({key: turns[key] for key in COLUMNS if key in turns})
     return ChatRecord(messages=turns) if are_turns(turns) else value
 
 
 def read_conversation(columns: ChatRecord, where: str) -> Conversation | None:
     """None if the record has no answer to train on."""
     record = present_fields(columns, where)
+    key = next(filter(record.__contains__, ("text", *TURNS)), "")
+    if isinstance(inner := text_or_chat(record.get(key)), ChatRecord):
+        del record[key]
+        record |= present_fields(inner, where)
     messages = [message_of(turn, where) for turn in turns_of(record, where)]
     answers = [message for message in messages if message["role"] == "assistant"]
     if not answers:
@@ -139,9 +147,7 @@ def turns_of(record: dict[str, Any], where: str) -> list[Any]:
         return turns if are_turns(turns) else [{"role": role, "content": value}]
 
     if "text" in record:
-        if not (turns := rendered_turns(text_of(record["text"], where))):
-            raise no_conversation(where)
-        return turns
+        raise no_conversation(where)
     for key in ("prompt", "completion", "chosen"):  # in a CSV their lists of turns are JSON; other JSON is just text
         if are_turns(cell := from_json(record.get(key))):
             record[key] = cell

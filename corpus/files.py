@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import itertools
 import os
 import re
 from collections import deque
@@ -11,16 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
 from common.errors import UserError, say_once
 from common.ownership import OUR_NAMES, is_our_model, is_our_output, record_in
-from corpus.records import Document, kind_of, naming, open_bytes
+from corpus.ignore import Ignored
+from corpus.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes
+from corpus.tables import NoTextColumn
 
 HERE = Path(__file__).resolve().parent
 DATA_SET_KINDS = ("json", "csv", "tsv", "parquet", "arrow")
 DATA_SET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 README = re.compile(r"(readme|licen[cs]e|copying|citation)(\.\w+)?", re.IGNORECASE)
+PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----[^\0]{1,200}?[A-Za-z0-9+/]{60}")
+HEAD_BYTES = 8192
 # The words by which the datasets library recognises a split in a file or folder name.
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -72,8 +73,17 @@ def expand_braces(pattern: str) -> list[str]:
     return [expanded for choice in found[1].split(",") for expanded in expand_braces(before + choice + after)]
 
 
-def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool = False) -> Listing:
-    """The files that a file name, a folder or a glob stands for, sorted by name, and without nanospark's output."""
+def root_of(path: Path) -> Path:
+    """The folder that --exclude patterns are relative to: the one named, or the part of a glob before any wildcard."""
+    is_root = lambda folder: folder.is_dir() or not re.search(r"[*?\[{]", str(folder))  # noqa: E731
+    return Path(os.path.abspath(path if path.is_dir() else next(filter(is_root, path.parents))))
+
+
+def list_files(path: Path, leave_out: Sequence[Path] = (), exclude: Sequence[str] | None = None) -> Listing:
+    """The files that a file name, a folder or a glob stands for, sorted by name, and without nanospark's output.
+
+    Unless `exclude` is None, it applies together with our default patterns and, for a folder, .gitignore files.
+    """
     excluded = {other.resolve() for other in leave_out}
     is_output, is_model = functools.cache(is_our_output), functools.cache(is_our_model)
     in_our_package = path.resolve().is_relative_to(HERE) and path.suffix != ".py"  # the user's text is in corpus/
@@ -86,34 +96,26 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool =
             part.name in OUR_NAMES and is_output(part.parent) for part in (file, *file.parents)
         )
 
-    @functools.cache
-    def gitignores(folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
-        """The .gitignore files that apply in a folder, the innermost first."""
-        outer = [] if folder == path else gitignores(folder.parent)
-        if not (file := folder / ".gitignore").is_file():
-            return outer
-        spec = GitIgnoreSpec([])
-        for line in file.read_text("utf-8-sig", "replace").splitlines():
-            with suppress(ValueError):  # git too passes over an invalid pattern
-                spec += GitIgnoreSpec.from_lines([line])
-        return [(folder, spec), *outer]
-
     def is_ignored(file: Path) -> bool:
-        for folder, spec in gitignores(file.parent) if use_gitignore else ():
-            ignored = spec.check_file(file.relative_to(folder).as_posix() + "/" * file.is_dir()).include
-            if ignored:
-                skipped[file] = "in .gitignore"
-            if ignored is not None:
-                return ignored
-        return False
+        """A glob can reach a file without visiting its folders, so we check those too."""
+        if exclude is None or not (whole := Path(os.path.abspath(file))).parent.is_relative_to(root):
+            return False
+        if reason := ignored.reason(whole):
+            skipped[file] = reason
+        return bool(reason) or (not path.is_dir() and is_ignored(file.parent))
 
-    if path.is_file():
-        found = [path]
-    else:
-        if path.is_dir():
+    found, root = [path], root_of(path)
+    if path.is_dir():
+        repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+        for top in dict.fromkeys([repository, root]):  # a repository often ignores all of its data, as with data/*
+            ignored, skipped = Ignored(root, exclude or (), top), {}
             found = matches(Path(glob.escape(str(path)), "**"), is_ignored)
-        else:
-            found = [file for pattern in expand_braces(str(path)) for file in matches(Path(pattern))]
+            if any(map(os.path.isfile, found)):
+                break
+    elif not path.is_file():
+        ignored = Ignored(root, exclude or (), None)
+        found = [file for pattern in expand_braces(str(path)) for file in matches(Path(pattern), is_ignored)]
+    if not path.is_file():
         found = [file for file in found if not os.path.isdir(file) and not is_ours(file)]
     chosen: dict[Path, Path] = {}  # by real path, so that a file is read once however many links lead to it
     for file in sorted(found, key=lambda file: file.parts):
@@ -128,12 +130,13 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), use_gitignore: bool =
 
 
 def head_of(file: Path) -> bytes:
-    with naming(file), open_bytes(file) as stream:
-        return stream.read(8192)
+    with suppress(UserError), naming(file), open_bytes(file) as stream:
+        return stream.read(HEAD_BYTES)
+    return b""  # reading the file will report the error
 
 
 def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
-    """Binary files, and the files that only describe a data set."""
+    """Binary files, private keys under any name, and the files that only describe a data set."""
     state_of = functools.cache(lambda folder: record_in(folder / "state.json"))
     reasons = {}
     for file in files:
@@ -142,6 +145,8 @@ def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
             reasons[file] = "data set metadata"
         elif not kind_of(file) and is_binary(head_of(file)):
             reasons[file] = "binary"
+        elif file.stat().st_size < HEAD_BYTES and PRIVATE_KEY.search(head_of(file)):
+            reasons[file] = "may hold secrets"
     rest = [file for file in files if file not in reasons and not README.fullmatch(file.name)]
     if rest and (all(kind_of(file) in DATA_SET_KINDS for file in rest) or named_splits(rest)):
         reasons |= {file: "data set metadata" for file in files if README.fullmatch(file.name)}
@@ -163,10 +168,12 @@ def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]])
     found, prose = [], []
     for file in (file for file in files if kind_of(file) in DATA_SET_KINDS):
         try:
-            if not any(document.chat for document in itertools.islice(read(file), 100)):
+            if not next((document.chat for document in read(file) if document.text), None):
                 continue  # it has a text column
             prose.append(file)
-        except UserError:
+        except UserError as error:
+            if kind_of(file) != "json" and not isinstance(error, NoTextColumn):
+                continue  # it is broken, and reading it will say so; JSON is checked even when it is read as text
             head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
             if len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head):
                 prose.append(file)
@@ -178,23 +185,28 @@ def size_of(files: Sequence[Path]) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def split_in_name(path: Path) -> str | None:
-    """The split that the outermost part of the path names.
+def split_in_name(path: Path) -> tuple[str, frozenset[str]] | None:
+    """The split that the outermost part of the path names, and the other words of that part.
 
-    >>> [split_in_name(Path(name)) for name in ("wiki.valid.raw", "train/test_1.txt", "latest.txt", "test_train.py")]
-    ['validation', 'train', None, None]
+    >>> [split_in_name(Path(name)) for name in ("wiki.valid.txt", "train/test_1.txt", "A Test.txt", "test_train.py")]
+    [('validation', frozenset({'wiki'})), ('train', frozenset()), None, None]
     """
+    is_data_set = kind_of(path) in DATA_SET_KINDS  # its name is no title, so the other words don't matter
     for part in path.parts:
-        splits = {SPLIT_WORDS[word] for word in re.split(r"[-._ 0-9]", part.lower()) if word in SPLIT_WORDS}
-        if splits:
-            return splits.pop() if len(splits) == 1 else None
+        words = set(re.split(r"[-._ 0-9]" if is_data_set else r"[-._0-9]", part.lower())) - {""}
+        if splits := {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}:
+            others = (word for word in words - SPLIT_WORDS.keys() if f".{word}" not in KINDS | COMPRESSIONS)
+            return (splits.pop(), frozenset(() if is_data_set else others)) if len(splits) == 1 else None
     return None
 
 
 def named_splits(files: list[Path]) -> dict[Path, str]:
     """The split of each file that has one. A repository with a train.py and some tests has no splits."""
     root = os.path.commonpath([file.absolute().parent for file in files])
-    named = {file: split for file in files if (split := split_in_name(file.absolute().relative_to(root)))}
+    parsed = {file: found for file in files if (found := split_in_name(file.absolute().relative_to(root)))}
+    # The names of splits differ in that one word only, unlike the_night_train.txt and the_turing_test.txt.
+    of_train = {others for split, others in parsed.values() if split == "train"}
+    named = {file: split for file, (split, others) in parsed.items() if others in of_train or not others}
     known = {file: split for file, split in named.items() if kind_of(file)}  # which leaves out source code
     for some, share in ((known, 0.4), (named, 1.0)):  # other kinds, such as wiki.train.raw, only if all files are named
         if {"train"} < set(some.values()) and size_of(list(some)) >= share * size_of(files):

@@ -12,7 +12,7 @@ import json
 import lzma
 import re
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +25,7 @@ import pyarrow.parquet
 from common.errors import UserError, first_line, require_extra, say, say_once
 from corpus import conversations
 from corpus.conversations import CHAT_ONLY, ChatRecord, Conversation, chat_columns, no_conversation, text_or_chat
-from corpus.tables import check_column, table_rows
+from corpus.tables import NoTextColumn, check_column, table_rows
 
 MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
 MAX_JSON_CHARS = 256 * 2**20  # a JSON array, which has to be parsed whole
@@ -72,7 +72,8 @@ def read_documents(
         has_columns = not as_text and (kind_of(path) not in (None, "text", "document") or layout.endswith("_json"))
         for where, value in read_records(path, layout, field, as_text, separator, quoting):
             for document in divided(text_or_chat(value) if has_columns else value, where, separator):
-                chat = document.chat
+                if not (chat := document.chat) and layout == "chat" and document.text:
+                    raise no_conversation(where)
                 yield document._replace(chat=chat._replace(where=f"{path}: {where}")) if chat else document
 
 
@@ -87,7 +88,7 @@ def naming(path: Path) -> Iterator[None]:
     except (UserError, OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
         if "too much memory for decoding" in str(error):
             error = UserError("it was compressed with zstd --long. Unpack it with zstd -d --long=31.")
-        raise UserError(f"{path}: {first_line(error)}") from None
+        raise (type(error) if isinstance(error, UserError) else UserError)(f"{path}: {first_line(error)}") from None
 
 
 def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
@@ -145,7 +146,10 @@ def ends_document(marker: re.Match[str]) -> bool:
 
 def read_records(path: Path, layout: str, field: str, as_text: bool, separator: str, quoting: str) -> Records:
     kind = "text" if as_text else kind_of(path) or ("json" if layout.endswith(("_json", "chat")) else "text")
-    field = CHAT_ONLY if layout == "chat" else field
+    field = CHAT_ONLY if layout == "chat" and field == "text" else field
+    if as_text and kind_of(path) == "json":  # a broken data set must not be trained on as raw JSON
+        with open_text(path) as file:
+            deque(json_rows(file), maxlen=0)
     if kind in ("text", "document") and layout == "chat":
         raise no_conversation("a text file")
     if kind == "document":
@@ -176,7 +180,10 @@ def extract_text(path: Path, modified: int) -> str:
 
     if path.suffix.lower() in (".html", ".htm"):
         path.read_text(encoding="utf-8")  # kreuzberg would replace bad bytes in silence
-    config = kreuzberg.ExtractionConfig(use_cache=False, disable_ocr=True, enable_quality_processing=False)  # type: ignore[call-arg]
+    # kreuzberg would write these tags as Markdown, with each link's address and each inline image's base64.
+    html = {"strip_tags": ["a", "img", "svg", "b", "strong", "i", "em"], "extract_metadata": False}
+    options: dict[str, Any] = {"use_cache": False, "disable_ocr": True, "enable_quality_processing": False}
+    config = kreuzberg.ExtractionConfig(html_options=html, **options)
     try:
         text = kreuzberg.extract_file_sync(path, config=config).content.replace("\0", "")
     except (kreuzberg.KreuzbergError, RuntimeError, ValueError) as error:
@@ -220,14 +227,18 @@ def make_document(value: Any, where: str) -> Document:
     starts: tuple[int, ...] = ()
     if isinstance(value, ChatRecord):
         chat = conversations.read_conversation(value, where)
-        texts = map(conversations.plain_text, chat.messages if chat else ())
-        return make_document("\n\n".join(filter(None, texts)), where)._replace(chat=chat)
+        texts = [(each["role"], conversations.plain_text(each)) for each in (chat.messages if chat else ())]
+        # With another system prompt it is still a copy, so the key leaves that out.
+        key = make_document("\n\n".join(text for role, text in texts if text and role != "system"), where).key
+        return make_document("\n\n".join(text for _, text in texts if text), where)._replace(key=key, chat=chat)
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         sentences = [stripped for sentence in value if (stripped := sentence.strip())]
         starts = tuple(itertools.accumulate((len(sentence) + 1 for sentence in sentences[:-1]), initial=0))
         value = " ".join(sentences)
     if value is not None and not isinstance(value, str):
-        raise UserError(f"{where} holds {type(value).__name__}, not text or a list of sentences. Check --text_field.")
+        raise NoTextColumn(
+            f"{where} holds {type(value).__name__}, not text or a list of sentences. Check --text_field."
+        )
     if not value or value.isspace():
         return Document("", 0, 0, ())
     if len(value) > MAX_RECORD_CHARS:
@@ -320,7 +331,7 @@ def json_rows(file: TextIO) -> Records:
         blank_lines, start = blank_lines + (start == "\n"), file.read(1)
     head = start + file.readline(MAX_RECORD_CHARS + 1)
     check_text(head, blank_lines + 1)
-    if start == "[" or head.strip() == "{":
+    if start == "[" or head.rstrip().endswith(("{", "[", ",", ":")):
         text = head + file.read(MAX_JSON_CHARS)
         if file.read(1):
             raise UserError(f"one JSON value is limited to {MAX_JSON_CHARS:,} characters. Save it as JSON Lines.")

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import re
+import shlex
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -19,10 +20,11 @@ from common.shuffle import hash64
 from common.storage import expand, quick_digest
 from config import Config
 from corpus.conversations import CHAT_ONLY, Conversation, first_question, stock_phrases, text_or_chat
-from corpus.files import list_files, named_splits, not_data_sets, reasons_to_skip
+from corpus.files import list_files, named_splits, not_data_sets, reasons_to_skip, root_of
 from corpus.records import Document, divided, field_of, kind_of, make_document, naming, piece_bounds, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
+CHECKED_BYTES = 2**30  # when looking for unreadable files, after this much text we try only the start of each
 MAX_LISTED_FILES = 10_000
 SMALL_CORPUS_BYTES = 16 * 2**20  # a corpus up to this size is read whole before it is split
 LONG_DOCUMENT_CHARS = 2**15  # in a larger corpus, a document above this size is held out in pieces
@@ -53,11 +55,13 @@ class Corpus:
         leave_out: Sequence[Path] = (),
         separator: str = "",
         quoting: str = "auto",
+        exclude: Sequence[str] = (),
     ) -> None:
         names = [source] if isinstance(source, str) else source
         self.source, self.layout, self.field = ", ".join(names), layout, field
-        self.separator, self.quoting = separator, quoting
+        self.separator, self.quoting, self.exclude = separator, quoting, exclude
         self.files: list[Path] = []
+        self.roots: dict[Path, Path] = {}  # for each file of a folder or a glob, what --exclude is relative to
         self.as_text: set[Path] = set()  # JSON files and tables that are read as plain text
         self.skipped: dict[Path, str] = {}  # with the reason
         self.splits: dict[Path, str] = {}  # of the files whose names give one
@@ -67,22 +71,23 @@ class Corpus:
 
     def add(self, name: str, leave_out: Sequence[Path]) -> None:
         path = expand(name)
-        files, skipped = ([], {}) if name.startswith("hf:") else list_files(path, leave_out, use_gitignore=True)
+        files, skipped = ([], {}) if name.startswith("hf:") else list_files(path, leave_out, self.exclude)
         if files and not path.is_file():
             skipped |= reasons_to_skip(files)
             if self.layout.endswith(("_json", "chat")):
                 skipped = {file: "not JSON" for file in files if path.is_dir() and not kind_of(file)} | skipped
             else:
-                plain = not_data_sets([file for file in files if file not in skipped], self.read)
+                plain = not_data_sets([file for file in files if file not in skipped], self.documents_in)
                 skipped |= {file: "no text column" for file in plain if kind_of(file) in ("parquet", "arrow")}
                 self.as_text.update(plain)
             files = [file for file in files if file not in skipped]
+            self.roots |= dict.fromkeys(files, root_of(path))
         if files:
             self.splits |= named_splits([file for file in files if file not in self.as_text])
             listed = {file.resolve() for file in self.files}
             self.files += [file for file in files if not listed or file.resolve() not in listed]
             self.skipped |= skipped
-        elif leave_out and set(list_files(path, use_gitignore=True).files) - set(skipped):
+        elif leave_out and set(list_files(path, (), self.exclude).files) - set(skipped):
             raise UserError(f"corpus and val_corpus name the same files, {name}. Leave out val_corpus to split them.")
         elif skipped or path.is_dir():
             reasons = ", ".join(sorted(set(skipped.values()))) or "it is empty"
@@ -105,15 +110,38 @@ class Corpus:
             with naming(file):
                 require_extra("kreuzberg", "documents")
 
-    def read(self, file: Path) -> Iterator[Document]:
+    def documents_in(self, file: Path) -> Iterator[Document]:
         return read_documents(file, self.layout, self.field, file in self.as_text, self.separator, self.quoting)
+
+    def read(self, file: Path) -> Iterator[Document]:
+        """If the file can't be read, the error also names every other one that can't."""
+        try:
+            yield from self.documents_in(file)
+        except UserError as error:
+            raise UserError(self.unreadable({file: str(error)})) from None
+
+    def unreadable(self, errors: dict[Path, str]) -> str:
+        """Try the files that are not in `errors`. Describe all that fail, with the flags that leave them out."""
+        n_bytes = 0
+        for file in (file for file in self.roots if file not in errors and self.splits.get(file) != "test"):
+            try:
+                for document in self.documents_in(file):
+                    if (n_bytes := n_bytes + document.n_bytes) > CHECKED_BYTES:
+                        break
+            except UserError as error:
+                errors[file] = str(error)
+        lines = list(errors.values())[:20] + [f"{len(errors) - 20:,} more files can't be read."] * (len(errors) > 20)
+        if errors and errors.keys() < self.roots.keys():
+            names = (re.sub(r"[*?[\\]", r"\\\g<0>", os.path.relpath(file, self.roots[file])) for file in errors)
+            lines.append(f"To leave out what can't be read, add {shlex.join(f'--exclude=/{name}' for name in names)}")
+        return "\n".join(lines)
 
     def documents(self) -> Iterator[Document]:
         self.check_extras()
         for file in self.files:
             yield from self.read(file)
         for name, commit in self.streams.items():
-            field = CHAT_ONLY if self.layout == "chat" else self.field
+            field = CHAT_ONLY if self.layout == "chat" and self.field == "text" else self.field
             yield from stream_from_hub(name.removeprefix("hf:"), field, self.separator, commit)
 
     def pin(self, commits: str | None) -> str | None:
@@ -141,7 +169,9 @@ class Corpus:
 
 def corpus_for(source: str | Sequence[str], cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
     """`cfg` is the settings of any command that reads text."""
-    return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting)
+    exclude = getattr(cfg, "exclude", ())
+    exclude = [exclude] if isinstance(exclude, str) else exclude
+    return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting, exclude)
 
 
 def is_hub_data_set(name: str) -> bool:

@@ -13,6 +13,10 @@ Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of i
 INSIDE_QUOTES = r'(?:[^"]|"")*+'  # a CSV writer doubles every quote within a cell
 
 
+class NoTextColumn(UserError):
+    """The file may be intact, but we don't know where its text is."""
+
+
 def find_column(field: str, columns: list[str]) -> str | None:
     """The column named `field`. Case and surrounding spaces may differ, if only one column matches."""
     alike = {column for column in columns if column.strip().casefold() == field.casefold()}
@@ -22,7 +26,7 @@ def find_column(field: str, columns: list[str]) -> str | None:
 def check_column(field: str, columns: Iterable[str], where: str) -> str:
     if (found := find_column(field, columns := list(columns))) is None:
         names = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
-        raise UserError(f"{where} has no column {field!r}; it has {names}. Name one with --text_field.")
+        raise NoTextColumn(f"{where} has no column {field!r}; it has {names}. Name one with --text_field.")
     return found
 
 

@@ -73,17 +73,23 @@ def group_files(corpus: SplitCorpus) -> dict[tuple[str, str], list[Path]]:
 
 
 def print_listing(cfg: Config) -> None:
-    """For a dry run: what would be read and skipped, by kind and size."""
-    corpus, rows = SplitCorpus(cfg), [["use", "kind", "files", "kB", "first file"]]
+    """For a dry run: what would be read and skipped, the largest files, and those that can't be read."""
+    corpus, rows = SplitCorpus(cfg), [["use", "kind", "files", "kB", "first files"]]
     for (use, kind), files in group_files(corpus).items():
         size = "" if kind == "folder" else f"{size_of(files) / 1e3:,.1f}"
-        rows.append([use, kind, f"{len(files):,}", size, files[0].name[:40]])
+        rows.append([use, kind, f"{len(files):,}", size, ", ".join(file.name[:40] for file in files[:3])])
     if len(rows) > 1:
         print(aligned(rows))
+    if len(sizes := {file: file.stat().st_size for file in corpus.train.files}) > 1:
+        largest, total = Counter(sizes).most_common(10), max(sum(sizes.values()), 1)
+        rows = [[str(file)[-70:], f"{size / 1e3:,.1f}", f"{size / total:.1%}"] for file, size in largest]
+        print(aligned([["largest training files", "kB", "share"], *rows]))
     for key, source in corpus.sources.items():
         for name in source.streams:
             print(f"{key}: {name}, streamed")
         source.check_extras()
+        if (key == "corpus" or cfg.val_corpus) and (errors := source.unreadable({})):  # that covers its named splits
+            print(errors)
 
 
 def report_on_files(corpus: SplitCorpus) -> dict[str, Any]:
