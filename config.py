@@ -57,7 +57,8 @@ class Config(Settings):
         section="Data",
     )
     exclude: OneOrMore = setting(
-        (), "leave out these files of a folder or glob, as a gitignore pattern; may be repeated; !PATTERN reads one again"
+        (),
+        "leave out these files of a folder or glob, as a gitignore pattern; may be repeated; !PATTERN reads one again",
     )
     val_corpus: str = setting(
         "", "validation text; by default the corpus's own validation files, or val_fraction of it"

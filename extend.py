@@ -16,15 +16,17 @@ from typing import Literal
 
 from common.errors import UserError, run_script, say
 from common.model_folder import find_model, newest_model, without_local_paths
-from common.ownership import move_in
+from common.ownership import move_in, record_in
 from common.settings import OneOrMore, Settings, parse_arguments, setting
-from common.storage import draft_of, expand, start_draft, write_json
+from common.storage import differences, draft_of, expand, locked, start_draft, sync, write_json
 from config import Config, CorpusFormat, Quoting
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus, batched, corpus_for
 from corpus.tokenizer_training import sample_texts
 from tokenizer import Tokenizer, cuts_at_marks, encode_sample, model_tokenizer
 from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
+
+COMPLETE = ".model.complete"  # this file exists while the files of a complete draft are being moved into place
 
 
 @dataclass(frozen=True)
@@ -65,18 +67,36 @@ def first_texts(source: str, cfg: ExtendSettings) -> list[str]:
     return [document.text for document in documents]
 
 
+def check_is_free(out_dir: Path) -> None:
+    harmless = {draft_of(out_dir / "model").name, ".lock", "lost+found"}
+    if out_dir.is_file() or {path.name for path in out_dir.glob("*")} - harmless:
+        raise UserError(f"{out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
+    nearest = next(filter(Path.exists, (out_dir, *out_dir.absolute().parents)))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{nearest} is not a writable folder. Choose another --out_dir.")
+
+
+def move_into_place(out_dir: Path) -> None:
+    if (out_dir / COMPLETE).exists():
+        if (draft := draft_of(out_dir / "model")).exists():
+            move_in(draft, out_dir, last="config.json")
+        (out_dir / COMPLETE).unlink()
+
+
 def main(argv: list[str]) -> None:
     started = time.perf_counter()
     models, cfg = parse_arguments(ExtendSettings, argv, __doc__)
     if len(models) != 1 or not cfg.corpus or not cfg.out_dir:
         raise UserError("name a model, some text and a new folder: python extend.py MODEL --corpus=SRC --out_dir=DIR.")
-    out_dir = expand(cfg.out_dir)
-    draft = draft_of(out_dir / "model")  # inside out_dir, which may be a mount point
-    if out_dir.is_file() or {path.name for path in out_dir.glob("*")} - {draft.name, "lost+found"}:
-        raise UserError(f"{cfg.out_dir} exists already, and nothing is overwritten. Choose another --out_dir.")
-    nearest = next(filter(Path.exists, (out_dir, *out_dir.absolute().parents)))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"{nearest} is not a writable folder. Choose another --out_dir.")
+    out_dir, settings = expand(cfg.out_dir), without_local_paths(cfg.as_dict())
+    if (out_dir / COMPLETE).exists():  # an earlier command was killed while it moved its files into place
+        with locked(out_dir, wait=True):
+            move_into_place(out_dir)
+        report = record_in(out_dir / "extension.json")
+        if not differences(report.pop("settings", {}) | report, settings | without_local_paths({"base": models[0]})):
+            say(f"finished writing {out_dir}")
+            return print(json.dumps(report))
+    check_is_free(out_dir)
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     # Imported late, so that --help and a mistyped flag don't wait for torch.
     from denoise.folders import save_extended_denoiser
@@ -112,17 +132,23 @@ def main(argv: list[str]) -> None:
     scores = {key: compare(base, extended, some) for key, some in ({"held_out": held_out} | reported).items()}
     report = {"base": models[0], "new_tokens": n_added, "vocab_size": extended.vocab_size, **scores}
 
-    start_draft(out_dir / "model")
-    try:
-        save(name, base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
-        Inheritance(name).pass_on(draft)
-        write_json(
-            draft / "extension.json", without_local_paths(report) | {"settings": without_local_paths(cfg.as_dict())}
-        )
-    except BaseException:
-        shutil.rmtree(draft)
-        raise
-    move_in(draft, out_dir, last="config.json")
+    with locked(out_dir, wait=True):
+        move_into_place(out_dir)
+        if (out_dir / "extension.json").exists():  # another process has written its model meanwhile
+            check_is_free(out_dir)
+        start_draft(out_dir / "model")
+        draft = draft_of(out_dir / "model")  # inside out_dir, which may be a mount point
+        try:
+            save(name, base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
+            Inheritance(name).pass_on(draft)
+            write_json(draft / "extension.json", without_local_paths(report) | {"settings": settings})
+        except BaseException:
+            shutil.rmtree(draft)
+            raise
+        for path in draft.rglob("*"):
+            sync(path)
+        (out_dir / COMPLETE).touch()
+        move_into_place(out_dir)
     say(f"wrote {cfg.out_dir}, with {n_added:,} new tokens, in {time.perf_counter() - started:.0f} s")
     for text, score in scores.items():
         print(

@@ -7,9 +7,11 @@
 Run the same command again to resume after an interruption. A finished folder is never changed.
 """
 
+import itertools
+import os
+import shlex
 import shutil
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,21 +24,37 @@ from tqdm import tqdm
 
 from chat.template import Template, encode_conversations, for_chat, tokenizer_for_chat_folder
 from common.errors import UserError, run_script, say
+from common.model_folder import checkpoints_after_final
 from common.ownership import not_ours, record_in
-from common.storage import differences, expand, locked, quick_digest
-from config import CORPUS_KEYS, DATA_KEYS, LATER_CORPUS_KEYS, TOKENIZER_KEYS, Request, load_config
+from common.settings import read_arguments
+from common.storage import differences, expand, locked, write_json
+from config import DATA_KEYS, Config, Request, load_config
 from corpus.files import list_files
 from corpus.records import Document
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from corpus.tokenizer_training import sample_texts
 from folders import is_same_corpus, with_folders, with_recorded_plan
-from tokenizer import Tokenizer, limit_threads, named_tokenizer, tokenizer_for_folder
+from tokenizer import (
+    Tokenizer,
+    check_free_for_tokenizer,
+    limit_threads,
+    load_tokenizer,
+    model_tokenizer,
+    named_tokenizer,
+    tokenizer_for_folder,
+)
 from tokens.data_folder import SPLITS, DataFolder
+from tokens.earlier import earlier_folders, keep_held_out, warn_if_trained_on
 from tokens.engines import Engine, choose_engine
+from tokens.origin import READER_VERSION, RECIPE_KEYS, TEXT_KEYS, changed_settings, changed_text, origin_of
 from tokens.report import Tally, make_report, print_listing, report_on_files, say_report
-from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, with_defaults
+from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, open_draft
 
 MIN_KEPT_TOKENS = 1_000_000
+
+
+class TextChanged(UserError):
+    """A finished folder was made from other text. `main` adds the commands that go on from there."""
 
 
 def main(argv: list[str]) -> None:
@@ -54,12 +72,40 @@ def main(argv: list[str]) -> None:
     elif cfg.plans:
         from training.plan import with_data_plan  # imported late, since it needs torch
 
+        # A plan takes its keys from an unfinished preparation, so first remove one that is of other text.
+        unfinished = record_in(folder / DRAFT / "progress.json").get("identity")
+        if unfinished and not cfg.dry_run and unfinished.get("corpus") != SplitCorpus(cfg).train.identity():
+            with locked(folder, wait=True):
+                shutil.rmtree(folder / DRAFT, ignore_errors=True)
         cfg = with_data_plan(cfg)
     if cfg.keep_corpus and not (folder / "keep/meta.json").exists():
         corpus_for(cfg.keep_corpus, cfg)  # a wrong path fails before the long part
-    ensure_prepared(cfg, folder)
-    if cfg.keep_corpus and (folder / "meta.json").exists():
-        ensure_prepared(for_kept_text(cfg, DataFolder(folder)), folder / "keep")
+    try:
+        ensure_prepared(cfg, folder)
+        if cfg.keep_corpus and (folder / "meta.json").exists():
+            ensure_prepared(for_kept_text(cfg, DataFolder(folder)), folder / "keep")
+    except TextChanged as error:
+        raise UserError(f"{error}\n{ways_to_go_on(cfg, argv)}") from None
+
+
+def ways_to_go_on(cfg: Request, argv: list[str]) -> str:
+    """The command that trains the run's model on the changed text, and the one that starts over."""
+    old = {"data_dir": str(Path(str(cfg.data_dir))), "out_dir": str(Path(cfg.out_dir))}
+    numbered = ({key: f"{path}_{n}" for key, path in old.items()} for n in itertools.count(2))
+    free = next(folders for folders in numbered if not any(map(os.path.exists, folders.values())))
+    if not any((Path(cfg.out_dir) / name).exists() for name in ("final", "checkpoints")):
+        return f"To prepare the text as it is now, give --data_dir={shlex.quote(free['data_dir'])}."
+
+    def command(**changes: str) -> str:
+        kept = [(key, text) for key, text, _ in read_arguments(Config, argv) if key not in changes]
+        kept += [(key, text) for key, text in changes.items() if text]
+        flags = [f"--{key}={text}" if key else text for key, text in kept]
+        return shlex.join(["python", "train.py", *flags])
+
+    # With init_from, train.py finds new folders by itself, unless they are given.
+    given = {key: path for key, path in free.items() if key in cfg.given}
+    train_on = command(params="", branch_from="", **given, init_from=cfg.out_dir)
+    return f"To train the model on:  {train_on}\nTo start over:  {command(**free)}"
 
 
 def for_kept_text(cfg: Request, main: DataFolder) -> Request:
@@ -97,82 +143,56 @@ def ensure_prepared(cfg: Request, folder: Path) -> None:
     finished = DataFolder(folder)
     check_matches(cfg, finished)
     say(f"using {finished.describe()}")
+    if not (Path(cfg.out_dir) / "run.json").exists():  # only before the run's first start, since it reads all tokens
+        warn_if_trained_on(finished, earlier_folders(cfg.init_from))
 
 
-def origin_of(cfg: Request, corpus: SplitCorpus) -> dict[str, Any]:
-    return {
-        "corpus": cfg.corpus_name,
-        "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
-        "settings": {key: getattr(cfg, key) for key in CORPUS_KEYS + LATER_CORPUS_KEYS + TOKENIZER_KEYS},
-        "files": {key: source.contents() for key, source in corpus.sources.items()},
-    }
+def is_made_from(folder: str | Path, cfg: Request) -> bool:
+    """Whether this is a finished data folder of the config's corpus as it is now, with its settings and tokenizer."""
+    return (Path(folder) / "meta.json").exists() and not (
+        changed_options(cfg, data := DataFolder(folder)) or (cfg.corpus and changed_text(data.meta, cfg))
+    )
+
+
+def changed_options(cfg: Request, folder: DataFolder) -> list[str]:
+    """Describe the settings and the tokenizer of `cfg` that differ from the folder's."""
+    recorded, planned = folder.meta["settings"], ("val_fraction", "max_tokens") if cfg.plans else ()
+    keys = [key for key in TEXT_KEYS if key in cfg.given or (cfg.corpus and key not in planned)]
+    differing = changed_settings(recorded, cfg, keys)
+    if named := named_tokenizer(cfg):
+        named = for_chat(named) if folder.is_chat else named.as_read_for(folder.tokenizer)
+        return differing + differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
+    # If the folder already had a tokenizer when it was prepared, the config file's values were ignored then too.
+    keys = [
+        key for key in RECIPE_KEYS if key in cfg.flags or (key in cfg.given and changed_settings(recorded, cfg, [key]))
+    ]
+    return differing + changed_settings(folder.tokenizer.recipe, cfg, keys)
 
 
 def check_matches(cfg: Request, folder: DataFolder) -> None:
-    """Refuse a folder made from other text or settings. A --data_dir with no other data flags is used as it is."""
-    if "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS):
-        return
-    recorded, recipe = folder.meta["settings"], folder.tokenizer.recipe
-    keys = [key for key in CORPUS_KEYS + LATER_CORPUS_KEYS if cfg.corpus or key in cfg.given]
-    differing = differences(recorded and with_defaults(recorded), {key: getattr(cfg, key) for key in keys})
-    if cfg.corpus and (recorded or "corpus" in cfg.flags):  # an adopted folder records no corpus
-        differing += changed_sources(folder, cfg)
-    if named := named_tokenizer(cfg):
-        named = for_chat(named) if folder.is_chat else named.as_read_for(folder.tokenizer)
-        differing += differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
-    else:
-        # If the folder already had a tokenizer when it was prepared, the config file's values were ignored then too.
-        asked = {key: getattr(cfg, key) for key in TOKENIZER_KEYS if key in cfg.given}
-        differing += differences(
-            recipe, {k: v for k, v in asked.items() if k in cfg.flags or differences(recorded, {k: v})}
-        )
-    if differing:
-        as_it_is = f", or pass --data_dir={folder.path} and no data flags to use it as it is"
-        fits_model = not (cfg.init_from and named and named.vocab != folder.tokenizer.vocab)
-        raise UserError(
-            f"{folder.path} holds tokens from {folder.meta['corpus']}, and doesn't match this command: "
-            f"{'; '.join(differing)}.\n"
-            f"Choose another --data_dir{as_it_is if fits_model else ''}."
-        )
+    """Refuse a folder made from other text or settings.
 
-
-def changed_sources(folder: DataFolder, cfg: Request) -> list[str]:
-    """Describe how corpus and val_corpus differ from what the folder was made from."""
-    meta, corpus, phrases = folder.meta, SplitCorpus(cfg), []
-    if is_old := "reader_version" not in meta:
-        say(
-            f"{folder.path} is from an older release, which read fewer files. For a new run, choose another --data_dir."
-        )
-    for key, identity in meta["sources"].items():
-        name, before = cfg.corpus_name if key == "corpus" else cfg.val_corpus, meta.get("files", {}).get(key)
-        source = corpus.sources.get(key) if name or not is_old else None  # an older release knew no named splits
-        if identity == (source and source.identity()):
-            continue
-        if not (source and source.files and str(identity).startswith("sha256:")):
-            phrases.append(
-                f"{key} was {'a different source' if identity else 'not given'}, now {source and source.source!r}"
-            )
-        elif before is None:  # the first release recorded no files, and today's listing of a folder may be longer
-            if expand(name).is_file() or not is_same_corpus(meta["corpus"], cfg.corpus):
-                phrases.append(f"{key} has changed")
-        elif (now := recorded_files_now(before, name) if is_old else source.contents()) != before or not is_old:
-            changes = [f"{name} is new" for name in now if name not in before]
-            changes += [
-                f"{name} has changed" if name in now else f"{name} is gone"
-                for name in before
-                if now.get(name) != before[name]
-            ]
-            more = f" and {len(changes) - 5:,} more" * (len(changes) > 5)
-            phrases.append(f"{key} has changed: {', '.join(changes[:5]) or 'a later file differs'}{more}")
-    return phrases
-
-
-def recorded_files_now(recorded: dict[str, str], source: str) -> dict[str, str]:
-    """Today's hashes of the files that a folder recorded. Their names are relative to some folder above them."""
-    files = list_files(expand(source)).files
-    roots = Counter(root for file in files for root in file.parents if str(file.relative_to(root)) in recorded)
-    root = max(roots, key=roots.__getitem__, default=expand(source))
-    return {name: quick_digest(root / name).hex()[:8] for name in recorded if (root / name).is_file()}
+    A --data_dir with no other data flags is used as it is, unless the config's corpus is its source and has changed.
+    """
+    meta, run = folder.meta, Path(cfg.out_dir)
+    as_it_is = "data_dir" in cfg.flags and not cfg.flags & {*DATA_KEYS, *RECIPE_KEYS, "exclude"}
+    is_its_corpus = meta["settings"] or "corpus" in cfg.flags  # an adopted folder records no corpus
+    # A run must resume even if today's release would read more of its files.
+    is_unfinished = (run / "run.json").exists() and (not (run / "final").exists() or checkpoints_after_final(run))
+    is_lenient = bool(is_unfinished) or "reader_version" not in meta
+    if as_it_is:  # the tokens may have been copied to this machine without the text
+        is_its_corpus = is_same_corpus(meta["corpus"], cfg.corpus) and list_files(expand(cfg.corpora[0])).files
+        cfg, is_lenient = replace(cfg, **meta.get("listed_with", {})), is_lenient or meta["sources"].get("val_corpus")
+        meta = meta | {"sources": {"corpus": meta["sources"]["corpus"]}}
+    changed = changed_text(meta, cfg, is_lenient) if cfg.corpus and is_its_corpus else []
+    if differing := changed + ([] if as_it_is else changed_options(cfg, folder)):
+        cause = f"{folder.path} holds tokens from {meta['corpus']}, and doesn't match this command: "
+        cause += f"{'; '.join(differing)}."
+        if changed:
+            raise TextChanged(cause)
+        fits_model = not cfg.init_from or model_tokenizer(cfg.init_from, cfg.eos_token).vocab == folder.tokenizer.vocab
+        remedy = f", or pass --data_dir={folder.path} and no data flags to use it as it is" * fits_model
+        raise UserError(f"{cause}\nChoose another --data_dir{remedy}.")
 
 
 def adopt_bare_files(cfg: Request, folder: Path, named: Tokenizer | None) -> None:
@@ -195,21 +215,29 @@ def prepare(cfg: Request, folder: Path, corpus: SplitCorpus, named: Tokenizer | 
         if (path := folder / f"{split}.{kind}").exists()
     ]:
         raise not_ours(taken[0], "data_dir")
+    # A tokenizer in the folder is the user's choice. One that we train or copy stays in the draft until the end.
+    home = folder if (folder / "tokenizer.json").exists() else folder / DRAFT
+    chosen = load_tokenizer(folder, cfg.eos_token) if home == folder else named
+    if home != folder:
+        check_free_for_tokenizer(folder)
+    origin, earlier = origin_of(cfg, corpus), earlier_folders(cfg.init_from)
+    identity = origin["sources"] | origin["settings"] | {"reader_version": READER_VERSION, "eos_token": cfg.eos_token}
+    progress = open_draft(folder, identity | {"tokenizer": [chosen and chosen.fingerprint, home == folder]})
     # A hub data set may change, so a resumed preparation reads the commit that it started with.
-    pinned = record_in(folder / DRAFT / "progress.json").get("commits") or {}
-    commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
+    pinned = progress.get("commits", {})
+    progress["commits"] = origin["commits"] = {key: each.pin(pinned.get(key)) for key, each in corpus.sources.items()}
     files = report_on_files(corpus)
     next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
     if corpus.is_chat:
-        tokenizer = tokenizer_for_chat_folder(cfg, folder, named)
+        tokenizer = tokenizer_for_chat_folder(cfg, home, named)
         engine_name, encoder = "its chat template", partial(encode_conversations, template=Template(tokenizer))
     else:
-        tokenizer = tokenizer_for_folder(
-            cfg, folder, named, lambda: sample_texts(corpus)[0], partial(check_for_objective, cfg)
-        )
+        tokenizer = tokenizer_for_folder(cfg, home, named, lambda: sample_texts(corpus)[0])
+        check_for_objective(cfg, tokenizer)
         engine_name, engine = choose_engine(tokenizer, cfg.engine, cfg.workers)
         encoder = partial(encode, tokenizer=tokenizer, engine=engine, max_doc_tokens=cfg.max_doc_tokens)
-    writer = BinWriter(folder, tokenizer, origin_of(cfg, corpus) | {"commits": commits}, corpus.is_chat)
+    write_json(folder / DRAFT / "progress.json", progress)  # from here on, a second try reuses the tokenizer
+    writer = BinWriter(folder, tokenizer, progress, corpus.is_chat)
     train, tally = writer.counts["train"], Tally(tokenizer)
     if train["documents"]:
         say(f"resuming the preparation after {train['documents']:,} training documents")
@@ -254,15 +282,19 @@ def prepare(cfg: Request, folder: Path, corpus: SplitCorpus, named: Tokenizer | 
                 raise corpus.empty_split_error(split, writer.counts[other]["documents"])
 
     check_not_empty()
+    if not corpus.val:
+        keep_held_out(writer, earlier, cfg.seq_len)
     overlap = writer.remove_leaks(corpus.val is not None, corpus.dropped)
     check_not_empty()
-    writer.origin["report"] = report = files | make_report(cfg, writer.draft, tokenizer, corpus, tally, overlap)
-    writer.finish()
+    report = files | make_report(cfg, writer.draft, tokenizer, corpus, tally, overlap)
+    writer.finish(origin | {"report": report})
 
     for split, counts in writer.counts.items():
         sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
         say(f"{split}: {sizes}, {(1 - tally.lost) * counts['bytes'] / counts['tokens']:.2f} bytes per token")
     say_report(report)
+    if earlier:
+        warn_if_trained_on(DataFolder(folder), earlier)
     seconds = time.perf_counter() - started
     skipped = "records whose answers are empty or marked not to train" if corpus.is_chat else "empty documents"
     say(
@@ -273,11 +305,11 @@ def prepare(cfg: Request, folder: Path, corpus: SplitCorpus, named: Tokenizer | 
 def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer, folder: Path) -> DataFolder:
     """A data folder with no training split, for score.py."""
     tokenizer.save(folder)
-    writer, engine = BinWriter(folder, tokenizer, {"sources": {}, "settings": {}}), choose_engine(tokenizer)[1]
+    writer, engine = BinWriter(folder, tokenizer, {}), choose_engine(tokenizer)[1]
     for documents in batches:
         encoded = encode(documents, tokenizer, engine, None)
         writer.append("val", encoded, np.ones(len(documents), dtype=bool))
-    writer.finish()
+    writer.finish({"sources": {}, "settings": {}})
     return DataFolder(folder)
 
 

@@ -25,7 +25,7 @@ from common.hub import local_or_hub_folder
 from common.model_folder import find_model
 from common.ownership import not_ours, record_in
 from common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
-from config import TOKENIZER_KEYS, Config, Request, load_config
+from config import Config, Request, load_config
 from corpus.foreign_tokenizers import (
     OTHER_FILES,
     TEMPLATES,
@@ -38,8 +38,8 @@ from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
 from folders import with_folders
+from tokens.origin import RECIPE_KEYS, changed_settings, recipe_of
 
-RECIPE_KEYS = (*TOKENIZER_KEYS, "split_pattern")
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
 # The usual names of each role's token, for a tokenizer whose tokenizer_config.json doesn't name it.
@@ -236,29 +236,19 @@ def named_tokenizer(cfg: Config) -> Tokenizer | None:
 
 
 def tokenizer_for_folder(
-    cfg: Request,
-    folder: Path,
-    named: Tokenizer | None,
-    sample: Callable[[], list[str]] = list,
-    check: Callable[[Tokenizer], object] = lambda tokenizer: None,
+    cfg: Request, folder: Path, named: Tokenizer | None, sample: Callable[[], list[str]] = list
 ) -> Tokenizer:
-    """The tokenizer that `folder` has, else the named one, else one that is trained on `sample()`.
-
-    A saved tokenizer is never overwritten, so `check` gets to refuse a new one before it is saved.
-    """
+    """The tokenizer that `folder` has, which is never overwritten. Otherwise we save the named one, or train one."""
     if (folder / "tokenizer.json").exists():
         existing = load_tokenizer(folder, cfg.eos_token)
         if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
             raise UserError(f"{folder} already has a different tokenizer. Choose another --data_dir.")
-        asked = {key: getattr(cfg, key) for key in RECIPE_KEYS if key in cfg.flags}
-        if differing := differences(existing.recipe, asked):
+        if differing := changed_settings(existing.recipe, cfg, cfg.flags & set(RECIPE_KEYS)):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
-        check(existing)
         say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing
     check_free_for_tokenizer(folder)
     tokenizer = named or train_tokenizer(cfg, sample())
-    check(tokenizer)
     tokenizer.save(folder)
     return tokenizer
 
@@ -271,7 +261,7 @@ def check_free_for_tokenizer(folder: Path) -> None:
 def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
     say(f"training a {cfg.tokenizer_kind} tokenizer of {cfg.vocab_size:,} tokens on {len(texts):,} documents")
     roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
-    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, {key: getattr(cfg, key) for key in RECIPE_KEYS})
+    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, recipe_of(cfg, texts))
     if cuts_at_marks(tokenizer, texts):
         say("warning: split_pattern=gpt2 cuts this script's words at each combining mark. Use --split_pattern=marks.")
     elif tokenizer.vocab_size < cfg.vocab_size:
@@ -334,8 +324,12 @@ def main(argv: list[str]) -> None:
         return print(
             f"would train on {len(texts):,} documents, {sum(map(len, texts)):,} characters; nothing was written"
         )
-    with locked(Path(cfg.data_dir), wait=True):
-        tokenizer = tokenizer_for_folder(cfg, Path(cfg.data_dir), named, lambda: texts)
+    with locked(folder := Path(cfg.data_dir), wait=True):
+        asked = {key: value for key, value in recipe_of(cfg, texts).items() if key == "text" or key in cfg.given}
+        recorded = read_token_settings(folder).ours if (folder / "tokenizer.json").exists() and not named else None
+        if differing := differences((recorded or {}).get("recipe", {}), asked):
+            raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
+        tokenizer = tokenizer_for_folder(cfg, folder, named, lambda: texts)
     warn_of_markers(texts, tokenizer.special_tokens)
     ids, per_word = encode_sample(tokenizer, held_out)
     lost, warnings = lost_text(tokenizer, held_out)

@@ -1,6 +1,7 @@
 """Files that survive a crash: synced writes, atomic renames, locks and format versions."""
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -114,15 +115,18 @@ def locked(folder: Path, wait: bool) -> Iterator[None]:
         yield
 
 
-def quick_digest(path: Path) -> bytes:
-    """Hashes all of a file up to 256 MiB, and of a larger one its size and 256 evenly spaced MiB."""
+def digest_of(path: Path, sampled: bool = False) -> bytes:
+    """Hashes a file's size and content. With `sampled`, a file above 256 MiB gives only 256 evenly spaced MiB."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
-        for start in range(0, size, max(2**20, size // 256)):
+        for start in range(0, size, max(2**20, sampled * size // 256)):
             file.seek(start)
             digest.update(file.read(2**20))
     return digest.digest()
+
+
+quick_digest = functools.partial(digest_of, sampled=True)
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

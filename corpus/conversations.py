@@ -152,7 +152,7 @@ def turns_of(record: dict[str, Any], where: str) -> list[Any]:
         if are_turns(cell := from_json(record.get(key))):
             record[key] = cell
     answer = as_turns(next((record[key] for key in ANSWERS if key in record), ""), "assistant")
-    turns = next((json_field(record, key, list, where) for key in TURNS if key in record), [])
+    turns: list[Any] = next((json_field(record, key, list, where) for key in TURNS if key in record), [])
     if turns and is_turn(turns[-1]) and role_of(turns[-1], where) == "assistant":
         return list(turns)
     if "chosen" in record:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 # A model can repeat a key that it was trained on, and installed packages are not the user's own text.
-SECRETS = ("*.env", "*.env.*", "*.pem", "*.key", "*.ppk", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "credentials")
-SECRETS += tuple(f"{name}.{kind}" for name in ("secrets", "credentials") for kind in ("json", "yaml", "yml", "toml"))
+KEYS = ["*.pem", "*.key", "*.ppk", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"]
+SECRETS = [f"{name}.{kind}" for name in ("secrets", "credentials") for kind in ("json", "yaml", "yml", "toml")]
+SECRETS += ["*.env", "*.env.*", *KEYS]
 PACKAGES = ("node_modules/", "bower_components/", "site-packages/", "dist-packages/", "venv/", "__pycache__/")
 CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z", "space": r"\s"}
 GLOB_PART = re.compile(r"(?<![^/])\*\*+(?:/|$)|\*+|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^]])*\]|\\.|.")

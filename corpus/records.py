@@ -181,7 +181,7 @@ def extract_text(path: Path, modified: int) -> str:
     if path.suffix.lower() in (".html", ".htm"):
         path.read_text(encoding="utf-8")  # kreuzberg would replace bad bytes in silence
     # kreuzberg would write these tags as Markdown, with each link's address and each inline image's base64.
-    html = {"strip_tags": ["a", "img", "svg", "b", "strong", "i", "em"], "extract_metadata": False}
+    html: Any = {"strip_tags": ["a", "img", "svg", "b", "strong", "i", "em"], "extract_metadata": False}
     options: dict[str, Any] = {"use_cache": False, "disable_ocr": True, "enable_quality_processing": False}
     config = kreuzberg.ExtractionConfig(html_options=html, **options)
     try:

@@ -17,7 +17,7 @@ import numpy as np
 from common.errors import UserError, require_extra
 from common.hub import commit_of, could_be_hub_id, stream_rows
 from common.shuffle import hash64
-from common.storage import expand, quick_digest
+from common.storage import digest_of, expand
 from config import Config
 from corpus.conversations import CHAT_ONLY, Conversation, first_question, stock_phrases, text_or_chat
 from corpus.files import list_files, named_splits, not_data_sets, reasons_to_skip, root_of
@@ -25,6 +25,7 @@ from corpus.records import Document, divided, field_of, kind_of, make_document, 
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
 CHECKED_BYTES = 2**30  # when looking for unreadable files, after this much text we try only the start of each
+LARGE_FILE_BYTES = 64 * 2**20  # such a file is hashed again only if its size or modification time has changed
 MAX_LISTED_FILES = 10_000
 SMALL_CORPUS_BYTES = 16 * 2**20  # a corpus up to this size is read whole before it is split
 LONG_DOCUMENT_CHARS = 2**15  # in a larger corpus, a document above this size is held out in pieces
@@ -62,6 +63,8 @@ class Corpus:
         self.separator, self.quoting, self.exclude = separator, quoting, exclude
         self.files: list[Path] = []
         self.roots: dict[Path, Path] = {}  # for each file of a folder or a glob, what --exclude is relative to
+        self.known_digests: dict[str, str] = {}  # of large files, by name, size and modification time
+        self.samples_files = False  # hash only samples of a huge file, to compare with an older release's hash
         self.as_text: set[Path] = set()  # JSON files and tables that are read as plain text
         self.skipped: dict[Path, str] = {}  # with the reason
         self.splits: dict[Path, str] = {}  # of the files whose names give one
@@ -153,7 +156,14 @@ class Corpus:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        return list(map(quick_digest, self.files))
+        def digest(file: Path) -> bytes:
+            if self.samples_files or (stat := file.stat()).st_size < LARGE_FILE_BYTES:
+                return digest_of(file, self.samples_files)
+            stamp = f"{os.path.relpath(file, self.roots.get(file, file.parent))} {stat.st_size} {stat.st_mtime_ns}"
+            self.known_digests[stamp] = self.known_digests.get(stamp) or digest_of(file).hex()
+            return bytes.fromhex(self.known_digests[stamp])
+
+        return list(map(digest, self.files))
 
     def identity(self) -> str:
         """A hash of the files' content, so that a corpus is still recognised after it has moved."""

@@ -109,7 +109,7 @@ def joined(rows: list[Any]) -> tuple[np.ndarray, np.ndarray]:
 def with_ids(engine: Engine, id_of_rank: np.ndarray) -> Engine:
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         ranks, lengths = engine(texts)
-        return id_of_rank.take(ranks), lengths
+        return id_of_rank.take(ranks, mode="wrap"), lengths
 
     return encode
 
@@ -153,7 +153,7 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
     pairs = [(left, to_token(bytes([byte]))) for left in "a1!" for byte in range(0xC2, 0xF5)]
     prober = with_model({token: n for n, token in enumerate([*list(ranks)[:256], *map("".join, pairs)])}, pairs)
     ours, theirs = tokenizers.Tokenizer.from_str(prober), gigatoken.Tokenizer.from_json(prober)
-    agreed = np.zeros(0x110000, dtype=bool)
+    agreed, beyond_ascii = np.arange(0x110000) < 128, np.array([not to_bytes(token).isascii() for token in ranks])
 
     def splits_the_same(code: int) -> bool:
         """gigatoken may know a newer Unicode than tokenizers, and so treat a new character as a letter."""
@@ -162,11 +162,13 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
         return bool(agreed[code])
 
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        codes = np.frombuffer("".join(text for text in texts if not text.isascii()).encode("utf-32-le"), "<u4")
-        codes = codes[codes > 127]
+        rows = encoder.encode_batch(texts)
+        ids = awkward.to_numpy(awkward.flatten(rows))
+        # Decoding only the tokens that are not ASCII is much faster than searching the text for such characters.
+        rare = encoder.decode(ids[beyond_ascii.take(ids, mode="wrap")]).decode()
+        codes = np.frombuffer(rare.encode("utf-32-le"), "<u4")
         if not all(map(splits_the_same, np.unique(codes[~agreed[codes]]).tolist())):
             return fallback(texts)
-        rows = encoder.encode_batch(texts)
-        return awkward.to_numpy(awkward.flatten(rows)), awkward.to_numpy(awkward.num(rows))
+        return ids, awkward.to_numpy(awkward.num(rows))
 
     return encode

@@ -5,7 +5,10 @@ is hashed. Its first tokens decide whether it is, so a copy yields the same span
 the token files because a second pass over the text would download a data set twice.
 """
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,22 +29,27 @@ Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the starts, the ends and th
 class Leaks:
     """The spans that a folder's two splits share. `val` and `train` are (spans, 3): start, end, and which hash."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.folder, self.tokenizer, self.dtype = folder, tokenizer, DTYPES[dtype_name(tokenizer)]
-        self.bounds = {split: np.insert(np.fromfile(folder / f"{split}.docs", "<i8"), 0, 0) for split in SPLITS}
+    def __init__(self, folder: Path, tokenizer: Tokenizer, elsewhere: dict[str, Path] | None = None) -> None:
+        """`elsewhere` may take one of the splits from another folder."""
+        self.folders = dict.fromkeys(SPLITS, folder) | (elsewhere or {})
+        self.tokenizer, self.dtype = tokenizer, DTYPES[dtype_name(tokenizer)]
+        self.bounds = {split: np.insert(np.fromfile(self.file(split, "docs"), "<i8"), 0, 0) for split in SPLITS}
         self.stride = int(np.clip((self.size("train") + self.size("val")) // EXACT_TOKENS, 1, 16))
-        sample = np.fromfile(folder / "val.bin", self.dtype, CHUNK)
+        sample = np.fromfile(self.file("val", "bin"), self.dtype, CHUNK)
         bytes_per_token = max(tokenizer.token_bytes[sample].mean(), 1)
         self.span = 4 * max(round(SPAN_BYTES / bytes_per_token / 4), 4)  # in tokens, and a whole number of uint64
         self.is_blank = tokenizer.token_bytes == 0  # special tokens, and whitespace as each kind of tokenizer writes it
         self.is_blank[[n for token, n in tokenizer.vocab.items() if not token.strip("ĠĊĉč▁ \n\t\r")]] = True
 
-        val_spans = list(self.spans("val"))
-        hashes = np.concatenate([some for _, _, some in val_spans])
+        val_spans = {first: self.spans("val", first) for first in range(0, self.size("val"), CHUNK)}
+        hashes = np.concatenate([some for _, _, some in val_spans.values()])
         hashes.sort()
-        self.train = self.find("train", self.spans("train"), hashes)
+        self.train = self.find("train", partial(self.spans, "train"), hashes)
         shared, self.train[:, 2], self.n_in_train = np.unique(self.train[:, 2], return_inverse=True, return_counts=True)
-        self.val = self.find("val", val_spans, hashes[shared])
+        self.val = self.find("val", val_spans.__getitem__, hashes[shared])
+
+    def file(self, split: str, kind: str) -> Path:
+        return self.folders[split] / f"{split}.{kind}"
 
     def size(self, split: str) -> int:
         return int(self.bounds[split][-1])
@@ -49,36 +57,41 @@ class Leaks:
     def document_of(self, split: str, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.bounds[split], positions, side="right") - 1
 
-    def spans(self, split: str) -> Iterator[Chunk]:
+    def spans(self, split: str, first: int) -> Chunk:
+        """The spans that start in the CHUNK tokens from `first` on."""
         width = self.dtype.itemsize
         multipliers = hash64(np.arange(self.span * width // 8)) | np.uint64(1)
-        for first in range(0, self.size(split), CHUNK):
-            ids = np.fromfile(self.folder / f"{split}.bin", self.dtype, CHUNK + 4 * self.span, offset=first * width)
-            blanks = np.flatnonzero(is_blank := self.is_blank.take(ids, mode="wrap"))
-            ids = ids[~is_blank]
-            n = max(min(len(ids) - self.span + 1, CHUNK - int(np.searchsorted(blanks, CHUNK))), 0)  # possible starts
-            # A span is chosen by a 16-bit hash of its first three tokens, which is cheap to compute at every position.
-            low = ids.astype(np.uint16, copy=False)
-            quick = low[:n] * 40503 + low[1 : n + 1] * 25033 + low[2 : n + 2] * 54401
-            chosen = np.flatnonzero(quick <= 65535 // self.stride)
-            windows = np.ndarray(n, f"V{self.span * width}", ids, strides=width)  # overlapping views, with no copy
-            hashes = windows[chosen].view("<u8").reshape(-1, len(multipliers)) @ multipliers
-            # Back to positions in the file: add the number of blanks that came before.
-            n_between = np.diff(blanks, prepend=-1, append=len(is_blank)) - 1
-            before = np.repeat(np.arange(len(n_between), dtype=np.int32), n_between)
-            lasts = chosen + self.span - 1
-            yield first + chosen + before[chosen], first + lasts + before[lasts] + 1, hashes
+        ids = np.fromfile(self.file(split, "bin"), self.dtype, CHUNK + 4 * self.span, offset=first * width)
+        blanks = np.flatnonzero(is_blank := self.is_blank.take(ids, mode="wrap"))
+        ids = ids[~is_blank]
+        n = max(min(len(ids) - self.span + 1, CHUNK - int(np.searchsorted(blanks, CHUNK))), 0)  # possible starts
+        # A span is chosen by a 16-bit hash of its first three tokens, which is cheap to compute at every position.
+        low = ids.astype(np.uint16, copy=False)
+        quick = low[:n] * 40503 + low[1 : n + 1] * 25033 + low[2 : n + 2] * 54401
+        chosen = np.flatnonzero(quick <= 65535 // self.stride)
+        windows = np.ndarray(n, f"V{self.span * width}", ids, strides=width)  # overlapping views, with no copy
+        hashes = windows[chosen].view("<u8").reshape(-1, len(multipliers)) @ multipliers
+        # Back to positions in the file: add the number of blanks that came before.
+        n_between = np.diff(blanks, prepend=-1, append=len(is_blank)) - 1
+        before = np.repeat(np.arange(len(n_between), dtype=np.int32), n_between)
+        lasts = chosen + self.span - 1
+        return first + chosen + before[chosen], first + lasts + before[lasts] + 1, hashes
 
-    def find(self, split: str, chunks: Iterable[Chunk], wanted: np.ndarray) -> np.ndarray:
+    def find(self, split: str, chunk_at: Callable[[int], Chunk], wanted: np.ndarray) -> np.ndarray:
         """The spans whose hash is in the sorted array `wanted`, and that lie within one document."""
-        found, maybe = [np.zeros((0, 3), np.int64)], np.zeros(2**23, dtype=bool)
+        maybe = np.zeros(2**23, dtype=bool)
         maybe[wanted >> FILTER_SHIFT] = True
-        for starts, ends, hashes in chunks if len(wanted) else ():
+
+        def search(first: int) -> np.ndarray:
+            starts, ends, hashes = chunk_at(first)
             rows = np.flatnonzero(maybe[(hashes >> FILTER_SHIFT).view(np.int64)])
             which = np.searchsorted(wanted, hashes[rows]).clip(max=len(wanted) - 1)
             spans = np.stack([starts[rows], ends[rows], which], axis=1)[wanted[which] == hashes[rows]]
-            found.append(spans[self.document_of(split, spans[:, 0]) == self.document_of(split, spans[:, 1] - 1)])
-        return np.concatenate(found)
+            return spans[self.document_of(split, spans[:, 0]) == self.document_of(split, spans[:, 1] - 1)]
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:  # NumPy releases the GIL for most of this
+            found = pool.map(search, range(0, self.size(split) if len(wanted) else 0, CHUNK))
+            return np.concatenate([np.zeros((0, 3), np.int64), *found])
 
     def runs(self, split: str, spans: np.ndarray, gap: int) -> tuple[np.ndarray, np.ndarray]:
         """Join spans of one document that are at most `gap` tokens apart. Return the starts and the ends."""
@@ -93,7 +106,7 @@ class Leaks:
 
     def shared_share_of_answers(self) -> float:
         """In conversations only the answers are scored, so a system prompt that both splits have is no leak."""
-        edges = np.fromfile(self.folder / "val.answers", "<i8")  # start, end, start, ...
+        edges = np.fromfile(self.file("val", "answers"), "<i8")  # start, end, start, ...
         n_before = np.cumsum(np.diff(edges, prepend=0) * (np.arange(len(edges)) % 2))  # answer tokens before each edge
         starts, ends = (np.interp(at, edges, n_before) for at in self.runs("val", self.val, self.stride))
         return float((ends - starts).sum() / n_before[-1])
@@ -139,18 +152,34 @@ class Leaks:
         firsts, lasts = self.bounds[split][documents], self.bounds[split][documents + 1]
         return np.where(starts - firsts <= scrap, firsts, starts), np.where(lasts - ends <= scrap, lasts, ends)
 
+    def copies_in(self, split: str, is_chat: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and ends of all that `split` shares with the other split, except boilerplate and quotations.
+
+        Conversations, and documents that may be too short to have a span, are compared whole.
+        """
+        hashes = {}
+        for name, bounds in self.bounds.items():
+            ids = np.memmap(self.file(name, "bin"), self.dtype, "r").view(np.ndarray)
+            rows = np.flatnonzero(np.diff(bounds) <= (np.inf if is_chat else 8 * self.span))
+            hashes[name] = rows, np.fromiter((hash(ids[bounds[n] : bounds[n + 1]].tobytes()) for n in rows), np.int64)
+        (rows, ours), (_, theirs) = hashes.pop(split), hashes.popitem()[1]
+        rows, spans = rows[np.isin(ours, theirs)], self.val if split == "val" else self.train
+        is_copied = np.isin(spans[:, 2], self.val[self.copied_spans() & (not is_chat), 2])
+        starts, ends = self.passages(split, spans[is_copied & ~np.isin(self.document_of(split, spans[:, 0]), rows)])
+        return np.union1d(starts, self.bounds[split][rows]), np.union1d(ends, self.bounds[split][rows + 1])
+
     def n_tokens_in(self, split: str, spans: np.ndarray) -> int:
         starts, ends = self.passages(split, spans)
         return int((ends - starts).sum())
 
-    def cut(self, split: str, spans: np.ndarray) -> dict[str, int]:
+    def cut(self, split: str, starts: np.ndarray, ends: np.ndarray) -> dict[str, int]:
         """Cut passages out of a split's files, in place, and return how its counts change.
 
         A cut inside a document makes two documents of it: its first token becomes an EOS, and its last one a BOS.
         """
-        (starts, ends), bounds, width = self.passages(split, spans), self.bounds[split], self.dtype.itemsize
+        bounds, width = self.bounds[split], self.dtype.itemsize
         needs_eos, needs_bos = ~np.isin(starts, bounds), ~np.isin(ends, bounds) & (self.tokenizer.bos_id is not None)
-        path, n_bytes = self.folder / f"{split}.bin", 0
+        path, n_bytes = self.file(split, "bin"), 0
         with path.open("rb") as source, path.open("r+b") as target:  # writing stays behind reading
             target.seek(source.seek(starts[0] * width))
             for start, end, eos, bos, next_start in zip(
@@ -173,12 +202,12 @@ class Leaks:
             return (positions - n_cut[n_before])[n_before == np.searchsorted(starts, positions, side="right")]
 
         new_ends = moved(np.sort(np.concatenate([bounds[1:], starts[needs_eos]])) - 1) + 1  # by way of each EOS
-        new_ends.astype(OFFSET).tofile(self.folder / f"{split}.docs")
-        sentences = np.fromfile(self.folder / f"{split}.sentences", "<i8")
-        (new_sentences := moved(sentences)).astype(OFFSET).tofile(self.folder / f"{split}.sentences")
-        return {
-            "documents": len(new_ends) - (len(bounds) - 1),
-            "tokens": -int(n_cut[-1]),
-            "bytes": -int(n_bytes),
-            "sentences": len(new_sentences) - len(sentences),
-        }
+        new_ends.astype(OFFSET).tofile(self.file(split, "docs"))
+        changes = {"documents": len(new_ends) - (len(bounds) - 1), "tokens": -int(n_cut[-1]), "bytes": -int(n_bytes)}
+        sentences = np.fromfile(self.file(split, "sentences"), "<i8")
+        (new_sentences := moved(sentences)).astype(OFFSET).tofile(self.file(split, "sentences"))
+        if (path := self.file(split, "answers")).exists():  # conversations are cut whole, and so are their answers
+            edges = np.fromfile(path, "<i8")
+            np.stack([kept := moved(edges[::2]), moved(edges[1::2] - 1) + 1], axis=1).astype(OFFSET).tofile(path)
+            changes["answers"] = len(kept) - len(edges) // 2
+        return changes | {"sentences": len(new_sentences) - len(sentences)}

@@ -1,9 +1,10 @@
 """Write a data folder, or make one out of existing train.bin and val.bin files such as nanoGPT's.
 
-BinWriter writes into a hidden draft folder and saves its progress there, so that an interrupted preparation can
-resume. The files are moved into place when they are complete.
+A preparation writes into a hidden draft folder, its tokenizer included, and saves its progress there, so that it can
+resume after an interruption. The files are moved into place when they are complete.
 """
 
+import shutil
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import UserError, say
-from common.ownership import move_in, not_ours
-from common.storage import FORMAT_VERSIONS, check_version, differences, read_json, sync, write_file, write_json
-from config import LATER_CORPUS_KEYS, READER_VERSION, Config
+from common.ownership import move_in, not_ours, record_in
+from common.storage import FORMAT_VERSIONS, check_version, differences, sync, write_file, write_json
 from tokenizer import Tokenizer, check_free_for_tokenizer
 from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
 from tokens.leaks import Leaks
+from tokens.origin import READER_VERSION
 from tokens.report import report_on_tokens
 
 DRAFT = ".partial"  # inside the data folder
@@ -34,23 +35,28 @@ class Encoded(NamedTuple):
     sequence_ends: np.ndarray | None = None  # (tokens,) True at the end of each sequence that a conversation became
 
 
-def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the settings that the first release did not record."""
-    return {key: getattr(Config, key) for key in LATER_CORPUS_KEYS} | settings
+def open_draft(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+    """The progress of a preparation of the same text with the same settings. Any other draft is deleted."""
+    progress = record_in(file := folder / DRAFT / "progress.json")
+    check_version(progress, "data folder", file)
+    differing = differences({"reader_version": 1} | progress.get("identity", {}), identity)
+    if progress and not differing:
+        return progress
+    if progress:
+        say(f"starting again, since the unfinished preparation differs: {'; '.join(differing)}")
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
+    (folder / DRAFT).mkdir()
+    return {"format_version": FORMAT_VERSIONS["data folder"], "identity": identity}
 
 
 class BinWriter:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, origin: dict[str, Any], is_chat: bool = False) -> None:
-        """`origin` goes into meta.json, and says which text and settings the folder is made from."""
-        self.draft, self.tokenizer, self.origin = folder / DRAFT, tokenizer, origin
-        self.dtype = dtype_name(tokenizer)
-        self.counts = {split: dict.fromkeys(COUNTS + ("answers",) * is_chat, 0) for split in SPLITS}
-        self.batches_done = {"corpus": 0, "val_corpus": 0}
-        self.n_empty = 0
-        self.identity = origin["sources"] | origin["settings"] | {"tokenizer": tokenizer.fingerprint}
-        self.identity["reader_version"] = READER_VERSION
-        if (self.draft / "progress.json").exists():
-            self.resume(read_json(self.draft / "progress.json"))
+    def __init__(self, folder: Path, tokenizer: Tokenizer, progress: dict[str, Any], is_chat: bool = False) -> None:
+        """`progress` comes from `open_draft`."""
+        self.draft, self.tokenizer, self.dtype = folder / DRAFT, tokenizer, dtype_name(tokenizer)
+        nothing = {split: dict.fromkeys(COUNTS + ("answers",) * is_chat, 0) for split in SPLITS}
+        self.counts = progress.pop("counts", nothing)
+        self.batches_done = progress.pop("batches_done", {"corpus": 0, "val_corpus": 0})
+        self.n_empty, self.header = progress.pop("n_empty", 0), progress
         self.draft.mkdir(exist_ok=True)
         self.files = {}
         for split in SPLITS:
@@ -60,18 +66,6 @@ class BinWriter:
                     raise UserError(f"{self.draft / name} is shorter than it was. Delete {self.draft} to start again.")
                 file.truncate(size)  # drop whatever was written after the progress was last saved
         self.saved_at = time.monotonic()
-
-    def resume(self, progress: dict[str, Any]) -> None:
-        check_version(progress, "data folder", self.draft / "progress.json")
-        if progress["identity"].get("reader_version") != READER_VERSION:
-            say("starting again: the unfinished preparation is from a release that read and split text differently")
-            return (self.draft / "progress.json").unlink()
-        if differing := differences(progress["identity"], self.identity):
-            raise UserError(
-                f"{self.draft.parent} holds an unfinished preparation with other settings: {'; '.join(differing)}.\n"
-                f"Delete {self.draft} to start again, or choose another --data_dir."
-            )
-        self.counts, self.batches_done, self.n_empty = progress["counts"], progress["batches_done"], progress["n_empty"]
 
     def append(self, split: str, batch: Encoded, chosen: np.ndarray) -> None:
         """Append the batch's `chosen` documents to the split's .bin file and its indexes."""
@@ -98,9 +92,7 @@ class BinWriter:
         if time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES:
             self.sync_files()
             progress = {"counts": self.counts, "batches_done": self.batches_done, "n_empty": self.n_empty}
-            header: dict[str, Any] = {"format_version": FORMAT_VERSIONS["data folder"], "identity": self.identity}
-            header["commits"] = self.origin.get("commits")
-            write_json(self.draft / "progress.json", header | progress)
+            write_json(self.draft / "progress.json", self.header | progress)
             self.saved_at = time.monotonic()
 
     def sync_files(self) -> None:
@@ -115,18 +107,40 @@ class BinWriter:
         if "answers" in self.counts["val"]:  # a conversation can't be cut
             return leaks.shared_share_of_answers()
         for split, spans in leaks.choose_cuts(val_is_given).items():
-            (self.draft / "progress.json").unlink(missing_ok=True)  # the files will no longer match it
-            changes = leaks.cut(split, spans)
-            self.counts[split] = {name: count + changes[name] for name, count in self.counts[split].items()}
+            n_cut = self.cut(leaks, split, *leaks.passages(split, spans))
             what = "training_tokens_that_copy_validation" if split == "train" else "held_out_tokens_that_copy_training"
-            dropped[what] = -changes["tokens"]
+            dropped[what] = n_cut
         return min(leaks.n_shared_tokens() / self.counts["val"]["tokens"], 1.0)
 
-    def finish(self) -> None:
+    def cut(self, leaks: Leaks, split: str, starts: np.ndarray, ends: np.ndarray) -> int:
+        """Cut passages out of a split, and return how many tokens it lost."""
+        write_json(self.draft / "progress.json", self.header)  # without the counts, which the files will not match
+        changes = leaks.cut(split, starts, ends)
+        self.counts[split] = {name: count + changes[name] for name, count in self.counts[split].items()}
+        return -changes["tokens"]
+
+    def move(self, leaks: Leaks, source: str, target: str, starts: np.ndarray, ends: np.ndarray) -> None:
+        """Move passages to the end of the other split, where each is a document."""
+        bounds, tokenizer = leaks.bounds[source], self.tokenizer
+        ids = np.memmap(leaks.file(source, "bin"), leaks.dtype, "r")
+        sentences = np.fromfile(leaks.file(source, "sentences"), "<i8")
+        edges = np.fromfile(leaks.file(source, "answers"), "<i8") if "answers" in self.counts[source] else None
+        needs_bos, needs_eos = ~np.isin(starts, bounds) & (tokenizer.bos_id is not None), ~np.isin(ends, bounds)
+        for start, end, bos, eos in zip(starts, ends, needs_bos.tolist(), needs_eos.tolist(), strict=True):
+            passage = np.array([tokenizer.bos_id] * bos + ids[start:end].tolist() + [tokenizer.eos_id] * eos)
+            places = np.arange(len(passage)) + start - bos
+            is_sentence = np.isin(places, sentences[slice(*np.searchsorted(sentences, [start, end]))])
+            scored = None if edges is None else np.searchsorted(edges, places, side="right") % 2 == 1
+            sizes = np.array([len(passage)]), tokenizer.token_bytes[passage].sum(keepdims=True)
+            self.append(target, Encoded(passage, *sizes, is_sentence, scored), np.ones(1, dtype=bool))
+        self.cut(leaks, source, starts, ends)
+
+    def finish(self, origin: dict[str, Any]) -> None:
+        """`origin` goes into meta.json, and says which text and settings the folder is made from."""
         self.sync_files()
         for file in self.files.values():
             file.close()
-        origin = self.origin | {"reader_version": READER_VERSION, "empty_documents": self.n_empty}
+        origin = origin | {"reader_version": READER_VERSION, "empty_documents": self.n_empty}
         write_json(self.draft / "meta.json", make_meta(self.draft, self.tokenizer, self.counts, origin))
         move_into_place(self.draft.parent)
 

@@ -1,5 +1,8 @@
 import json
 import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -159,3 +162,29 @@ def test_a_base_that_cuts_words_at_combining_marks_is_named_as_the_limit(tmp_pat
     extended(save_base(tmp_path / "base"), text, tmp_path / "grown", new_tokens=500)
     warnings = capsys.readouterr().err
     assert "split pattern is the limit" in warnings and "more text" not in warnings
+
+
+def test_after_a_kill_while_moving_the_same_command_finishes(tmp_path, text, monkeypatch):
+    def die(draft, folder, last):
+        (draft / "tokenizer.json").rename(folder / "tokenizer.json")
+        raise KeyboardInterrupt
+
+    base = save_base(tmp_path / "base")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(extend, "move_in", die)
+        extended(base, text, tmp_path / "grown")
+    other = shutil.copytree(tmp_path / "grown", tmp_path / "other" / "grown")
+    with pytest.raises(UserError, match="exists already"):
+        extended(base, text, other, new_tokens=9)
+    assert load_model(extended(base, text, tmp_path / "grown"))[1].vocab_size == load_model(base)[1].vocab_size + 40
+
+
+def test_of_two_at_once_one_writes_all_the_files(tmp_path, text, monkeypatch):
+    base, both_have_merges, real = save_base(tmp_path / "base"), threading.Barrier(2, timeout=60), extend.compare
+    monkeypatch.setattr(extend, "compare", lambda *arguments: (real(*arguments), both_have_merges.wait())[0])
+    with ThreadPoolExecutor(2) as pool:
+        runs = {n: pool.submit(extended, base, text, tmp_path / "grown", new_tokens=n) for n in (5, 40)}
+    (winner,) = (n for n, each in runs.items() if not each.exception())
+    assert "exists already" in str(runs[45 - winner].exception())
+    assert load_model(tmp_path / "grown")[1].vocab_size == load_model(base)[1].vocab_size + winner
+    assert json.loads((tmp_path / "grown/extension.json").read_text())["new_tokens"] == winner
