@@ -30,6 +30,7 @@ from common.settings import read_arguments
 from common.storage import differences, expand, locked, write_json
 from config import DATA_KEYS, Config, Request, load_config
 from corpus.files import list_files
+from corpus.origin import READER_VERSION, RECIPE_KEYS, TEXT_KEYS, changed_settings, changed_text, origin_of
 from corpus.records import Document
 from corpus.sources import Batch, SplitCorpus, conversations_in, corpus_for
 from corpus.tokenizer_training import sample_texts
@@ -46,7 +47,6 @@ from tokenizer import (
 from tokens.data_folder import SPLITS, DataFolder
 from tokens.earlier import earlier_folders, keep_held_out, warn_if_trained_on
 from tokens.engines import Engine, choose_engine
-from tokens.origin import READER_VERSION, RECIPE_KEYS, TEXT_KEYS, changed_settings, changed_text, origin_of
 from tokens.report import Tally, make_report, print_listing, report_on_files, say_report
 from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, open_draft
 

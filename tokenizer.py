@@ -34,11 +34,11 @@ from corpus.foreign_tokenizers import (
     from_tiktoken,
     read_token_settings,
 )
+from corpus.origin import RECIPE_KEYS, changed_settings, recipe_of
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
 from folders import with_folders
-from tokens.origin import RECIPE_KEYS, changed_settings, recipe_of
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]

@@ -14,10 +14,10 @@ import numpy as np
 from common.errors import UserError, say
 from common.ownership import move_in, not_ours, record_in
 from common.storage import FORMAT_VERSIONS, check_version, differences, sync, write_file, write_json
+from corpus.origin import READER_VERSION
 from tokenizer import Tokenizer, check_free_for_tokenizer
 from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
 from tokens.leaks import Leaks
-from tokens.origin import READER_VERSION
 from tokens.report import report_on_tokens
 
 DRAFT = ".partial"  # inside the data folder

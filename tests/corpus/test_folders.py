@@ -14,14 +14,20 @@ import pytest
 from helpers import ROOT, documents_in, flags, make_documents, meta_of, prepared, write_jsonl
 from office_files import WRITERS, write_pdf
 
+import config
 import prepare
 from common.errors import UserError
-from config import Config, load_config
+from config import Config
 from corpus.records import split_text
 from corpus.sources import Corpus, SplitCorpus
+from folders import with_folders
 from tokenizer import load_tokenizer
 
 END = "<|endoftext|>"
+
+
+def load_config(argv):
+    return with_folders(config.load_config(argv))
 
 
 def write(folder, files):

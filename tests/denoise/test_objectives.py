@@ -258,7 +258,7 @@ def test_line_ends_hide_no_sentence_in_a_unigram_piece(tmp_path):
 def test_text_that_becomes_unknown_tokens_is_reported(folders, tmp_path, capsys):
     text = write_jsonl(tmp_path / "ru.jsonl", [f"студент учится {'a' * n}" for n in range(40)])
     prepared(text, tmp_path / "data", tokenizer=folders / "bert")
-    assert "tokens are [UNK]" in capsys.readouterr().err
+    assert "of the characters become [UNK]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("objective", ["roberta", "electra", "ul2"])
