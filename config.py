@@ -46,8 +46,9 @@ def with_model_options(cls: Any) -> Any:
 class Config(Settings):
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
     MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")
-    # These three are not keys. training/resolve.py sets them.
+    # These four are not keys. training/resolve.py sets them.
     micro_batch: int = 1  # micro_batch_size if that is given, and otherwise what fits
+    inherited: dict[str, Any] | None = None  # the keys that come from the run that wrote init_from
     plan_keys: frozenset[str] = frozenset()  # the keys that plan.py lists
     time_limit: float | None = None  # if the clock ends the run, and not max_steps: in seconds from the command's start
 

@@ -30,6 +30,12 @@ def lr_factor(done: float, cfg: "Config") -> float:
     return min(1.0, (step + 1) / max(1, warmup), (cfg.max_steps - step) / cooldown)  # warm up, hold, decay
 
 
+def warm_up_again(step: int, extended_at: int, cfg: "Config") -> float:
+    """A further factor for a finished run that was extended, whose learning rate had decayed to almost zero."""
+    n_added = cfg.max_steps - extended_at
+    return min(1, (step + 1 - extended_at) / max(1, 0.1 * n_added)) if extended_at else 1
+
+
 def parameter_groups(model: nn.Module, cfg: "Config") -> dict[Tensor, str]:
     """Each trainable parameter's group. Muon suits the matrices inside blocks, but not embeddings, heads or routers.
 

@@ -58,8 +58,13 @@ class TextChanged(UserError):
 
 
 def main(argv: list[str]) -> None:
-    cfg = with_folders(load_config(argv, __doc__))
+    cfg = with_folders(load_config(argv, __doc__), is_made_from)
     limit_threads(cfg.workers)
+    prepare_folders(cfg, argv)
+
+
+def prepare_folders(cfg: Request, argv: list[str]) -> None:
+    """Write the folders that are missing, and check those that are finished."""
     if isinstance(cfg.data_dir, dict):
         if flags := sorted(cfg.flags & set(DATA_KEYS)):
             raise UserError(f"--{flags[0]} can't apply to a mixture. Prepare each folder first, then mix them.")

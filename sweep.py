@@ -27,11 +27,15 @@ import numpy as np
 
 from common.cli import ROOT, commit, source_digests
 from common.errors import AlreadyReported, UserError, aligned, run_script, say
+from common.model_folder import WEIGHT_FILES, find_model, weights_digest
 from common.ownership import not_ours, record_in
 from common.settings import read_arguments, repeatable, setting
 from common.storage import draft_of, locked, publish_draft, read_metrics, start_draft, write_json
-from config import DATA_KEYS, TOKENIZER_KEYS, Request, load_config
+from config import DATA_KEYS, Request, load_config
+from corpus.origin import RECIPE_KEYS
 from folders import with_folders
+from prepare import is_made_from
+from tokens.data_folder import DataFolder
 
 OWN_KEYS = ("seeds", "vary", "against", "seed", "out_dir")  # these are not passed on to train.py
 UNDECIDED = "not distinguishable"
@@ -77,7 +81,7 @@ def variants_of(cfg: SweepSettings, argv: list[str]) -> list[list[str]]:
     axes = []
     for text in cfg.vary:
         key, _, values = text.partition("=")
-        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir"} - {"tokenizer", *TOKENIZER_KEYS} or not values:
+        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir", "exclude"} - {"tokenizer", *RECIPE_KEYS} or not values:
             raise UserError(f"--vary {text} must be KEY=A,B, and must not change the text, the seeds or the folders.")
         flags = [f"--{key}={value}" for value in re.split(r",(?![^(\[]*[)\]])", values)]  # not the commas in a list
         parsed = {getattr(load_config([*without(argv, [key]), flag]), key.replace("-", "_")): flag for flag in flags}
@@ -112,20 +116,22 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
 def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path) -> dict[str, Any]:
     """Prepare the variant's data, unless another variant has, and return its command and its folder."""
     cfg = with_folders(load_config(argv))
-    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]:
+    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *RECIPE_KEYS)]:
         argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
     if subprocess.run([sys.executable, ROOT / "prepare.py", *argv, f"--out_dir={out_dir}"]).returncode:
         raise AlreadyReported()
-    argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={with_folders(load_config(argv)).data_dir}"]
+    prepared = with_folders(load_config([*argv, f"--out_dir={out_dir}"]), is_made_from)
+    argv = [*without(argv, ["data_dir", "exclude", *DATA_KEYS, *RECIPE_KEYS]), f"--data_dir={prepared.data_dir}"]
     # A config file of the checkout is part of the code, so each version of the code gets its own copy.
     copies = {
         a: code / os.path.relpath(a, ROOT) for a in argv if a.endswith(".py") and ROOT in Path(a).resolve().parents
     }
     argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
-    # Other code or other settings get other folders, so an old result is never mistaken for a new one.
-    digest = hashlib.sha256(
-        f"{code.name} {[(key, getattr(cfg, key)) for key in sorted(cfg.given)]}".encode()
-    ).hexdigest()[:8]
+    # Other code, settings, text or base weights get other folders, so an old result is never mistaken for a new one.
+    origin: list[Any] = [code.name, [(key, getattr(cfg, key)) for key in sorted(cfg.given)]]
+    origin += [(folder.identity(), folder.tokenizer.fingerprint) for folder in map(DataFolder, prepared.data_dirs)]
+    origin += [weights_digest(find_model(cfg.init_from, WEIGHT_FILES))] if cfg.init_from else []
+    digest = hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
     return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "command": [str(code / "train.py"), *argv]}
 
 

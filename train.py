@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from model import Llama
 from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of
-from optim import Optimizer, as_device_scalar, lr_factor
+from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
 from runtime.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
 from runtime.distributed import join_ranks, on_rank0, shard, use_all_gpus, with_ddp, world_size
 from runtime.graphs import GraphedStep, own_stream, uses_graphs
@@ -130,7 +130,7 @@ def train(
             evaluate()
         while progress.done < 1:
             micro_batches, counts = next(batches)
-            factor = lr_factor(progress.done, cfg)
+            factor = lr_factor(progress.done, cfg) * warm_up_again(progress.step, progress.extended_at, cfg)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * factor
 

@@ -17,6 +17,7 @@ import torch
 
 from common.errors import UserError, first_line, say
 from common.model_folder import TRAINED, checkpoint_path
+from common.ownership import record_in
 from common.storage import draft_of, start_draft
 from lora import trainable
 from moe import capacity_factor, set_capacity_factor
@@ -52,6 +53,11 @@ class Checkpointer:
         self.device, progress = model.frequencies.device, Progress()
         if found := on_rank0(lambda: self.run.start(self.device.type, precision)):
             progress = self.load(*found)
+            finished_at = (
+                record_in(self.run.final / "run.json").get("progress", {}).get("step")
+            )  # older runs lack `done`
+            if (progress.done == 1 or progress.step == finished_at) and not self.cfg.time_limit:
+                progress.extended_at = progress.step
             say(f"resuming from step {progress.step}, in {found[0]}")
         if self.device.type == "xla":
             xla.shard_weights([*model.parameters(), *optimizer.state_tensors().values()], self.cfg.fsdp)

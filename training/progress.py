@@ -35,6 +35,7 @@ class Progress:
     done: float = 0.0  # the share of the run that is over, which sets the learning rate
     seconds: float = 0.0  # of training, without evaluating and saving
     seconds_left: float | None = None  # of the budget, if the clock ends this run
+    extended_at: int = 0  # the step at which this run was finished, before a larger max_steps extended it
     val_loss: float | None = None  # None unless this very step was evaluated
     best_val_loss: float | None = None
 

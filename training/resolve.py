@@ -10,23 +10,34 @@ import torch
 
 from common.cli import ROOT
 from common.errors import AlreadyReported, UserError, require_extra, say
-from common.model_folder import find_model
+from common.model_folder import checkpoints_in, find_model
+from common.ownership import record_in
+from common.settings import checked
 from common.storage import differences
 from config import MODEL_OPTIONS, TOKENIZER_KEYS, Config, Request
-from folders import with_folders
+from corpus.origin import RECIPE_KEYS, TEXT_KEYS
+from folders import is_same_corpus, with_folders
 from objective import MODEL_KEYS, MOE_KEYS, Objective
+from prepare import is_made_from, prepare_folders
 from pretrained.forks import fingerprint
 from runtime.distributed import on_rank0, world_size
+from tokens.data_folder import DataFolder, holds_conversations
 from training.estimates import with_enough_memory
 from training.plan import with_plan
 from training.setup import objective_for, vocab_size_without_download
 
+OPTIMIZER_KEYS = {"optimizer", "lr", "lr_scale", "lr_width", "embedding_lr", "betas", "weight_decay", "grad_clip"}
+OPTIMIZER_KEYS |= {"muon_lr", "muon_momentum", "muon_weight_decay", "muon_bf16"}
+INHERITED_KEYS = OPTIMIZER_KEYS | {"seq_len", "batch_size", "pack", "shift_windows", "dropout", "sampled_softmax"}
+INHERITED_KEYS |= {"schedule", "warmup_fraction", "cooldown_fraction", "log_every", "eval_every", "eval_tokens"}
+
 
 def resolve(request: Request, argv: list[str], device: torch.device) -> Config:
     """`request` has the config file and the flags. Call this on rank 0."""
-    request = with_base(for_device(with_folders(request), device))
+    request = with_base(for_device(with_folders(request, is_made_from), device))
     request = refuse_early(request, device)
     seconds_preparing = prepare_data(request, argv)
+    request = with_earlier_recipe(with_recorded_data(request))
     request = replace(request, init_from=objective_for(request).prepare_base())  # chat may need a copy of the base
     if request.plans:  # budget_minutes or params was given, so the planner chooses the keys that were left out
         request = with_plan(request, device, seconds_preparing)
@@ -64,6 +75,39 @@ def with_base(cfg: Request) -> Request:
     return replace(cfg, **{key: getattr(base, key) for key in MODEL_OPTIONS if key not in cfg.given})
 
 
+def with_recorded_data(cfg: Request) -> Request:
+    """A --data_dir may come from other text than the config names. The run's records then describe the real data."""
+    if not isinstance(cfg.data_dir, str):
+        return cfg
+    folder = DataFolder(cfg.data_dir)
+    recorded = folder.meta["settings"] | (folder.tokenizer.recipe or {"vocab_size": folder.tokenizer.vocab_size})
+    keys = checked(Config, {key: value for key, value in recorded.items() if key in (*RECIPE_KEYS, *TEXT_KEYS)})
+    if "data_dir" in cfg.flags and "corpus" not in cfg.flags and not is_same_corpus(folder.meta["corpus"], cfg.corpus):
+        keys |= {"corpus": "", "val_corpus": "", "tokenizer": ""}  # "data" in run.json names the folder's own corpus
+    return replace(cfg, **keys)
+
+
+def with_earlier_recipe(cfg: Request) -> Request:
+    """Training on from one of our runs keeps its context length and recipe, except for the keys that were given."""
+    if not cfg.init_from:
+        return cfg
+    folder = find_model(cfg.init_from, [])
+    earlier = record_in(folder / ("../../run.json" if (folder / "state.json").exists() else "run.json")).get(
+        "config", {}
+    )
+    has_own_recipe = cfg.lora_rank or (cfg.given - cfg.flags) & OPTIMIZER_KEYS or holds_conversations(cfg.data_dirs)
+    if checkpoints_in(Path(cfg.out_dir)):  # a resume keeps what it started with
+        inherited = record_in(Path(cfg.out_dir) / "run.json").get("inherited", {})
+    elif has_own_recipe or earlier.get("lora_rank"):
+        inherited = {}
+    else:
+        unsupported = {"dropout", "sampled_softmax"} if cfg.device == "xla" else set()
+        inherited = {key: earlier[key] for key in sorted(INHERITED_KEYS & earlier.keys() - cfg.given - unsupported)}
+    if keys := checked(Config, {key: value for key, value in inherited.items() if key not in cfg.given}):
+        say(f"keeping the context length and the recipe of {cfg.init_from}, except for the keys that you gave")
+    return replace(cfg, **keys, inherited=inherited, given=cfg.given | set(keys))
+
+
 def refuse_early(cfg: Request, device: torch.device) -> Request:
     """Preparing can take hours, so first refuse whatever would fail afterwards."""
     for tracker in ("tensorboard", "wandb"):
@@ -94,12 +138,15 @@ def warn_about_unused_flags(cfg: Request) -> None:
 
 
 def prepare_data(cfg: Request, argv: list[str]) -> float:
-    """Run prepare.py, which writes the data folders or checks them. Returns the seconds, if it had any to write."""
-    is_prepared, started = all(Path(path, "meta.json").exists() for path in cfg.data_dirs), time.monotonic()
+    """Check the data folders, or run prepare.py to write them. Returns the seconds that the writing took."""
+    if all(Path(path, "meta.json").exists() for path in cfg.data_dirs):
+        prepare_folders(cfg, argv)
+        return 0
     # A separate process, so that the tokenizer's threads and memory are gone when training starts.
-    status = subprocess.run([sys.executable, ROOT / "prepare.py", *argv], check=False).returncode
+    started, command = time.monotonic(), [sys.executable, str(ROOT / "prepare.py"), *argv]
+    status = subprocess.run(command, check=False).returncode
     if status < 0:
         raise UserError(f"prepare.py was killed by signal {-status}. Run the same command again to continue.")
     if status:
         raise AlreadyReported()
-    return 0 if is_prepared else time.monotonic() - started
+    return time.monotonic() - started

@@ -45,14 +45,15 @@ from common.storage import (
     write_file,
     write_json,
 )
-from config import MODEL_OPTIONS
+from config import DATA_KEYS, MODEL_OPTIONS, Config
+from corpus.origin import RECIPE_KEYS
 from model import Llama
 from objective import Objective
 from pretrained.forks import fingerprint
 from pretrained.lora_folders import save_peft_adapter
 from pretrained.models import Inheritance
 from training.diagnostics import report_gains, report_last_loss
-from training.model_card import write_model_card
+from training.model_card import corpus_name, write_model_card
 from training.plan import save_plan
 from training.progress import Progress
 
@@ -81,7 +82,7 @@ class RunFolder:
         self.check_same_run(done["identity"], self.path)
         if is_finished := (step := done["progress"]["step"]) >= self.cfg.max_steps:
             say(f"this run is already finished, at step {step}: see {self.final}. A larger --max_steps extends it.")
-            if changed := differences(without_local_paths(done["config"]), without_local_paths(self.cfg.as_dict())):
+            if changed := changed_keys(done["config"], self.cfg):
                 say(f"warning: it had other settings: {'; '.join(changed)}. Choose another --out_dir to use these.")
         elif moved := [path for path in (self.final, self.adapter) if path.is_symlink() or path.is_mount()]:
             raise UserError(f"{moved[0]} is a link or a mount point, which extending the run would replace. Rename it.")
@@ -154,7 +155,7 @@ class RunFolder:
 
         # Every check has passed, so from here on we may change the folder.
         before |= {"max_steps": cfg.max_steps} if cfg.time_limit else {}  # there it is only an estimate
-        if found and (changed := differences(before, cfg.as_dict())):
+        if found and (changed := changed_keys(before, cfg)):
             say(f"settings changed since the last start: {'; '.join(changed)}")
         for path in damaged:
             path.rename(path.with_name(f"damaged_{path.name}_{time.time_ns()}"))
@@ -180,10 +181,14 @@ class RunFolder:
             (folder := self.path / "uncommitted_code").mkdir(exist_ok=True)
             draft_of(file := folder / f"from_step_{step:08d}.diff").write_bytes(diff)
             publish_file(file)
-        write_json(self.path / "run.json", self.record() | {"code": digests})
+        write_json(self.path / "run.json", self.record() | {"code": digests, "inherited": self.cfg.inherited or {}})
 
     def record(self) -> dict[str, Any]:
-        record = {"identity": self.identity, "route": self.route, "config": self.cfg.as_dict()}
+        record: dict[str, Any] = {"identity": self.identity, "route": self.route, "config": self.cfg.as_dict()}
+        record["data"] = [
+            {"corpus": corpus_name(folder.meta, self.cfg), "tokens": folder.meta["train"]["tokens"]}
+            for folder in self.objective.data.folders
+        ]
         return {"format_version": FORMAT_VERSIONS["run"], "commit": commit(), **record}
 
     def publish_checkpoint(self, path: Path, progress: dict[str, Any], scaler: dict[str, Any]) -> None:
@@ -238,6 +243,12 @@ class RunFolder:
         report_last_loss(self.path, saved_progress, objective.model_config.vocab_size)
         if self.cfg.init_from:
             report_gains(objective.data, step)
+
+
+def changed_keys(before: dict[str, Any], cfg: Config) -> list[str]:
+    """Without the data's keys: the run's identity covers the tokens themselves."""
+    now = {key: value for key, value in cfg.as_dict().items() if key not in (*DATA_KEYS, *RECIPE_KEYS, "corpus_tokens")}
+    return differences(without_local_paths(before), without_local_paths(now))
 
 
 def newest_state(out_dir: Path) -> dict[str, Any] | None:

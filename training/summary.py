@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import prepare
 from common.errors import UserError, say
 from common.ownership import record_in
 from common.plan_rules import eager_speed, expected_mfu
@@ -36,7 +37,7 @@ from training.estimates import (
     with_enough_memory,
 )
 from training.plan import Planner, saved_plan, with_data_plan
-from training.resolve import for_device, with_base
+from training.resolve import for_device, with_base, with_earlier_recipe
 from training.run_folder import newest_state
 from training.setup import objective_for, vocab_size_without_download
 
@@ -135,7 +136,8 @@ def dry_run(cfg: Request) -> None:
         say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")
         cfg = replace(cfg, init_from="")
     device, n_ranks = planned_devices(cfg)
-    cfg = with_base(for_device(with_folders(cfg), device))
+    cfg = with_base(for_device(with_folders(cfg, prepare.is_made_from), device))
+    cfg = with_earlier_recipe(cfg)
     cfg = with_data_plan(cfg) if cfg.plans else cfg
     metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
     if is_prepared := all(metas) and ("corpus" not in cfg.flags or is_made_from(metas[0], cfg)):
