@@ -78,7 +78,7 @@ def add_adapters(model: Any, cfg: Config) -> None:
 
 def train_token_row(model: Any, token: int) -> None:
     """After `add_adapters`: also learn a full update of this token's row in the embedding and in the head."""
-    row = model.embed_tokens.token_rows[str(token)] = nn.Parameter(torch.empty(1, model.config.dim, device="meta"))
+    row = model.embed_tokens.token_rows[str(token)] = nn.Parameter(torch.empty(1, model.config.dim))
     model.lm_head.token_rows[str(token)] = row if model.config.tie_embeddings else nn.Parameter(torch.empty_like(row))
 
 
@@ -135,7 +135,7 @@ def merged(
         return f"{module}.weight", weight
 
     for name, weight in weights:
-        module = name.removesuffix(".weight")
+        module, weight = name.removesuffix(".weight"), trained.get(name, weight)  # a fork's buffer may have changed
         weight = with_trained_rows(module, weight, trained)
         yield (name, weight) if module == name else updated(module, weight)
         if module == "embed_tokens" and base.tie_embeddings and not merged_config(base, trained).tie_embeddings:

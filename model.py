@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import fused
-from fused import Linear  # an nn.Linear that decodes faster on a CPU
 from moe import MoE, RouterStats, Routing
 
 IGNORE = -100  # a target that the loss skips, such as padding
@@ -119,6 +118,19 @@ class KVCache:
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
 
+# These two are torch's layers with smaller initial weights. In train.py they start from `initial_weights` instead.
+class Linear(fused.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.type_as(self.weight))  # torch's kernel needs the input and weight in one dtype
@@ -195,16 +207,14 @@ class Llama(nn.Module):
         self.config = config
         self.activation_checkpointing = False
         self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.dropout = nn.Dropout(0.0)
         self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.lm_head = Linear(config.dim, config.vocab_size, bias=False)
         if config.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config), device="cpu"), persistent=False)
-        if not self.norm.weight.is_meta:  # train.py builds on the meta device, and fills in the weights afterwards
-            self.load_state_dict(dict(initial_weights(self)), strict=False)
+        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config)), persistent=False)
 
     def hidden_states(
         self,
@@ -252,13 +262,14 @@ class Llama(nn.Module):
         sums = {"loss": fused.chunked_loss(loss_fn, self.parameters(), self.lm_head.out_features, hidden, targets)}
         return sums | routing.sums() if routing else sums
 
-    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
-        """Returns the (B, T, V) logits. With (B, T) targets it returns the dict of `summed_losses` instead."""
-        if targets is None:
-            return self.logits(self.hidden_states(inputs))
+    def batch_losses(self, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         routing = Routing(targets != IGNORE) if self.config.n_experts and self.training else None
         hidden = self.hidden_states(inputs, routing=routing)
         return self.summed_losses(hidden.flatten(0, 1), targets.flatten(), routing)
+
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Any:
+        """The (B, T, V) logits, or with (B, T) targets the summed losses. To change the logits, edit `logits`."""
+        return self.logits(self.hidden_states(inputs)) if targets is None else self.batch_losses(inputs, targets)
 
 
 def initial_weights(
@@ -269,7 +280,10 @@ def initial_weights(
     zero_init_outputs: bool = False,
     alternate_signs: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield each parameter's name and initial value. We draw on the CPU, so the weights don't depend on the device."""
+    """Each parameter's name, and the value that it has unless a constructor sets another, as with nn.init.
+
+    We draw on the CPU, so the weights don't depend on the device.
+    """
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, parameter in model.named_parameters():
         value = torch.empty(parameter.shape, device="cpu")

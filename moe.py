@@ -42,6 +42,11 @@ class Experts(nn.Module):
         self.gate_proj = nn.Parameter(torch.empty(n_experts, width, dim))
         self.up_proj = nn.Parameter(torch.empty(n_experts, width, dim))
         self.down_proj = nn.Parameter(torch.empty(n_experts, dim, width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.02)
 
     def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:
         """x is (slots, D). `ends` is where each expert's slots end, or None if all experts have equally many."""

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from common.errors import UserError, say
 from common.model_folder import TRAINED, find_model
 from common.shuffle import hash64
 from config import MODEL_OPTIONS, Config
+from construction import constructed_weights, weights_on_meta
 from data import Batch, Counts, Dataset, training_batches
 from lora import add_adapters, initial_adapters, store_frozen_as, trainable
 from model import IGNORE, Llama, ModelConfig, initial_weights
@@ -27,7 +28,15 @@ from optim import whole
 from pretrained.hf_config import read_model_config
 from pretrained.lora_folders import Base, describe_merge, save_merged
 from pretrained.models import check_rows, open_model, save_model, stored_weights
-from pretrained.weights import NamedTensors, fill, materialize, upcycled, write_tensors
+from pretrained.weights import (
+    NamedTensors,
+    fill,
+    loading_buffers,
+    materialize,
+    persistent_buffers,
+    upcycled,
+    write_tensors,
+)
 from runtime.device import DTYPES
 from runtime.distributed import rank
 from runtime.graphs import uses_graphs
@@ -91,11 +100,14 @@ class Objective:
             set_capacity_factor(model, cfg.capacity_factor)
         return model
 
+    def build(self) -> Any:
+        return self.adapt(self.model_class(self.model_config))
+
     @cached_property
     def meta_model(self) -> Any:
         """A model with shapes but no memory, for counting parameters, FLOPs and bytes."""
-        with torch.device("meta"):
-            return self.adapt(self.model_class(self.model_config))
+        with weights_on_meta():
+            return self.build()
 
     def read_base_config(self, folder: Path) -> ModelConfig:
         return read_model_config(folder)
@@ -112,14 +124,14 @@ class Objective:
         """Fill the model one tensor at a time, so that under FSDP no rank ever holds all of it."""
         cfg, parameters = self.cfg, dict(model.named_parameters())
         if not cfg.init_from:
-            return fill(parameters, random_weights(model, cfg))
+            return fill(parameters, constructed_weights(self.build, partial(random_weights, cfg=cfg), cfg.seed))
         folder, base, _ = open_model(cfg.init_from, self.data.tokenizer.roles["eos_token"])
         weights = stored_weights(folder, base)
         if cfg.lora_rank:
             weights = itertools.chain(weights, initial_adapters(model, cfg.seed))
         elif model.config.n_experts > base.n_experts:
             weights = upcycled(weights, random_weights(model, cfg), model.config)
-        fill(parameters, weights)
+        fill(parameters, loading_buffers(model, weights))
         guard_zero_embeddings(model, self.data.tokenizer.vocab_size)
 
     def base_tokenizer(self) -> Tokenizer:
@@ -163,7 +175,7 @@ class Objective:
             save_merged(model, self.tokenizer, self.cfg, self.lora_base, folder)
         else:  # a LoRA checkpoint holds only the adapters, and points to its base
             describe_merge(model, self.tokenizer, self.cfg, self.lora_base, folder)
-            write_tensors(folder / TRAINED, trainable(model))
+            write_tensors(folder / TRAINED, trainable(model) | persistent_buffers(model))
 
 
 def batches_from(first_step: int, objective: Objective, device: torch.device) -> Iterator[tuple[list[Batch], Counts]]:

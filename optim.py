@@ -1,5 +1,6 @@
 """AdamW and Muon, their parameter groups, and the learning rate schedule."""
 
+import bisect
 import math
 import warnings
 from collections import defaultdict
@@ -28,6 +29,12 @@ def lr_factor(done: float, cfg: "Config") -> float:
         return 0.5 * (1 + math.cos(math.pi * (step - warmup) / max(1, cfg.max_steps - warmup)))
     cooldown = max(1, cfg.cooldown_fraction * cfg.max_steps)
     return min(1.0, (step + 1) / max(1, warmup), (cfg.max_steps - step) / cooldown)  # warm up, hold, decay
+
+
+def peak_factor(cfg: "Config") -> float:
+    """Below 1 if the decay starts before the warm-up has ended."""
+    factor = lambda step: lr_factor(step / cfg.max_steps, cfg)  # noqa: E731
+    return factor(bisect.bisect(range(cfg.max_steps - 1), False, key=lambda step: factor(step + 1) <= factor(step)))
 
 
 def warm_up_again(step: int, extended_at: int, cfg: "Config") -> float:

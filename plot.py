@@ -15,8 +15,8 @@ import numpy as np
 
 from common.errors import UserError, aligned, require_extra, run_script, say
 from common.ownership import record_in
-from common.settings import Settings, parse_arguments, setting
-from common.storage import expand, read_metrics
+from common.settings import Settings, parse_arguments, repeatable, setting
+from common.storage import expand, read_metrics, scalars
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens per second"}
 MARK = "nanospark plot.py"  # goes into the image's metadata; we overwrite only images that have it
@@ -29,6 +29,9 @@ SMOOTH_FROM = 100  # a curve with this many points is drawn faint, under its run
 class PlotSettings(Settings):
     out: str = setting("plot.png", "the image to write: .png, .svg, .pdf or .jpg")
     x: Literal["tokens", "time", "steps"] = setting("tokens", "the horizontal axis")
+    y: tuple[str, ...] = repeatable(
+        "draw only this metric of metrics.jsonl, such as val_bits_per_byte; may be repeated"
+    )
 
 
 class Run:
@@ -43,7 +46,7 @@ class Run:
         self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
         for row in self.rows:  # each source of a mixture gets a panel
             sources = row.get("val_sample_sources", row.get("val_sources", {}))
-            row |= {SOURCE + source: scores["loss"] for source, scores in sources.items()}
+            row |= {SOURCE + source: scores["loss"] for source, scores in sources.items()} | scalars(row)
         self.training = [row for row in self.rows if "loss" in row]
 
     def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
@@ -135,18 +138,18 @@ def label_axis(panel: Any, axis: str) -> None:
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def draw(runs: list[Run], axis: str) -> Any:
+def draw(runs: list[Run], axis: str, chosen: tuple[str, ...] = ()) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
     parts = [key for run in runs for key in run.training[-1] if key.endswith(("_loss", "accuracy"))]
     sources = [key for run in runs for row in run.rows for key in row if key.startswith(SOURCE)]
-    keys = list(dict.fromkeys([*TITLES, *parts, *sources]))
-    loads = [(run, index) for run in runs for index in range(len(run.routed_layers()))]
+    keys = list(dict.fromkeys(chosen or [*TITLES, *parts, *sources]))
+    loads = [(run, index) for run in runs for index in range(len(run.routed_layers())) if not chosen]
     n_panels = len(keys) + len(loads)
-    columns = 2 if n_panels == len(TITLES) else COLUMNS
+    columns = min(2, n_panels) if n_panels <= len(TITLES) else COLUMNS
     rows = math.ceil(n_panels / columns)
-    figure = Figure(figsize=(10 if columns == 2 else 16, 3 * rows + 0.5), dpi=100, layout="constrained")
+    figure = Figure(figsize=(10 if columns <= 2 else 16, 3 * rows + 0.5), dpi=100, layout="constrained")
     panels = [figure.add_subplot(rows, columns, number + 1) for number in range(n_panels)]
     for panel, key in zip(panels, keys, strict=False):
         draw_metric(panel, runs, key, axis)
@@ -161,14 +164,14 @@ def draw(runs: list[Run], axis: str) -> Any:
     return figure
 
 
-def draw_sweep(variants: dict[str, list[Run]], axis: str) -> Any:
+def draw_sweep(variants: dict[str, list[Run]], axis: str, chosen: tuple[str, ...] = ()) -> Any:
     """Each variant's mean curve, in a band from its lowest seed to its highest."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), dpi=100, layout="constrained")
-    for panel, (key, title) in zip(
-        figure.subplots(1, 2), (("loss", "loss"), ("val_loss", "validation loss")), strict=True
-    ):
+    titles = {key: key for key in chosen} or {"loss": "loss", "val_loss": "validation loss"}
+    for place, (key, title) in enumerate(titles.items(), 1):
+        panel = figure.add_subplot(1, len(titles), place)
         for number, runs in enumerate(variants.values()):
             if curves := [curve for run in runs if len((curve := run.curve(key, axis))[0])]:
                 x = min((x for x, _ in curves), key=max)  # as far as every seed has come
@@ -196,12 +199,16 @@ def main(argv: list[str]) -> None:
     }
     if variants and len(names) > 1:
         raise UserError(f"{names[0]} is a sweep, which is drawn by itself. Leave out the other folders.")
+    runs = [run for seeds in variants.values() for run in seeds] if variants else open_runs(names)
+    logged = {key for run in runs for row in run.rows for key in row if isinstance(row[key], int | float)}
+    if missing := [key for key in cfg.y if key not in logged]:
+        raise UserError(f"no run has logged {missing[0]!r}. They have: {', '.join(sorted(logged)):.600}.")
     if not variants:
-        print(comparison(runs := open_runs(names)))
+        print(comparison(runs))
     require_extra("matplotlib", "plot")
     out.parent.mkdir(parents=True, exist_ok=True)
     marked = {"pil_kwargs": {"comment": MARK}} if out.suffix.lower() == ".jpg" else {"metadata": {"Creator": MARK}}
-    (draw_sweep(variants, cfg.x) if variants else draw(runs, cfg.x)).savefig(out, **marked)
+    (draw_sweep(variants, cfg.x, cfg.y) if variants else draw(runs, cfg.x, cfg.y)).savefig(out, **marked)
     say(f"wrote {out}")
 
 

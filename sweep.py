@@ -1,6 +1,7 @@
 """Find out whether a change helps: train each variant on several seeds, and compare it with the baseline.
 
 python sweep.py configs/quickstart.py --seeds=3 --vary muon_lr=0.01,0.02,0.04 --vary qk_norm=False,True
+python sweep.py muon.py lion.py --seeds=3                           whole configs; the first is the baseline
 python sweep.py configs/quickstart.py --seeds=3 --against=HEAD      your uncommitted edit against the last commit
 
 Every other key goes to train.py. The same command resumes a sweep. The last line of stdout is JSON.
@@ -15,10 +16,12 @@ import os
 import queue
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +29,7 @@ from typing import Any
 import numpy as np
 
 from common.cli import ROOT, commit, source_digests
-from common.errors import AlreadyReported, UserError, aligned, run_script, say
+from common.errors import AlreadyReported, Diverged, UserError, aligned, run_script, say
 from common.model_folder import WEIGHT_FILES, find_model, weights_digest
 from common.ownership import not_ours, record_in
 from common.settings import read_arguments, repeatable, setting
@@ -113,14 +116,17 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
     return folder
 
 
-def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path) -> dict[str, Any]:
-    """Prepare the variant's data, unless another variant has, and return its command and its folder."""
+def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: set[str]) -> dict[str, Any]:
+    """Prepare the variant's data, unless `done` has its settings, and return its command and its folder."""
     cfg = with_folders(load_config(argv))
     if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *RECIPE_KEYS)]:
         argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
-    if subprocess.run([sys.executable, ROOT / "prepare.py", *argv, f"--out_dir={out_dir}"]).returncode:
-        raise AlreadyReported()
-    prepared = with_folders(load_config([*argv, f"--out_dir={out_dir}"]), is_made_from)
+    prepared = with_folders(load_config(command := [*argv, f"--out_dir={out_dir}"]), is_made_from)
+    keys = (*DATA_KEYS, *RECIPE_KEYS, "exclude", "data_dirs", "init_from", "objective")
+    if (settings := repr([getattr(prepared, key) for key in keys])) not in done:
+        if subprocess.run([sys.executable, ROOT / "prepare.py", *command]).returncode:
+            raise AlreadyReported()
+        done.add(settings)
     argv = [*without(argv, ["data_dir", "exclude", *DATA_KEYS, *RECIPE_KEYS]), f"--data_dir={prepared.data_dir}"]
     # A config file of the checkout is part of the code, so each version of the code gets its own copy.
     copies = {
@@ -128,36 +134,56 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path) -> dict[
     }
     argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
     # Other code, settings, text or base weights get other folders, so an old result is never mistaken for a new one.
+    folders = list(map(DataFolder, prepared.data_dirs))
     origin: list[Any] = [code.name, [(key, getattr(cfg, key)) for key in sorted(cfg.given)]]
-    origin += [(folder.identity(), folder.tokenizer.fingerprint) for folder in map(DataFolder, prepared.data_dirs)]
+    origin += [(folder.identity(), folder.tokenizer.fingerprint) for folder in folders]
     origin += [weights_digest(find_model(cfg.init_from, WEIGHT_FILES))] if cfg.init_from else []
     digest = hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
-    return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "command": [str(code / "train.py"), *argv]}
+    text = repr([(each.meta["sources"], each.meta["settings"].get("val_fraction")) for each in folders])
+    command = [str(code / "train.py"), *argv]
+    return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "command": command, "text": text}
 
 
 def as_file_name(name: str) -> str:
     return re.sub(r"[^\w=.+-]+", "_", name)[:100].lstrip(".")
 
 
-def train_one(gpus: queue.Queue[str], command: list[str], folder: Path, seed: int) -> dict[str, Any]:
+class Launcher:
+    """Starts train.py, one process on each GPU. A signal to the sweep stops them all, and each saves first."""
+
+    def __init__(self) -> None:
+        self.gpus, self.signal = visible_gpus(), 0
+        self.processes: list[subprocess.Popen[bytes]] = []
+
+    def stop(self, number: int, frame: Any) -> None:
+        self.signal = number
+        for process in self.processes:
+            process.terminate()
+
+    def run(self, arguments: list[str], log: Path) -> int:
+        gpu = self.gpus.get()
+        with log.open("a") as file:
+            env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+            self.processes.append(process := subprocess.Popen(arguments, stdout=file, stderr=file, env=env))
+        if self.signal:  # it arrived while the process was starting
+            process.terminate()
+        process.wait()
+        self.gpus.put(gpu)
+        return process.returncode
+
+
+def train_one(launcher: Launcher, command: list[str], folder: Path, seed: int) -> dict[str, Any]:
     """Run or resume train.py, unless this run has already finished or diverged."""
-    log = folder.with_suffix(".log")
-
-    def has_diverged() -> bool:
-        return log.exists() and "is not finite at step" in log.read_text(errors="replace")
-
-    if not (folder / "final").exists() and not has_diverged():
-        gpu = gpus.get()
+    log, diverged = folder.with_suffix(".log"), folder.with_suffix(".diverged")
+    if not ((folder / "final").exists() or diverged.exists() or launcher.signal):
         say(f"training {folder}")
         folder.parent.mkdir(exist_ok=True)
-        with log.open("a") as file:
-            arguments = [sys.executable, *command, f"--seed={seed}", f"--out_dir={folder}"]
-            env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
-            subprocess.run(arguments, stdout=file, stderr=file, env=env)
-        gpus.put(gpu)
+        if launcher.run([sys.executable, *command, f"--seed={seed}", f"--out_dir={folder}"], log) == Diverged.status:
+            diverged.touch()
     if not (folder / "final").exists():
-        say(f"{folder} did not finish: see {log}")
-        return {"failure": "diverged" if has_diverged() else "did not finish"}
+        if not launcher.signal:
+            say(f"{folder} did not finish: see {log}")
+        return {"failure": "diverged" if diverged.exists() else "did not finish"}
     rows = read_metrics(folder / "metrics.jsonl")
     last = [row for row in rows if "val_loss" in row][-1]
     speed = statistics.median(row["tokens_per_s"] for row in rows if "loss" in row)
@@ -195,21 +221,33 @@ def summarise(names: list[str], results: list[list[dict[str, Any]]]) -> list[dic
 
 
 def main(argv: list[str]) -> int:
-    cfg = load_config(argv, __doc__, SweepSettings)
-    if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against):
-        raise UserError("give --vary KEY=A,B or --against=REVISION. For --dry_run and --show, use train.py.")
-    argv, out_dir = without(argv, OWN_KEYS), Path(cfg.out_dir + "_sweep" * ("out_dir" not in cfg.flags)).absolute()
-    all_flags, varied = variants_of(cfg, argv), [text.partition("=")[0].replace("-", "_") for text in cfg.vary]
+    load_config([flag for flag in argv if flag in ("-h", "--help", "--version")], __doc__, SweepSettings)
+    files = [text for key, text, _ in read_arguments(SweepSettings, argv) if not key]
+    cfg = load_config(files[:1] + without(argv, [""]), __doc__, SweepSettings)
+    if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against or len(files) > 1):
+        raise UserError("give several configs, --vary KEY=A,B or --against=REVISION. For --dry_run, use train.py.")
+    argv, out_dir = (
+        without(argv, ("", *OWN_KEYS)),
+        Path(cfg.out_dir + "_sweep" * ("out_dir" not in cfg.flags)).absolute(),
+    )
+    varied, commands = [text.partition("=")[0].replace("-", "_") for text in cfg.vary], {}
+    for file in [[name] for name in files] or [[]]:
+        for flags in variants_of(cfg, [*file, *argv]):
+            name = " ".join(file * (len(files) > 1) + [flag[2:] for flag in flags]) or "working tree"
+            commands[name] = [*file, *without(argv, varied), *flags]
     if (record := out_dir / "sweep.json").exists() and "sweep_of" not in record_in(record):
         raise not_ours(record, "out_dir")
     with locked(out_dir, wait=False):
-        variants = [plan_variant(cfg.against, freeze_code(out_dir, cfg.against), argv, out_dir)] if cfg.against else []
-        code, seeds = freeze_code(out_dir, ""), range(cfg.seed, cfg.seed + cfg.seeds)
-        for flags in all_flags:
-            name = " ".join(flag[2:] for flag in flags) or "working tree"
-            variants.append(plan_variant(name, code, [*without(argv, varied), *flags], out_dir))
+        code, seeds, done = freeze_code(out_dir, ""), range(cfg.seed, cfg.seed + cfg.seeds), set[str]()
+        planned = [(cfg.against, freeze_code(out_dir, cfg.against), files[:1] + argv)] if cfg.against else []
+        planned += [(name, code, command) for name, command in commands.items()]
+        variants = [plan_variant(*each, out_dir, done) for each in planned]
+        if len({each["text"] for each in variants}) > 1 and len(files) > 1:
+            raise UserError(
+                "these configs validate on different text, so their losses can't be compared. Give one --corpus."
+            )
         runs = {each["name"]: [f"{each['folder']}/seed{seed}" for seed in seeds] for each in variants}
-        write_json(record, {"sweep_of": argv, "runs": runs})  # for plot.py
+        write_json(record, {"sweep_of": files + argv, "runs": runs})  # for plot.py
 
         # Go seed by seed, so that a machine that slows down affects all variants alike.
         jobs = [
@@ -217,9 +255,14 @@ def main(argv: list[str]) -> int:
             for n, seed in enumerate(seeds)
             for each in variants
         ]
-        gpus = visible_gpus()
-        with ThreadPoolExecutor(gpus.qsize()) as pool:
-            results = list(pool.map(lambda job: train_one(gpus, *job), jobs))
+        launcher = Launcher()
+        with ExitStack() as handlers, ThreadPoolExecutor(launcher.gpus.qsize()) as pool:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                handlers.callback(signal.signal, number, signal.signal(number, launcher.stop))
+            results = list(pool.map(lambda job: train_one(launcher, *job), jobs))
+    if launcher.signal:
+        say("the sweep was stopped. Run the same command again to resume.")
+        return 128 + launcher.signal
     rows = summarise(list(runs), [results[n :: len(variants)] for n in range(len(variants))])
 
     metric = next((result["metric"] for result in results if "metric" in result), "val_loss")

@@ -25,7 +25,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from model import Llama
-from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of
+from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of, weights_on_meta
 from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
 from runtime.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
 from runtime.distributed import join_ranks, on_rank0, shard, use_all_gpus, with_ddp, world_size
@@ -40,7 +40,7 @@ from training.validate import validation_row
 
 def build_model(objective: Objective, device: torch.device, precision: str) -> Llama:
     """We build on the meta device, then shard, then allocate, so that under FSDP no GPU holds the whole model."""
-    with torch.device("meta"):
+    with weights_on_meta():
         model: Llama = objective.model_class(objective.model_config)  # Llama itself; chat, for one, has a subclass
         objective.adapt(model)  # dropout, LoRA and the experts' losses
     if objective.cfg.fsdp:

@@ -17,6 +17,12 @@ STARTED = time.monotonic()  # roughly when the command started, since every scri
 class UserError(Exception):
     """Names a cause and its remedy, in one or two lines."""
 
+    status = 1  # the script's exit status
+
+
+class Diverged(UserError):
+    status = 3
+
 
 class AlreadyReported(UserError):
     """A child process has printed the message."""
@@ -67,7 +73,7 @@ def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> 
         disk_full = getattr(error, "errno", None) == errno.ENOSPC
         remedy = ". Free some space and run the same command again." if disk_full else ""
         print(f"error: {error}{remedy}", file=sys.stderr)
-        status = 1
+        status = error.status if isinstance(error, UserError) else 1
     if "datasets" in sys.modules:
         # A half-read stream leaves threads behind that hang or crash the interpreter's shutdown.
         sys.stdout.flush()

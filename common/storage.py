@@ -49,6 +49,18 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def scalars(value: Any, name: str = "") -> dict[str, float]:
+    """Flatten the lists and dicts in a row.
+
+    >>> scalars({"loss": 2.0, "grad_norm": None, "drop_rate": [0.1, 0.2]})
+    {'loss': 2.0, 'drop_rate/0': 0.1, 'drop_rate/1': 0.2}
+    """
+    if not isinstance(value, dict | list):
+        return {} if value is None else {name: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, part in parts for k, v in scalars(part, f"{name}/{key}" if name else str(key)).items()}
+
+
 def write_json(path: Path, record: dict[str, Any]) -> None:
     # A file name may not be valid UTF-8. backslashreplace writes its stray bytes as JSON escapes.
     write_file(path, (json.dumps(record, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))

@@ -16,6 +16,7 @@ from common.errors import UserError, say_once
 from common.model_folder import WEIGHT_FILES, find_model
 from common.storage import read_json, write_json
 from config import Config
+from construction import weights_on_meta
 from corpus.foreign_tokenizers import GENERATION
 from denoise.models import Encoder, FactorisedEmbedding, Seq2Seq
 from denoise.vocabulary import Vocabulary
@@ -80,7 +81,7 @@ def t5gemma_config(config: ModelConfig, token_ids: dict[str, int]) -> dict[str, 
 
 def expanded_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """A copy of each shared layer and embedding, and a factorised embedding as a single (V, D) matrix."""
-    for name, weight in model.named_parameters(remove_duplicate=False):
+    for name, weight in model.state_dict().items():
         if name == "embed_tokens.weight" and isinstance(model.embed_tokens, FactorisedEmbedding):
             yield name, weight.detach() @ model.embed_tokens.widen.detach()
         elif not name.startswith(("generator.", "classifier.", "embed_tokens.widen")):
@@ -129,7 +130,7 @@ def find_denoiser(name: str | Path) -> Path:
 def open_denoiser(folder: Path) -> tuple[Encoder | Seq2Seq, NamedTensors]:
     """The stored model on the meta device, and its weights, whose names and shapes have been checked."""
     hf, config = read_config(folder)[0], read_denoiser_config(folder)
-    with torch.device("meta"):
+    with weights_on_meta():
         model = Seq2Seq(config, one_embedding=False) if "decoder" in hf else Encoder(config)
     check_same_code(folder, type(model), config)
 
@@ -160,7 +161,7 @@ def save_extended_denoiser(name: str, base: Tokenizer, extended: Tokenizer, fold
     source = find_denoiser(name)
     (model, weights), hf = open_denoiser(source), read_json(source / "config.json")
     n_rows = extended_rows(model.config.vocab_size, extended)
-    weights = with_new_rows(weights, base, extended, seed)
+    weights = with_new_rows(type(model), model.config, weights, base, extended, seed)
     if "decoder" in hf:
         weights, padding = to_t5gemma(weights), list(range(extended.vocab_size, n_rows))
         hf["encoder"]["vocab_size"] = hf["decoder"]["vocab_size"] = n_rows

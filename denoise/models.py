@@ -145,7 +145,7 @@ class Seq2Seq(nn.Module):
         if one_embedding:
             self.decoder.embed_tokens = self.encoder.embed_tokens
         self.lm_head = None if config.tie_embeddings else nn.Linear(config.dim, config.vocab_size, bias=False)
-        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config), device="cpu"), persistent=False)
+        self.register_buffer("frequencies", torch.tensor(rope_frequencies(config)), persistent=False)
 
     @property
     def head(self) -> nn.Embedding | nn.Linear:

@@ -7,6 +7,7 @@ Shapes: B batch, T time, N tokens, D dim, V vocabulary.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from common.errors import UserError
 from common.model_folder import TRAINED
 from config import Config
+from construction import constructed_weights
 from denoise.batches import MODE_PREFIXES, DenoisingDataset, n_targets
 from denoise.folders import save_denoiser, trainable_weights
 from denoise.models import Encoder, Seq2Seq
@@ -25,7 +27,7 @@ from lora import trainable
 from model import IGNORE, ModelConfig
 from objective import Objective, random_weights
 from pretrained.hf_config import read_config, read_denoiser_config
-from pretrained.weights import NamedTensors, fill, write_tensors
+from pretrained.weights import NamedTensors, fill, loading_buffers, persistent_buffers, write_tensors
 
 Sums = dict[str, Tensor]
 
@@ -184,10 +186,10 @@ class Denoiser(Objective):
         return read_denoiser_config(folder)
 
     def check_base(self) -> None:
-        deque(starting_weights(self.meta_model, self.cfg), maxlen=0)
+        deque(starting_weights(self, self.meta_model), maxlen=0)
 
     def init_weights(self, model: Any) -> None:
-        fill(dict(model.named_parameters()), starting_weights(model, self.cfg))
+        fill(dict(model.named_parameters()), loading_buffers(model, starting_weights(self, model)))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {key: getattr(self.cfg, key) for key in ("embedding_dim", "generator_fraction")}
@@ -195,13 +197,15 @@ class Denoiser(Objective):
     def save(self, model: Any, weights: NamedTensors, folder: Path, is_final: bool) -> None:
         save_denoiser(model, self.tokenizer, self.cfg, folder)
         if not is_final:  # the model folder has shared and factorised weights expanded, so a resume needs the originals
-            write_tensors(folder / TRAINED, trainable(model))
+            write_tensors(
+                folder / TRAINED, trainable(model) | {name: x.clone() for name, x in persistent_buffers(model).items()}
+            )
 
 
-def starting_weights(model: Any, cfg: Config) -> NamedTensors:
-    return (
-        trainable_weights(model, cfg.init_from, new_weights(model, cfg)) if cfg.init_from else new_weights(model, cfg)
-    )
+def starting_weights(objective: Denoiser, model: Any) -> NamedTensors:
+    cfg = objective.cfg
+    new = constructed_weights(objective.build, partial(new_weights, cfg=cfg), cfg.seed)
+    return trainable_weights(model, cfg.init_from, new) if cfg.init_from else new
 
 
 def new_weights(model: nn.Module, cfg: Config) -> NamedTensors:

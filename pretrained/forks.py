@@ -1,12 +1,14 @@
 """Detect that model.py was edited, so that a fork's weights never load as a stock transformers class.
 
 We run tiny models with fixed weights, and compare a few sums of their outputs (a fingerprint) with those of the stock
-code. Edits that don't change the outputs, such as comments or refactoring, don't count.
+code. Edits that don't change the outputs, such as comments or refactoring, don't count. An added option counts whenever
+it is not at its default, since it may act only at a size that we don't try.
 """
 
 import json
 import math
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,8 @@ import torch
 from common.errors import UserError, first_line, say_once
 from common.shuffle import hash64
 from common.storage import read_json
-from model import ModelConfig
+from config import MODEL_OPTIONS
+from model import Llama, ModelConfig
 
 FORK = "nanospark_fork"  # a model_type that transformers does not know
 PROBES = ((4, 300), (40, 4), (1, 2400))  # (layers, tokens): an edit may affect only late layers or distant tokens
@@ -50,13 +53,20 @@ def noise(name: str, *size: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def run_probe(model_class: type, config: ModelConfig) -> list[float]:
+def probe_model(model_class: type, config: ModelConfig) -> Any:
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for a fork's random buffers
         model = model_class(config).eval()
     scale = 0.8 if config.n_layers < 8 else 0.5  # larger weights in a deep model would amplify rounding errors
     for name, parameter in model.named_parameters():
         is_last_norm = name in ("norm.weight", "decoder.norm.weight")  # large, so the logits reach any cap of a fork
         parameter.copy_(noise(name, *parameter.shape) * (60 if is_last_norm else scale))
+    return model
+
+
+@torch.no_grad()
+def run_probe(model_class: type, config: ModelConfig) -> list[float]:
+    model = probe_model(model_class, config)
     tokens, lengths = (16 * noise("tokens", 1, config.seq_len) + 16).long(), torch.tensor([config.seq_len])
     if hasattr(model, "decode"):
         outputs = model(tokens, lengths, tokens)
@@ -86,7 +96,33 @@ def fingerprint(model_class: type, config: ModelConfig) -> list[float] | None:
         except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
             say_once(f"warning: this fork's model does not run at a tiny size ({first_line(error)[:80]})")
             FINGERPRINTS[key] = [0]
-    return None if is_close(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
+    has_default_options = all(getattr(config, option) == default for option, default in MODEL_OPTIONS.items())
+    return None if has_default_options and is_close(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
+
+
+@torch.no_grad()
+def check_is_causal(config: ModelConfig) -> None:
+    """Refuse a fork whose logits depend on later tokens.
+
+    We use a tiny fp32 model with large weights. In the run's own, zero_init_outputs would hide a leak, and rounding
+    could look like one.
+    """
+    n_tokens, n_layers = min(config.seq_len, 256), min(config.n_layers, 40)
+    tiny = TINY | dict(n_layers=n_layers, seq_len=n_tokens, qk_norm=config.qk_norm, qkv_bias=config.qkv_bias)
+    if config.n_experts:  # only in the last layer, since further layers would amplify the experts' rounding
+        tiny |= TINY_MOE | dict(dense_layers=tuple(range(n_layers - 1)))
+    tokens = (16 * noise("tokens", 1, n_tokens) + 16).long().expand(2, -1)
+    is_changed = torch.arange(n_tokens) >= torch.tensor([[n_tokens - 1], [n_tokens // 3 + 1]])  # (2, T)
+    with suppress(RuntimeError, IndexError, AssertionError), torch.random.fork_rng(devices=[]):  # `fingerprint` warns
+        model, logits = probe_model(Llama, replace(config, **tiny)).train(), []
+        for rows in (tokens, (tokens + is_changed) % 32):
+            torch.default_generator.manual_seed(0)  # for a fork's own dropout
+            logits.append(model(rows)[~is_changed])
+        if (logits[0] - logits[1]).abs().max() > 5e-5 * logits[0].std():
+            raise UserError(
+                "this model can see the future: changing a row's last tokens changes the logits before them.\n"
+                "A `mask` replaces the causal mask, so it must be causal itself. Check whatever mixes positions."
+            )
 
 
 def is_close(one: list[float], other: list[float]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import gguf
 import numpy as np
-import torch
 from tokenizers import models
 from torch import Tensor
 
 from common.errors import UserError, say
+from construction import weights_on_meta
 from corpus.foreign_tokenizers import FAST_GPT2_PATTERN, named_templates
 from corpus.tokenizer_training import MARKS_PATTERN
 from model import Llama, ModelConfig, rope_frequencies
@@ -66,9 +66,9 @@ def check_exportable(folder: Path, config: ModelConfig) -> None:
     }
     if found := [name for name, present in unsupported.items() if present]:
         raise UserError(f"can't export: llama.cpp's {architecture} architecture does not support {' or '.join(found)}.")
-    with torch.device("meta"):
-        for name, _ in Llama(config).named_parameters():
-            gguf_name(name)  # refuses a parameter that a fork has added
+    with weights_on_meta():
+        for name, _ in Llama(config).state_dict().items():
+            gguf_name(name)  # refuses a tensor that a fork has added
     if is_forked(folder):
         raise UserError(f"{folder} was trained by a fork of model.py, whose changes llama.cpp would ignore.")
 
@@ -114,7 +114,7 @@ def add_tensors(writer: gguf.GGUFWriter, weights: NamedTensors, config: ModelCon
     if config.rope_scaling:  # llama.cpp divides each unscaled RoPE frequency by one of these factors
         plain = rope_frequencies(replace(config, rope_scaling=None))
         writer.add_tensor("rope_freqs.weight", np.divide(plain, rope_frequencies(config)).astype(np.float32))
-    with torch.device("meta"):
+    with weights_on_meta():
         expected: dict[str, Tensor] = dict(Llama(config).named_parameters())
     n_unquantised = 0
     for name, weight in checked(expected, weights):

@@ -12,7 +12,7 @@ from config import Config
 from lora import merged, merged_config, token_rows, trainable, with_trained_rows
 from model import Llama, ModelConfig
 from pretrained.models import save_model, stored_name, stored_weights, write_configs
-from pretrained.weights import NamedTensors, write_tensors
+from pretrained.weights import NamedTensors, persistent_buffers, write_tensors
 from tokenizer import Tokenizer
 
 
@@ -34,7 +34,9 @@ class Base:
 
 
 def trained_on_host(model: Llama) -> dict[str, Tensor]:
-    return {name: parameter.detach().cpu() for name, parameter in trainable(model).items()}
+    return {
+        name: parameter.detach().cpu() for name, parameter in (trainable(model) | persistent_buffers(model)).items()
+    }
 
 
 def describe_merge(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Base, checkpoint: Path) -> None:

@@ -24,6 +24,7 @@ from common.model_folder import (
     weight_files,
 )
 from common.storage import read_json, write_json
+from construction import weights_on_meta
 from corpus.foreign_tokenizers import GENERATION, as_list
 from lora import merged
 from model import Llama, ModelConfig
@@ -35,6 +36,7 @@ from pretrained.weights import (
     fill,
     finite,
     from_stored,
+    loading_buffers,
     materialize,
     read_headers,
     read_tensors,
@@ -55,7 +57,7 @@ def load_model(
     """Open a model folder, a hub id, a checkpoint or a run's out_dir."""
     folder, config, tokenizer = open_model(newest_model(name))
     check_rows(tokenizer, config, name)
-    with torch.device("meta"):
+    with weights_on_meta():
         model = Llama(config)
     load_into(model, stored_weights(folder, config), device, dtype)
     return model, tokenizer
@@ -67,14 +69,14 @@ def open_model(name: str | Path, eos_token: str = "") -> tuple[Path, ModelConfig
     folder = find_model(name, WEIGHT_FILES + TOKENIZER_FILES)
     check_same_code(folder, Llama, config)
     if not (folder / LORA_RECORD).is_file():
-        with torch.device("meta"):
+        with weights_on_meta():
             check_shapes(Llama(config), read_renamed(read_headers, folder, config), folder)
     return folder, config, load_tokenizer(folder, eos_token)
 
 
 def check_shapes(model: nn.Module, headers: NamedTensors, folder: Path) -> None:
     try:
-        deque(checked(dict(model.named_parameters()), headers), maxlen=0)
+        deque(checked(dict(model.named_parameters()), loading_buffers(model, headers)), maxlen=0)
     except RuntimeError:  # from torch.stack
         raise UserError(f"the experts that {folder} stores differ in their shapes.") from None
 
@@ -95,7 +97,7 @@ def load_into(model: nn.Module, weights: NamedTensors, device: str | torch.devic
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     materialize(model, torch.device(device))
-    fill(dict(model.named_parameters()), weights)
+    fill(dict(model.named_parameters()), loading_buffers(model, weights))
     model.eval()
 
 
@@ -184,7 +186,7 @@ def save_extended_model(name: str, base: Tokenizer, extended: Tokenizer, folder:
         vocab_size=extended_rows(old.vocab_size, extended),
         first_new_token=old.first_new_token or base.vocab_size,
     )
-    save_model(config, with_new_rows(stored_weights(source, old), base, extended, seed), extended, folder)
+    save_model(config, with_new_rows(Llama, old, stored_weights(source, old), base, extended, seed), extended, folder)
 
 
 def extended_rows(n_rows: int, extended: Tokenizer) -> int:
@@ -192,25 +194,41 @@ def extended_rows(n_rows: int, extended: Tokenizer) -> int:
     return n_rows if extended.vocab_size <= n_rows else math.ceil(extended.vocab_size / 64) * 64
 
 
-def with_new_rows(weights: NamedTensors, base: Tokenizer, extended: Tokenizer, seed: int | None) -> NamedTensors:
+def token_axes(model_class: type, config: ModelConfig) -> dict[str, int]:
+    """Each tensor that has an entry for every token, and along which axis. A fork may have more than the stock two."""
+    with weights_on_meta():
+        old, new = (model_class(replace(config, vocab_size=config.vocab_size + n)).state_dict() for n in (0, 1))
+    sizes = ((name, axis, size) for name in old for axis, size in enumerate(old[name].shape))
+    return {name: axis for name, axis, size in sizes if size != new[name].size(axis)}
+
+
+def with_new_rows(
+    model_class: type,
+    config: ModelConfig,
+    weights: NamedTensors,
+    base: Tokenizer,
+    extended: Tokenizer,
+    seed: int | None,
+) -> NamedTensors:
     """A new token's row is the mean of the rows of its old pieces or, given a seed, random."""
     pieces = old_pieces(base, extended)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def grown(table: Tensor) -> Tensor:
         if (n_missing := base.vocab_size - len(table)) > 0:  # tokens that were added and never given a row
-            table = torch.cat([table, table.mean(dim=0).expand(n_missing, -1)])
+            table = torch.cat([table, table.mean(dim=0).expand(n_missing, *table.shape[1:])])
         if generator:
-            rows = torch.randn(len(pieces), table.size(1), generator=generator) * table[: base.vocab_size].std()
+            rows = torch.randn(len(pieces), *table.shape[1:], generator=generator) * table[: base.vocab_size].std()
         else:
             rows = torch.stack([table[ids].float().mean(dim=0) for ids in pieces])
         # A padding row is the mean row, so it is never more probable than an average token.
         n_padding = extended_rows(len(table), extended) - max(len(table), extended.vocab_size)
-        padding = table.float().mean(dim=0).to(table.dtype).expand(n_padding, -1)
+        padding = table.float().mean(dim=0).to(table.dtype).expand(n_padding, *table.shape[1:])
         return torch.cat([table[: base.vocab_size], rows.to(table.dtype), table[extended.vocab_size :], padding])
 
-    tables = ("embed_tokens.weight", "lm_head.weight")
-    return ((key, grown(tensor) if key.endswith(tables) else tensor) for key, tensor in weights)
+    axes = token_axes(model_class, config)
+    for name, tensor in weights:
+        yield name, grown(tensor.movedim(axes[name], 0)).movedim(0, axes[name]) if name in axes else tensor
 
 
 class Inheritance:

@@ -45,6 +45,29 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         buffer.copy_(buffers[name])
 
 
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """A stock model has none."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def loading_buffers(model: nn.Module, values: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Copy the stored buffers into the model, and yield the other values.
+
+    A buffer keeps its constructor's value if none is stored, or if its shape has changed, as with a longer seq_len.
+    """
+    buffers = persistent_buffers(model)
+    for name, value in values:
+        if name not in buffers:
+            yield name, value
+        elif value.shape == buffers[name].shape and not value.is_meta:
+            buffers[name].copy_(value)
+
+
 def checked(targets: dict[str, Tensor], values: NamedTensors) -> Iterator[tuple[str, Tensor]]:
     """Yield the values, and raise unless their names and shapes match the targets' exactly."""
     missing = dict(targets)
@@ -85,7 +108,14 @@ def read_headers(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Like `read_tensors`, but only names and shapes, as tensors on the meta device."""
     with open_tensors(path) as file:
         for name in file.keys():  # noqa: SIM118
-            if (dtype := (header := file.get_slice(name)).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            if (dtype := (header := file.get_slice(name)).get_dtype()) not in (
+                "F64",
+                "F32",
+                "F16",
+                "BF16",
+                "BOOL",
+                "I64",
+            ):
                 raise UserError(f"{path} stores {name} as {dtype}. Use the unquantised model, in 16 or 32 bits.")
             yield name, torch.empty(header.get_shape(), device="meta")
 

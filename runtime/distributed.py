@@ -102,6 +102,8 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, preci
     """FSDP: each rank holds a part of every weight, and gathers one block's weights at a time."""
     if device.type == "xla":  # there the compiler shards the weights, once they are loaded
         return xla.shard_activations(blocks)
+    if scalar := next((name for name, parameter in model.named_parameters() if not parameter.ndim), None):
+        raise UserError(f"FSDP can't shard the scalar {scalar}. Give it a shape of (1,), as torch.tensor([0.5]) has.")
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -114,7 +116,7 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, preci
 
 
 def with_ddp(model: nn.Module, device: torch.device) -> DistributedDataParallel:
-    # The only buffer, RoPE's frequencies, never changes, so we turn off syncing. torch 2.13 renamed that option.
+    # The stock model's only buffer never changes, so we turn off syncing. torch 2.13 renamed that option.
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
     # After its first step DDP reorders its buckets. With three or more CPU ranks that changes the rounding, so a

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from helpers import column, fork_with, run, snapshot, tiny_flags, train_tiny, worked_fork
+from helpers import column, command, fork_with, run, snapshot, tiny_flags, train_tiny, wait_until, worked_fork
 
 import model
 import plot
@@ -165,3 +165,23 @@ def test_a_run_keeps_its_uncommitted_code_and_notices_other_code(tmp_path, data_
     assert "These files differ: training/idea.py\n" in capsys.readouterr().err
     assert "NEW = 2" in (out / "uncommitted_code/from_step_00000004.diff").read_text()
     assert not any(b"a secret edit" in file.read_bytes() for file in (out / "final").iterdir())
+
+
+def test_whole_configs_are_compared_on_data_that_is_prepared_once_and_sigterm_stops_the_runs(tmp_path, corpus):
+    for name, text in (("adamw", "lr = 0.01"), ("muon", "optimizer = 'muon'")):
+        (tmp_path / f"{name}.py").write_text(text)
+    keys = tiny_flags(tmp_path / "data", tmp_path / "sweep", corpus=corpus, vocab_size=300, max_steps=150)
+    arguments = ["sweep.py", tmp_path / "adamw.py", tmp_path / "muon.py", *keys, "--seeds=1"]
+    process = subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: any(file.stat().st_size for file in tmp_path.glob("sweep/*/seed0/metrics.jsonl")), process)
+    process.terminate()
+    said = process.communicate(timeout=60)[1]
+    assert process.returncode == 143
+    assert (said.count("wrote "), said.count("using "), said.count("training /")) == (1, 0, 1)
+    assert "stopped by SIGTERM" in next(tmp_path.glob("sweep/*/seed0.log")).read_text()
+
+    rows = json.loads(run(*arguments).stdout.splitlines()[-1])["variants"]
+    assert [row["name"] for row in rows] == [str(tmp_path / name) for name in ("adamw.py", "muon.py")]
+    runs = [json.loads(file.read_text())["config"] for file in tmp_path.glob("sweep/*/seed0/run.json")]
+    assert {(each["optimizer"], each["lr"]) for each in runs} == {("adamw", 0.01), ("muon", 0.001)}
+    plot.main([str(tmp_path / "sweep"), "--y=grad_norm", f"--out={tmp_path / 'a.png'}"])

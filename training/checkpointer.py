@@ -26,7 +26,7 @@ from optim import Optimizer, local, whole
 from pretrained.forks import check_same_code
 from pretrained.hf_config import read_model_config
 from pretrained.models import stored_weights
-from pretrained.weights import fill, read_tensors, write_tensors
+from pretrained.weights import fill, loading_buffers, persistent_buffers, read_tensors, write_tensors
 from runtime import xla
 from runtime.distributed import on_rank0, rank, sum_over_ranks
 from training.diagnostics import diverged
@@ -69,7 +69,7 @@ class Checkpointer:
         check_same_code(path, self.objective.saved_class, config)
         # With LoRA or denoising, the model files differ from the tensors that are trained, which get their own file.
         weights = read_tensors(path / TRAINED) if (path / TRAINED).exists() else stored_weights(path, self.model.config)
-        fill(trainable(self.model), weights)
+        fill(trainable(self.model), loading_buffers(self.model, weights))
         if (path / "optimizer").is_dir():
             distributed_checkpoint("load", self.optimizer.state_tensors(), path / "optimizer")
         else:
@@ -106,7 +106,8 @@ class Checkpointer:
 
     def write_model(self, model: Any, folder: Path, is_final: bool) -> None:
         # Under FSDP each item is an all-gather, so every rank must go through all of them, even if rank 0 fails.
-        weights = ((name, whole(parameter.detach())) for name, parameter in model.named_parameters())
+        tensors = dict(model.named_parameters()) | persistent_buffers(model)
+        weights = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
 
         def write() -> None:
             try:

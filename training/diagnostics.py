@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, say
+from common.errors import Diverged, say
 from common.model_folder import best_checkpoint, checkpoint_path
 from common.plan_rules import MANY_EPOCHS
 from common.storage import read_metrics
@@ -15,8 +15,8 @@ from model import ModelConfig
 from training.progress import Progress
 
 
-def diverged(what: str, step: int) -> UserError:
-    return UserError(
+def diverged(what: str, step: int) -> Diverged:
+    return Diverged(
         f"{what} is not finite at step {step}, so the run stops. Its checkpoints are intact.\n"
         "Run again with a lower --lr (or --muon_lr) to continue from the last one."
     )

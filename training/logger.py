@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common.errors import first_line, say
-from common.storage import read_metrics, write_file
+from common.storage import read_metrics, scalars, write_file
 from config import Config
 from data import Counts
 from moe import capacity_factor
@@ -129,18 +129,6 @@ def describe(scores: dict[str, Any], prefix: str) -> str:
         return f"{name.removeprefix(prefix).replace('_', ' ')} {value:{'.4f' if value < 100 else '.4g'}}{count}"
 
     return ", ".join(phrase(name, value) for name, value in scores.items() if isinstance(value, float))
-
-
-def scalars(value: Any, name: str = "") -> dict[str, float]:
-    """Flatten the lists and dicts in a row.
-
-    >>> scalars({"loss": 2.0, "grad_norm": None, "drop_rate": [0.1, 0.2]})
-    {'loss': 2.0, 'drop_rate/0': 0.1, 'drop_rate/1': 0.2}
-    """
-    if not isinstance(value, dict | list):
-        return {} if value is None else {name: value}
-    parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {k: v for key, part in parts for k, v in scalars(part, f"{name}/{key}" if name else str(key)).items()}
 
 
 class TensorBoard:

@@ -19,7 +19,7 @@ from corpus.origin import RECIPE_KEYS, TEXT_KEYS
 from folders import is_same_corpus, with_folders
 from objective import MODEL_KEYS, MOE_KEYS, Objective
 from prepare import is_made_from, prepare_folders
-from pretrained.forks import fingerprint
+from pretrained.forks import check_is_causal, fingerprint
 from runtime.distributed import on_rank0, world_size
 from tokens.data_folder import DataFolder, holds_conversations
 from training.estimates import with_enough_memory
@@ -43,6 +43,8 @@ def resolve(request: Request, argv: list[str], device: torch.device) -> Config:
         request = with_plan(request, device, seconds_preparing)
     objective = objective_for(request)
     fingerprint(objective.saved_class, objective.meta_model.config)  # refuses an edit that sampling would skip
+    if request.objective == "causal":
+        check_is_causal(objective.model_config)
     if not request.show:
         request = with_enough_memory(request, objective.meta_model, device, world_size())
     if request.epochs:

@@ -21,7 +21,7 @@ from data import IGNORE, Dataset
 from folders import with_folders
 from generate import open_sampler
 from objective import Objective
-from optim import Optimizer
+from optim import Optimizer, peak_factor
 from runtime.device import choose_precision, describe_precision, device_name, matmul_flops, named_gpus, total_memory
 from runtime.distributed import planned_devices, rank, world_size
 from tokenizer import Tokenizer
@@ -50,7 +50,11 @@ def announce(objective: Objective, optimizer: Optimizer, device: torch.device, p
     say(f"device: {world_size()} x {device_name(device)}, {describe_precision(precision)}")
     say(f"steps: {describe_steps(objective.cfg, world_size())}")
     say(f"data: {describe_epochs(objective.data)}")
-    say("learning rates: " + ", ".join(f"{group['kind']} {group['peak_lr']:g}" for group in optimizer.param_groups))
+    peak = peak_factor(objective.cfg)
+    say(
+        "peak learning rates: "
+        + ", ".join(f"{group['kind']} {group['peak_lr'] * peak:g}" for group in optimizer.param_groups)
+    )
     warn_about_data(objective.data)
 
 

@@ -212,6 +212,7 @@ def test_imports_run_one_way():
     order += [
         "tokenizer",
         "tokens",
+        "construction",
         "lora",
         "data",
         "pretrained",

@@ -109,3 +109,17 @@ def test_runs_are_compared_and_a_finished_one_says_what_differs(tmp_path, data_d
 def test_a_key_is_guessed_only_when_it_is_close():
     with pytest.raises(UserError, match=r"'depth' in the flags\. --help"):
         load_config(["--depth=4"])
+
+
+def test_the_printed_peak_is_the_highest_rate_of_the_run(tmp_path, data_dir, capsys):
+    keys = dict(lr=0.1, warmup_steps=8, max_steps=10, schedule="wsd", cooldown_fraction=0.8)
+    assert max(column(train_tiny(data_dir, tmp_path, **keys), "lr")) == pytest.approx(0.0625)
+    assert "adamw 0.0625" in capsys.readouterr().err
+
+
+def test_any_logged_metric_is_drawn(tmp_path, finished_run):
+    panels = plot.draw(plot.open_runs([str(finished_run)]), "steps", ("val_bits_per_byte", "lrs/norms")).axes
+    assert panels[0].lines[0].get_ydata().tolist() == column(finished_run, "val_bits_per_byte")
+    assert panels[1].lines[0].get_ydata().tolist() == [rates["norms"] for rates in column(finished_run, "lrs")]
+    with pytest.raises(UserError, match=r"no run has logged 'los'.*grad_norm"):
+        plot.main([str(finished_run), "--y=los", f"--out={tmp_path / 'a.png'}"])

@@ -86,7 +86,7 @@ def test_an_extended_run_warms_up_again_also_across_a_resume(tmp_path, data_dir)
 
 def test_a_sweep_on_other_text_has_other_runs(tmp_path, notes):
     def folder():
-        return sweep.plan_variant("a", tmp_path, ["--corpus=notes", *SMALL], tmp_path / "sweep")["folder"]
+        return sweep.plan_variant("a", tmp_path, ["--corpus=notes", *SMALL], tmp_path / "sweep", set())["folder"]
 
     english = folder()
     assert folder() == english
