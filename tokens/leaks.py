@@ -19,7 +19,7 @@ from tokens.data_folder import DTYPES, OFFSET, SPLITS, dtype_name
 
 SPAN_BYTES = 128
 EXACT_TOKENS = 2**20  # up to this size every span is hashed; at 16 times the size and above, one in 16
-CHUNK = 2**17  # tokens that are read at once
+CHUNK = 2**19  # tokens that are read at once
 BOILERPLATE = 10  # a span that occurs this often in training is a template, a header or a licence, and not a copy...
 LONG_RUN = 16  # ...unless it is part of a shared passage this many spans long
 FILTER_SHIFT = np.uint64(64 - 23)  # the top 23 bits of a hash index a Bloom filter
