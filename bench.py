@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from common.errors import UserError, run_script, say
 from common.settings import setting
-from config import Request, load_config
+from config import Request, load_config, read_command_line
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class BenchSettings(Request):
 
 
 if __name__ == "__main__":  # answer --help and mistyped keys before the slow import of torch
-    run_script(lambda argv: load_config(argv, __doc__, BenchSettings), exit_after=False)
+    read_command_line(__doc__, BenchSettings)
 
 import json
 import re

@@ -6,7 +6,7 @@ from os.path import expanduser
 from typing import Any, ClassVar, Literal
 
 from common.cli import ROOT
-from common.errors import UserError
+from common.errors import UserError, run_script
 from common.settings import OneOrMore, Settings, checked, read_config_file, setting, split_flags
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
@@ -428,3 +428,8 @@ def load_config(argv: list[str], usage: str | None = None, schema: Any = Request
         path = keys[key]
         keys[key] = expanduser(path) if isinstance(path, str) else {expanduser(each): path[each] for each in path}
     return schema(**keys, **origin)
+
+
+def read_command_line(usage: str | None, schema: Any = Request) -> Any:
+    """`load_config` for a script, which exits with a short message on a mistake."""
+    return run_script(lambda argv: load_config(argv, usage, schema), exit_after=False)

@@ -7,11 +7,10 @@ python train.py configs/spark_v4.py --device=xla               every chip of a T
 python train.py --corpus=books/ --budget_minutes=20            your own text; the model is sized to fit the time
 """
 
-from common.errors import run_script
-from config import Request, load_config
+from config import Request, load_config, read_command_line
 
 if __name__ == "__main__":  # answer --help and mistyped keys before the slow import of torch
-    request = run_script(lambda argv: load_config(argv, __doc__), exit_after=False)
+    request = read_command_line(__doc__)
 
 import math
 import time
@@ -24,11 +23,12 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from construction import weights_on_meta
 from model import Llama
-from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of, weights_on_meta
+from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of
 from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
 from runtime.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
-from runtime.distributed import join_ranks, on_rank0, shard, use_all_gpus, with_ddp, world_size
+from runtime.distributed import join_ranks, on_rank0, run_on_all_gpus, shard, with_ddp, world_size
 from runtime.graphs import GraphedStep, own_stream, uses_graphs
 from training.checkpointer import Checkpointer
 from training.logger import Logger
@@ -196,5 +196,4 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    use_all_gpus(request, __file__)
-    run_script(lambda argv: run(request, argv, command_start()))
+    run_on_all_gpus(lambda argv: run(request, argv, command_start()), request, __file__)

@@ -83,8 +83,9 @@ def weights(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
 
 def speed(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
     """One run, which drops its graphs half way. "Busy" is the kernels' time over the time of unprofiled steps."""
-    marks, busy_seconds, period = [], [], WARM_UP + TIMED + PROFILED
-    profiler = None
+    marks: list[tuple[float, int]] = []
+    busy_seconds: list[float] = []
+    profiler, period = None, WARM_UP + TIMED + PROFILED
 
     def show_step(logger: Logger) -> None:
         nonlocal profiler

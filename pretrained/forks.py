@@ -108,7 +108,8 @@ def check_is_causal(config: ModelConfig) -> None:
     could look like one.
     """
     n_tokens, n_layers = min(config.seq_len, 256), min(config.n_layers, 40)
-    tiny = TINY | dict(n_layers=n_layers, seq_len=n_tokens, qk_norm=config.qk_norm, qkv_bias=config.qkv_bias)
+    tiny = TINY | {key: getattr(config, key) for key in ("qk_norm", "qkv_bias")}
+    tiny |= dict(n_layers=n_layers, seq_len=n_tokens)
     if config.n_experts:  # only in the last layer, since further layers would amplify the experts' rounding
         tiny |= TINY_MOE | dict(dense_layers=tuple(range(n_layers - 1)))
     tokens = (16 * noise("tokens", 1, n_tokens) + 16).long().expand(2, -1)

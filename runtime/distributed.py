@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.errors import UserError, first_line, say
+from common.errors import UserError, first_line, run_script, say
 from config import Config
 from runtime import xla
 from runtime.device import DTYPES, choose_device, choose_precision, named_gpus
@@ -46,13 +46,14 @@ def wants_torchrun(cfg: Config) -> bool:
     return "RANK" not in os.environ and cfg.device in ("auto", "cuda") and torch.cuda.device_count() > 1
 
 
-def use_all_gpus(cfg: Config, script: str) -> None:
-    """If plain `python` started this on a machine with several GPUs, replace this process with torchrun."""
+def run_on_all_gpus(main: Callable[[list[str]], int], cfg: Config, script: str) -> None:
+    """Run a script's `main`. If plain `python` started it on several GPUs, replace this process with torchrun."""
     if wants_torchrun(cfg) and not (cfg.dry_run or cfg.show):
         say(f"starting torchrun on {torch.cuda.device_count()} GPUs; set CUDA_VISIBLE_DEVICES to use fewer")
         # -P keeps modules in the working directory from shadowing those that torchrun imports.
         torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=gpu"]
         os.execv(sys.executable, [*torchrun, script, *sys.argv[1:]])
+    run_script(main)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from common.errors import UserError
 from config import Config, load_config
 from objective import Objective
 from runtime.device import choose_precision, training_backends
-from runtime.distributed import to_device, use_all_gpus
+from runtime.distributed import run_on_all_gpus, to_device
 from train import build_model
 from training.estimates import activation_bytes_per_token, choose_micro_batch, count_parameters, memory_bytes
 from training.resolve import for_device
@@ -241,7 +241,8 @@ def test_plain_python_starts_torchrun_on_several_gpus(monkeypatch, n_gpus, env, 
     monkeypatch.setattr("os.environ", env)
     monkeypatch.setattr("os.execv", lambda _, command: commands.append(parse_args(command[4:])))
     monkeypatch.setattr(sys, "argv", ["train.py", "a.py", "--max_steps=3"])
-    use_all_gpus(Config(**keys), "train.py")
+    monkeypatch.setattr("runtime.distributed.run_script", lambda main: None)
+    run_on_all_gpus(train.main, Config(**keys), "train.py")
     found = [(each.nproc_per_node, each.training_script, each.training_script_args) for each in commands]
     assert found == [("gpu", "train.py", ["a.py", "--max_steps=3"])] * starts
 
