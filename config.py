@@ -395,7 +395,6 @@ DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *LA
 LAYOUT_KEYS = ("corpus_format", "text_field", "separator", "quoting")
 OWN_CORPUS_KEYS = ("val_corpus", "val_fraction", "max_docs", "max_tokens", "corpus_tokens", *LAYOUT_KEYS)
 PLANNED_DATA_KEYS = ("vocab_size", "val_fraction", "max_tokens")
-READER_VERSION = 2  # in meta.json; raise it when the same corpus and settings would give different tokens
 
 
 @dataclass(frozen=True)

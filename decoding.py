@@ -11,6 +11,7 @@ import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
+from config import MODEL_OPTIONS
 from model import KVCache, Llama
 from pretrained.forks import fingerprint
 from pretrained.weights import check_outputs
@@ -98,8 +99,8 @@ def decode(
         return ids[:, None], ids.tolist()
 
     # A fork's attention may work out its position from the number of keys, which a fixed cache would get wrong.
-    use_graph = cuda_graphs and graphs.has_graphs(device) and not fingerprint(Llama, model.config)
-    with without_cudnn_attention(), graphs.own_stream(use_graph):
+    use_graph = cuda_graphs and graphs.has_graphs(device) and not (MODEL_OPTIONS or fingerprint(Llama, model.config))
+    with without_cudnn_attention(), graphs.own_stream(device, use_graph):
         # Only a pass over many tokens is compute-bound, so only then is a faster matmul library worth it.
         with fastest_backends(device, model.config.dim) if len(texts) * width >= 128 else nullcontext():
             tokens, ids = run(plain_step, torch.tensor([[0] * (width - len(t)) + t for t in texts], device=device))

@@ -11,6 +11,7 @@ from typing import Any
 from common.model_folder import is_hub_id
 from common.ownership import record_in
 from common.settings import OneOrMore
+from common.storage import expand
 from config import OWN_CORPUS_KEYS, PLANNED_DATA_KEYS, Config, Request
 
 
@@ -57,9 +58,10 @@ def is_same_start(run: dict[str, Any], cfg: Request) -> bool:
     base = run.get("init_from", "")
     if not (base and cfg.init_from):
         return bool(run) and base == cfg.init_from
-    is_gone = not Path(base).exists() and not is_hub_id(base)  # the run then resumes with itself as init_from
+    is_gone = not (expand(base.removesuffix("/best")).exists() or is_hub_id(base))
     own_copy = Path(run["out_dir"]) / "base"  # chat makes one, and checks where it came from
-    return is_gone or Path(base) == own_copy or is_same_corpus(base, cfg.init_from)
+    resumes_itself = is_gone and is_same_corpus(run["out_dir"], cfg.init_from)  # as the manual advises
+    return resumes_itself or Path(base) == own_copy or is_same_corpus(base, cfg.init_from)
 
 
 def with_recorded_plan(cfg: Request, recorded: dict[str, Any]) -> Request:

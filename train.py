@@ -14,7 +14,7 @@ if __name__ == "__main__":  # answer --help and mistyped keys before the slow im
 
 import math
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -125,7 +125,7 @@ def train(
     def is_due(every: int) -> bool:
         return progress.done == 1 or (every > 0 and progress.step % every == 0)
 
-    with clock, logger:
+    with clock, logger, closing(run_step) if is_graphed else nullcontext():
         if cfg.init_from and progress.step == 0:  # measure the pretrained model, as a baseline
             evaluate()
         while progress.done < 1:
@@ -174,7 +174,10 @@ def start_or_resume(objective: Objective, device: torch.device, started: float) 
             return 0
         cfg, dim = objective.cfg, objective.model_config.dim
         precision = on_rank0(lambda: choose_precision(cfg, device, dim, checkpointer.run.newest_state()))
-        with training_backends(device, precision, dim, objective.lengths_vary), own_stream(uses_graphs(cfg, device)):
+        with (
+            training_backends(device, precision, dim, objective.lengths_vary),
+            own_stream(device, uses_graphs(cfg, device)),
+        ):
             return train(objective, checkpointer, device, precision, started)
 
 

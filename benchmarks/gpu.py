@@ -112,7 +112,8 @@ def graph_checks(scratch: Path) -> Iterator[Check]:
     def compare(case: list[str]) -> tuple[float, str]:
         found = json.loads(python("-m", "benchmarks.graphs", "weights", *case).splitlines()[-1])
         # Only dropless experts may lack a graph, on a GPU that has no grouped matmul.
-        return found["error"] if found["graphs"] or "moe" in case[1] else math.inf, f"{found['graphs']} graph(s)"
+        is_excused = "moe" in case[1] and ON_GPU and torch.cuda.get_device_capability()[0] not in (9, 10)
+        return found["error"] if found["graphs"] or is_excused else math.inf, f"{found['graphs']} graph(s)"
 
     for name, case in graph_cases(scratch, is_toy=True).items():
         yield (
@@ -142,7 +143,7 @@ def time_graphs(scratch: Path) -> bool:
             rows.append([name, "FAILED", "", "", cause_of(failure)])
             continue
         cells = [(f"{run['tokens_per_s']:,.0f}", f"{run['busy']:.0%}" if ON_GPU else "") for run in found.values()]
-        rows.append([name, *cells[0], *cells[1]])
+        rows.append([name + " (not captured)" * (not found["graph"]["graphs"]), *cells[0], *cells[1]])
     model, tokenizer = load_model(
         scratch / ("base_135m" if ON_GPU else "base"), device := choose_device("auto"), inference_dtype(device)
     )

@@ -25,7 +25,7 @@ from pretrained.weights import read_tensors
 from training.checkpointer import distributed_checkpoint
 
 # Several steps, so that CUDA graphs are replayed and fp16's scale has settled. Large weights sharpen attention.
-NO_UPDATES = ["--optimizer=adamw", "--lr=0", "--embedding_lr=0", "--betas=(0,0.9)", "--grad_clip=0", "--max_steps=8"]
+NO_UPDATES = ["--optimizer=adamw", "--lr=0", "--embedding_lr=0", "--betas=(0,0.9)", "--grad_clip=0", "--max_steps=14"]
 NO_UPDATES += ["--init_std=0.15", "--zero_init_outputs=False"]
 PLAIN = ["--device=cpu", "--precision=fp32", "--compile=False", "--fsdp=False"]
 

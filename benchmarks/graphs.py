@@ -10,8 +10,8 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,17 +26,18 @@ from common.model_folder import checkpoints_in
 from pretrained.weights import read_tensors
 from runtime.graphs import GraphedStep
 from training.logger import Logger
+from training.progress import Progress
 
 ON_GPU = torch.cuda.is_available()
 WARM_UP, TIMED, PROFILED = (40, 30, 5) if ON_GPU else (12, 1, 1)  # steps; chat meets its shapes in the warm-up
 
 
 @contextmanager
-def running(fork: str) -> Iterator[list[Any]]:
-    """Applies the fork, whose number changes after steps 4 and 5. Yields a list that collects each GraphedStep."""
-    steps: list[Any] = []
+def running(fork: str, after_step: Callable[[Progress], None] = lambda progress: None) -> Iterator[list[int]]:
+    """Applies the fork, whose number changes after steps 4 and 5. Yields each graphed run's number of graphs."""
+    n_graphs: list[int] = []
     optimizers: list[Any] = []
-    real_optimizer, real_show = train.Optimizer, Logger.show_step
+    real_optimizer, real_show, real_close = train.Optimizer, Logger.show_step, GraphedStep.close
 
     def change(model: Any, step: int) -> None:
         if fork == "momentum":
@@ -45,24 +46,26 @@ def running(fork: str) -> Iterator[list[Any]]:
             model.norm.eps = 0.1 ** (5 - 2 * min(max(step - 3, 0), 2))
 
     def new_optimizer(model: Any, *arguments: Any) -> Any:
-        optimizers.append(real_optimizer(model, *arguments))
+        optimizers[:] = [real_optimizer(model, *arguments)]
         change(model, 5 if checkpoints_in(Path(optimizers[-1].cfg.out_dir)) else 0)
         return optimizers[-1]
 
-    def new_step(*arguments: Any) -> Any:
-        steps.append(GraphedStep(*arguments))
-        return steps[-1]
+    def close(step: GraphedStep) -> None:
+        n_graphs.append(len(step.graphs))
+        real_close(step)
 
     def show_step(logger: Logger) -> None:
         change(logger.model, logger.progress.step)
         real_show(logger)
+        after_step(logger.progress)
 
-    with ExitStack() as patches:
-        patches.enter_context(patch.multiple(train, Optimizer=new_optimizer, GraphedStep=new_step))
-        patches.enter_context(patch.object(Logger, "show_step", show_step))
-        if not ON_GPU:
-            patches.enter_context(cuda_graphs_on_the_cpu())
-        yield steps
+    with (
+        patch.object(train, "Optimizer", new_optimizer),
+        patch.object(GraphedStep, "close", close),
+        patch.object(Logger, "show_step", show_step),
+        nullcontext() if ON_GPU else cuda_graphs_on_the_cpu(),
+    ):
+        yield n_graphs
 
 
 def weights(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
@@ -74,48 +77,42 @@ def weights(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
         file = next(filter(Path.exists, (newest / "trained.safetensors", newest / "model.safetensors")))
         return torch.cat([tensor.flatten() for _, tensor in read_tensors(file)])
 
-    with running(fork) as steps:
+    with running(fork) as n_graphs:
         start, plain = run("start", "--cuda_graphs=False", "--stop_at_step=1"), run("plain", "--cuda_graphs=False")
         run("graphed", "--stop_at_step=13")
         error = ((run("graphed") - plain).norm() / (plain - start).norm()).item()
-    return {"error": error, "graphs": len(steps[-1].graphs)}
+    return {"error": error, "graphs": n_graphs[-1]}
+
+
+def timed(fork: str, flags: list[str]) -> dict[str, Any]:
+    """`busy` is the kernels' time in profiled steps, over the wall time of steps that are not profiled."""
+    marks: list[tuple[float, int]] = []
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if ON_GPU else None
+    last = WARM_UP + TIMED + PROFILED
+
+    def after_step(progress: Progress) -> None:
+        if progress.step in (WARM_UP, WARM_UP + TIMED, last):
+            if ON_GPU:
+                torch.cuda.synchronize()
+            marks.append((time.perf_counter(), progress.tokens))
+            if profiler and progress.step > WARM_UP:
+                (profiler.stop if progress.step == last else profiler.start)()
+
+    quiet = ["--eval_every=0", "--save_every=0", "--log_every=10", "--max_steps=1000", f"--stop_at_step={last}"]
+    with running(fork, after_step) as n_graphs:
+        train.main(overridden([*flags, *quiet]))
+    (start, before), (end, after), busy = marks[0], marks[1], None
+    if profiler:
+        kernels = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+        busy = sum(event.device_time_total for event in kernels) / 1e6 / PROFILED * TIMED / (end - start)
+    return {"tokens_per_s": (after - before) / (end - start), "busy": busy, "graphs": sum(n_graphs)}
 
 
 def speed(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
-    """One run, which drops its graphs half way. "Busy" is the kernels' time over the time of unprofiled steps."""
-    marks: list[tuple[float, int]] = []
-    busy_seconds: list[float] = []
-    profiler, period = None, WARM_UP + TIMED + PROFILED
-
-    def show_step(logger: Logger) -> None:
-        nonlocal profiler
-        real_show(logger)
-        if (at := (logger.progress.step - 1) % period + 1) not in (WARM_UP, WARM_UP + TIMED, period):
-            return
-        if ON_GPU:
-            torch.cuda.synchronize()
-        if at != period:
-            marks.append((time.perf_counter(), logger.progress.tokens))
-        if at == WARM_UP + TIMED and ON_GPU:
-            (profiler := torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])).start()
-        if at == period:
-            if profiler:
-                profiler.stop()
-                kernels = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
-                busy_seconds.append(sum(event.device_time_total for event in kernels) / 1e6 / PROFILED)
-            steps[-1].give_up("the benchmark now times the plain step")
-
-    quiet = ["--eval_every=0", "--save_every=0", "--log_every=10", "--max_steps=1000", f"--stop_at_step={2 * period}"]
-    with running(fork) as steps:
-        real_show = Logger.show_step
-        with patch.object(Logger, "show_step", show_step):
-            train.main(overridden([*flags, *quiet, f"--out_dir={scratch / 'run'}"]))
-    results = {}
-    for number, name in enumerate(("graph", "plain")):
-        (start, before), (end, after) = marks[2 * number : 2 * number + 2]
-        busy = busy_seconds[number] * TIMED / (end - start) if ON_GPU else None
-        results[name] = {"tokens_per_s": (after - before) / (end - start), "busy": busy}
-    return results
+    runs = {"graph": True, "plain": False}
+    return {
+        name: timed(fork, [*flags, f"--cuda_graphs={on}", f"--out_dir={scratch / name}"]) for name, on in runs.items()
+    }
 
 
 if __name__ == "__main__":

@@ -42,6 +42,8 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, model.get_parameter(first))
     for name, buffer in model.named_buffers():
+        if buffers[name].is_meta:
+            raise UserError(f"the buffer {name} has no values. Make it with torch.zeros or the like, not torch.empty.")
         buffer.copy_(buffers[name])
 
 

@@ -5,6 +5,7 @@ MKL may run at a third of oneDNN's speed. So we time a CPU's matmuls once, and c
 """
 
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -239,6 +240,7 @@ def matmul_flops(cfg: Config, device: torch.device) -> float:
     )
 
 
+@functools.cache
 def time_matmul(size: int, dtype: torch.dtype, device: torch.device, rounds: int = 4) -> float:
     """The best FLOP/s of a square matmul."""
     x, seconds = torch.randn(size, size).to(device, dtype), []

@@ -41,11 +41,11 @@ def uses_graphs(cfg: Config, device: torch.device) -> bool:
     return has_graphs(device) and not cfg.fsdp and (world_size() == 1 if cfg.cuda_graphs is None else cfg.cuda_graphs)
 
 
-def own_stream(enabled: bool) -> AbstractContextManager[Any]:
-    """The default stream can't be captured, so all the work moves to one other stream."""
+def own_stream(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    """The default stream can't be captured, so all the work moves to one other stream. That selects its GPU too."""
     if not enabled:
         return nullcontext()
-    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    (stream := torch.cuda.Stream(device)).wait_stream(torch.cuda.current_stream(device))
     return torch.cuda.stream(stream)
 
 
@@ -131,6 +131,11 @@ class GraphedStep(Graphed):
             self.watch_values()
             self.set_rates(rates)
         return super().__call__(micro_batches, counts, rates)
+
+    def close(self) -> None:
+        """Free the graphs now. NCCL can't shut down while a graph still holds its kernels."""
+        torch.cuda.current_stream().synchronize()
+        self.graphs = {}
 
     def set_rates(self, rates: list[Any]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):

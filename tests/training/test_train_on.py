@@ -93,3 +93,10 @@ def test_a_sweep_on_other_text_has_other_runs(tmp_path, notes):
     write_jsonl(notes / "a.jsonl", make_documents(120, seed=5))
     shutil.rmtree(tmp_path / "data/notes")
     assert folder() != english
+
+
+def test_runs_from_different_bases_get_different_folders(tmp_path, notes):
+    train.main(["--corpus=notes/", *SMALL, "--eval_every=4"])
+    for base in ("out/notes/best", "out/notes/checkpoints/step_00000004", "out/notes/best"):
+        train.main(["--corpus=notes/", f"--init_from={base}", "--max_steps=1", "--compile=False"])
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["notes", "notes_2", "notes_3"]
