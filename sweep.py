@@ -37,8 +37,8 @@ from common.storage import draft_of, locked, publish_draft, read_metrics, start_
 from config import DATA_KEYS, Request, load_config
 from corpus.origin import RECIPE_KEYS
 from folders import with_folders
-from prepare import is_made_from
 from tokens.data_folder import DataFolder
+from training.data_check import is_made_from
 
 OWN_KEYS = ("seeds", "vary", "against", "seed", "out_dir")  # these are not passed on to train.py
 UNDECIDED = "not distinguishable"

@@ -18,10 +18,10 @@ from config import MODEL_OPTIONS, TOKENIZER_KEYS, Config, Request
 from corpus.origin import RECIPE_KEYS, TEXT_KEYS
 from folders import is_same_corpus, with_folders
 from objective import MODEL_KEYS, MOE_KEYS, Objective
-from prepare import is_made_from, prepare_folders
 from pretrained.forks import check_is_causal, fingerprint
 from runtime.distributed import on_rank0, world_size
 from tokens.data_folder import DataFolder, holds_conversations
+from training.data_check import check_folders, is_made_from, is_prepared
 from training.estimates import with_enough_memory
 from training.plan import with_plan
 from training.setup import objective_for, vocab_size_without_download
@@ -141,8 +141,8 @@ def warn_about_unused_flags(cfg: Request) -> None:
 
 def prepare_data(cfg: Request, argv: list[str]) -> float:
     """Check the data folders, or run prepare.py to write them. Returns the seconds that the writing took."""
-    if all(Path(path, "meta.json").exists() for path in cfg.data_dirs):
-        prepare_folders(cfg, argv)
+    if is_prepared(cfg):
+        check_folders(cfg, argv)
         return 0
     # A separate process, so that the tokenizer's threads and memory are gone when training starts.
     started, command = time.monotonic(), [sys.executable, str(ROOT / "prepare.py"), *argv]

@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-import prepare
 from common.errors import UserError, say
 from common.ownership import record_in
 from common.plan_rules import eager_speed, expected_mfu
 from common.storage import expand
 from config import Config, Request
-from corpus.sources import SplitCorpus
 from data import IGNORE, Dataset
 from folders import with_folders
 from generate import open_sampler
@@ -27,6 +25,7 @@ from runtime.distributed import planned_devices, rank, world_size
 from tokenizer import Tokenizer
 from tokens.corpus_size import estimate_tokens
 from tokens.report import print_listing, say_warnings
+from training.data_check import is_made_from
 from training.diagnostics import warn_about_epochs
 from training.estimates import (
     checkpoint_bytes,
@@ -127,24 +126,20 @@ def show_rows(objective: Objective) -> None:
         print("\n".join(lines))
 
 
-def is_made_from(meta: dict[str, Any], cfg: Config) -> bool:
-    if meta["corpus"] == cfg.corpus_name or meta["sources"].get("corpus") == SplitCorpus(cfg).train.identity():
-        return True
-    say(f"warning: {cfg.data_dir} was prepared from {meta['corpus']}. This corpus needs another --data_dir.")
-    return False
-
-
 def dry_run(cfg: Request) -> None:
     """Prepares, writes and allocates nothing. For a model on the hub, it downloads only config.json."""
     if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")
         cfg = replace(cfg, init_from="")
     device, n_ranks = planned_devices(cfg)
-    cfg = with_base(for_device(with_folders(cfg, prepare.is_made_from), device))
+    cfg = with_base(for_device(with_folders(cfg, is_made_from), device))
     cfg = with_earlier_recipe(cfg)
     cfg = with_data_plan(cfg) if cfg.plans else cfg
     metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
-    if is_prepared := all(metas) and ("corpus" not in cfg.flags or is_made_from(metas[0], cfg)):
+    is_prepared = all(metas) and ("corpus" not in cfg.flags or is_made_from(next(iter(cfg.data_dirs)), cfg))
+    if all(metas) and not is_prepared:
+        say(f"warning: {cfg.data_dir} was prepared from {metas[0]['corpus']}, with other text or settings than these")
+    if is_prepared:
         vocab_size, corpus_tokens = metas[0]["vocab_size"], sum(meta["train"]["tokens"] for meta in metas)
         val_tokens = [meta["val"]["tokens"] for meta in metas]
     else:

@@ -222,7 +222,7 @@ def test_imports_run_one_way():
         "denoise",
         "chat",
     ]
-    order += ["generate", "prepare", "training"]
+    order += ["generate", "training"]
     assert {folder.name for folder in FOLDERS} <= set(order)
     commands = {file.stem for file in ROOT.glob("*.py")} - set(order)
     upward = set()

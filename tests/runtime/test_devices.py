@@ -117,6 +117,7 @@ def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir,
 
     plain = train_tiny(data_dir, tmp_path / "plain")
     monkeypatch.setattr(model.Attention, "forward", forward)
+    monkeypatch.setattr("training.resolve.check_is_causal", lambda config: None)  # it has an fp32 model
     sharded = train_tiny(data_dir, tmp_path / "sharded", fsdp=True, precision="bf16")
     assert seen == {(torch.bfloat16, torch.float32)}
     assert column(sharded) == pytest.approx(column(plain), abs=0.01)
@@ -175,6 +176,7 @@ def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, co
     seen, real = [], F.scaled_dot_product_attention
     spy = lambda *args, **options: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or real(*args, **options)  # noqa: E731
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr("training.resolve.check_is_causal", lambda config: None)  # it runs on the CPU
     (tmp_path / "task.jsonl").write_text('{"text": "The cat follows"}')
     sample.main([str(finished_run), "--max_new_tokens=2"])
     score.main([str(finished_run), f"--corpus={corpus}", f"--task={tmp_path / 'task.jsonl'}", "--limit=1"])

@@ -21,6 +21,7 @@ from config import load_config
 from tokenizer import load_tokenizer
 from tokens.data_folder import DataFolder
 from tokens.writer import BinWriter
+from training.data_check import is_made_from
 
 KOREAN = [" ".join(random.Random(n).choices(["학생은", "공부한다", "책을", "읽는다"], k=30)) for n in range(60)]
 
@@ -83,12 +84,12 @@ def test_a_data_dir_of_the_configs_own_corpus_is_refused_once_that_has_changed(d
     write_notes(fresh(20, 0))
     Path("c.py").write_text("corpus, vocab_size = 'notes', 300")
     prepare.main(["c.py"])
-    assert prepare.is_made_from("data/notes", load_config(["c.py"]))
-    assert not prepare.is_made_from("data/notes", load_config(["c.py", "--dedup"]))
+    assert is_made_from("data/notes", load_config(["c.py"]))
+    assert not is_made_from("data/notes", load_config(["c.py", "--dedup"]))
     prepare.main(["c.py", "--data_dir=fewer", "--exclude=1*", "--val_corpus=notes/2.txt"])
     prepare.main(["c.py", "--data_dir=fewer"])  # other flags chose its files, and none has changed
     write_notes(fresh(21, 0))
-    assert not prepare.is_made_from("data/notes", load_config(["c.py"]))
+    assert not is_made_from("data/notes", load_config(["c.py"]))
     with pytest.raises(UserError, match=r"20\.txt is new\.\n.*--data_dir=data/notes_2"):
         prepare.main(["c.py", "--data_dir=data/notes"])
     prepare.main(["c.py", f"--data_dir={data_dir}"])  # other text

@@ -14,6 +14,7 @@ from common import plan_rules
 from common.errors import UserError
 from config import load_config
 from training import estimates, plan, progress, validate
+from training.resolve import INHERITED_KEYS
 
 CPU = torch.device("cpu")
 
@@ -209,7 +210,7 @@ def test_a_planned_run_delivers_its_best(tmp_path, data_dir, clock, monkeypatch)
 def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, clock):
     keys = dict(data_dir=data_dir, init_from=finished_run, seq_len=32, batch_size=4, compile=False, device="cpu")
     train.main(flags(**keys, budget_minutes=0.15, out_dir=tmp_path))
-    assert load_config([str(tmp_path / "plan.py")]).given == {*keys, "out_dir", "max_steps"}
+    assert load_config([str(tmp_path / "plan.py")]).given == {*keys, "out_dir", "max_steps", *INHERITED_KEYS}
 
 
 def test_someone_elses_plan_py_is_left_alone(tmp_path, data_dir):
