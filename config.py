@@ -387,10 +387,12 @@ TOKENIZER_KEYS = (
     "special_tokens",
     "lowercase",
     "nfc",
+    "split_pattern",
     "tokenizer_docs",
     "tokenizer_mb",
 )
-DATA_KEYS = ("corpus", "val_corpus", "tokenizer", "eos_token", *CORPUS_KEYS, *LATER_CORPUS_KEYS, *TOKENIZER_KEYS)
+DATA_KEYS: tuple[str, ...] = ("corpus", "exclude", "val_corpus", "tokenizer", "eos_token")
+DATA_KEYS += CORPUS_KEYS + LATER_CORPUS_KEYS + TOKENIZER_KEYS
 # In a config file that names a corpus, these describe that corpus, and so they don't apply to another --corpus.
 LAYOUT_KEYS = ("corpus_format", "text_field", "separator", "quoting")
 OWN_CORPUS_KEYS = ("val_corpus", "val_fraction", "max_docs", "max_tokens", "corpus_tokens", *LAYOUT_KEYS)

@@ -20,7 +20,7 @@ from typing import Any, Literal
 from common.errors import UserError, aligned, run_script
 from common.model_folder import newest_model
 from common.ownership import record_in
-from common.settings import Settings, parse_arguments, repeatable, setting
+from common.settings import OneOrMore, Settings, parse_arguments, repeatable, setting
 from common.storage import expand
 from config import CorpusFormat, Quoting
 from corpus.records import Document, warn_of_markers
@@ -37,6 +37,9 @@ CORPUS_WINDOW = 2048  # a model's full context can be 131,072 tokens, which woul
 class ScoreSettings(Settings):
     corpus: str = setting(
         "", "text to score: a file, folder, glob or hub data set, or a data folder's validation split"
+    )
+    exclude: OneOrMore = setting(
+        (), "leave out these files of a folder or glob, as a gitignore pattern; may be repeated"
     )
     task: tuple[str, ...] = repeatable(f"a task file, a folder of them, or {', '.join(HUB_TASKS)}; may be repeated")
     limit: int | None = setting(None, "score only this many items per task, and this many documents", 1)

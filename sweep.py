@@ -34,8 +34,7 @@ from common.model_folder import WEIGHT_FILES, find_model, weights_digest
 from common.ownership import not_ours, record_in
 from common.settings import read_arguments, repeatable, setting
 from common.storage import draft_of, locked, publish_draft, read_metrics, start_draft, write_json
-from config import DATA_KEYS, Request, load_config
-from corpus.origin import RECIPE_KEYS
+from config import DATA_KEYS, TOKENIZER_KEYS, Request, load_config
 from folders import with_folders
 from tokens.data_folder import DataFolder
 from training.data_check import is_made_from
@@ -84,7 +83,7 @@ def variants_of(cfg: SweepSettings, argv: list[str]) -> list[list[str]]:
     axes = []
     for text in cfg.vary:
         key, _, values = text.partition("=")
-        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir", "exclude"} - {"tokenizer", *RECIPE_KEYS} or not values:
+        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir"} - {"tokenizer", *TOKENIZER_KEYS} or not values:
             raise UserError(f"--vary {text} must be KEY=A,B, and must not change the text, the seeds or the folders.")
         flags = [f"--{key}={value}" for value in re.split(r",(?![^(\[]*[)\]])", values)]  # not the commas in a list
         parsed = {getattr(load_config([*without(argv, [key]), flag]), key.replace("-", "_")): flag for flag in flags}
@@ -119,15 +118,15 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
 def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: set[str]) -> dict[str, Any]:
     """Prepare the variant's data, unless `done` has its settings, and return its command and its folder."""
     cfg = with_folders(load_config(argv))
-    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *RECIPE_KEYS)]:
+    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]:
         argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
     prepared = with_folders(load_config(command := [*argv, f"--out_dir={out_dir}"]), is_made_from)
-    keys = (*DATA_KEYS, *RECIPE_KEYS, "exclude", "data_dirs", "init_from", "objective")
+    keys = (*DATA_KEYS, "data_dirs", "init_from", "objective")
     if (settings := repr([getattr(prepared, key) for key in keys])) not in done:
         if subprocess.run([sys.executable, ROOT / "prepare.py", *command]).returncode:
             raise AlreadyReported()
         done.add(settings)
-    argv = [*without(argv, ["data_dir", "exclude", *DATA_KEYS, *RECIPE_KEYS]), f"--data_dir={prepared.data_dir}"]
+    argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={prepared.data_dir}"]
     # A config file of the checkout is part of the code, so each version of the code gets its own copy.
     copies = {
         a: code / os.path.relpath(a, ROOT) for a in argv if a.endswith(".py") and ROOT in Path(a).resolve().parents

@@ -25,7 +25,7 @@ from common.hub import local_or_hub_folder
 from common.model_folder import find_model
 from common.ownership import not_ours, record_in
 from common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
-from config import Config, Request, load_config
+from config import TOKENIZER_KEYS, Config, Request, load_config
 from corpus.foreign_tokenizers import (
     OTHER_FILES,
     TEMPLATES,
@@ -34,7 +34,7 @@ from corpus.foreign_tokenizers import (
     from_tiktoken,
     read_token_settings,
 )
-from corpus.origin import RECIPE_KEYS, changed_settings, recipe_of
+from corpus.origin import changed_settings, recipe_of
 from corpus.records import warn_of_markers
 from corpus.sources import SplitCorpus
 from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
@@ -243,7 +243,7 @@ def tokenizer_for_folder(
         existing = load_tokenizer(folder, cfg.eos_token)
         if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
             raise UserError(f"{folder} already has a different tokenizer. Choose another --data_dir.")
-        if differing := changed_settings(existing.recipe, cfg, cfg.flags & set(RECIPE_KEYS)):
+        if differing := changed_settings(existing.recipe, cfg, cfg.flags & set(TOKENIZER_KEYS)):
             raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
         say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
         return existing

@@ -19,7 +19,6 @@ from folders import is_same_corpus
 
 READER_VERSION = 3  # in meta.json; raise it when the same corpus and settings would give different tokens
 TEXT_KEYS = CORPUS_KEYS + LATER_CORPUS_KEYS
-RECIPE_KEYS = (*TOKENIZER_KEYS, "split_pattern")
 # What older releases did, without recording it.
 UNRECORDED = {key: getattr(Config, key) for key in LATER_CORPUS_KEYS} | {"split_pattern": "gpt2"}
 
@@ -32,7 +31,7 @@ def origin_of(cfg: Config, corpus: SplitCorpus) -> dict[str, Any]:
     return {
         "corpus": cfg.corpus_name,
         "sources": {"corpus": corpus.train.identity(), "val_corpus": corpus.val and corpus.val.identity()},
-        "settings": values_of(cfg, TEXT_KEYS + RECIPE_KEYS),
+        "settings": values_of(cfg, TEXT_KEYS + TOKENIZER_KEYS),
         "listed_with": values_of(cfg, ("exclude", "val_corpus", "corpus_format", "text_field")),
         "files": {key: source.contents() for key, source in corpus.sources.items()},
         "large_files": {key: source.known_digests for key, source in corpus.sources.items()},
@@ -44,7 +43,7 @@ def recipe_of(cfg: Config, texts: list[str]) -> dict[str, Any]:
     digest = hashlib.sha256()
     for text in texts:
         digest.update(text.encode())
-    return values_of(cfg, RECIPE_KEYS) | {"text": f"sha256:{digest.hexdigest()[:16]}"}
+    return values_of(cfg, TOKENIZER_KEYS) | {"text": f"sha256:{digest.hexdigest()[:16]}"}
 
 
 def changed_settings(recorded: dict[str, Any], cfg: Config, keys: Iterable[str]) -> list[str]:

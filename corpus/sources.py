@@ -179,8 +179,7 @@ class Corpus:
 
 def corpus_for(source: str | Sequence[str], cfg: Any, leave_out: Sequence[Path] = ()) -> Corpus:
     """`cfg` is the settings of any command that reads text."""
-    exclude = getattr(cfg, "exclude", ())
-    exclude = [exclude] if isinstance(exclude, str) else exclude
+    exclude = [cfg.exclude] if isinstance(cfg.exclude, str) else cfg.exclude
     return Corpus(source, cfg.corpus_format, cfg.text_field, leave_out, cfg.separator, cfg.quoting, exclude)
 
 

@@ -13,9 +13,9 @@ from common.errors import UserError, say
 from common.model_folder import checkpoints_after_final
 from common.settings import read_arguments
 from common.storage import differences, expand
-from config import DATA_KEYS, Config, Request
+from config import DATA_KEYS, TOKENIZER_KEYS, Config, Request
 from corpus.files import list_files
-from corpus.origin import RECIPE_KEYS, TEXT_KEYS, changed_settings, changed_text
+from corpus.origin import TEXT_KEYS, changed_settings, changed_text
 from folders import is_same_corpus, with_recorded_plan
 from tokenizer import (
     model_tokenizer,
@@ -122,7 +122,9 @@ def changed_options(cfg: Request, folder: DataFolder) -> list[str]:
         return differing + differences({"tokenizer": folder.tokenizer.fingerprint}, {"tokenizer": named.fingerprint})
     # If the folder already had a tokenizer when it was prepared, the config file's values were ignored then too.
     keys = [
-        key for key in RECIPE_KEYS if key in cfg.flags or (key in cfg.given and changed_settings(recorded, cfg, [key]))
+        key
+        for key in TOKENIZER_KEYS
+        if key in cfg.flags or (key in cfg.given and changed_settings(recorded, cfg, [key]))
     ]
     return differing + changed_settings(folder.tokenizer.recipe, cfg, keys)
 
@@ -133,7 +135,7 @@ def check_matches(cfg: Request, folder: DataFolder) -> None:
     A --data_dir with no other data flags is used as it is, unless the config's corpus is its source and has changed.
     """
     meta, run = folder.meta, Path(cfg.out_dir)
-    as_it_is = "data_dir" in cfg.flags and not cfg.flags & {*DATA_KEYS, *RECIPE_KEYS, "exclude"}
+    as_it_is = "data_dir" in cfg.flags and not cfg.flags & set(DATA_KEYS)
     is_its_corpus = meta["settings"] or "corpus" in cfg.flags  # an adopted folder records no corpus
     # A run must resume even if today's release would read more of its files.
     is_unfinished = (run / "run.json").exists() and (not (run / "final").exists() or checkpoints_after_final(run))

@@ -15,7 +15,7 @@ from common.ownership import record_in
 from common.settings import checked
 from common.storage import differences
 from config import MODEL_OPTIONS, TOKENIZER_KEYS, Config, Request
-from corpus.origin import RECIPE_KEYS, TEXT_KEYS
+from corpus.origin import TEXT_KEYS
 from folders import is_same_corpus, with_folders
 from objective import MODEL_KEYS, MOE_KEYS, Objective
 from pretrained.forks import check_is_causal, fingerprint
@@ -83,7 +83,7 @@ def with_recorded_data(cfg: Request) -> Request:
         return cfg
     folder = DataFolder(cfg.data_dir)
     recorded = folder.meta["settings"] | (folder.tokenizer.recipe or {"vocab_size": folder.tokenizer.vocab_size})
-    keys = checked(Config, {key: value for key, value in recorded.items() if key in (*RECIPE_KEYS, *TEXT_KEYS)})
+    keys = checked(Config, {key: value for key, value in recorded.items() if key in (*TOKENIZER_KEYS, *TEXT_KEYS)})
     if "data_dir" in cfg.flags and "corpus" not in cfg.flags and not is_same_corpus(folder.meta["corpus"], cfg.corpus):
         keys |= {"corpus": "", "val_corpus": "", "tokenizer": ""}  # "data" in run.json names the folder's own corpus
     return replace(cfg, **keys)

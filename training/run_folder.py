@@ -46,7 +46,6 @@ from common.storage import (
     write_json,
 )
 from config import DATA_KEYS, MODEL_OPTIONS, Config
-from corpus.origin import RECIPE_KEYS
 from model import Llama
 from objective import Objective
 from pretrained.forks import fingerprint
@@ -247,7 +246,7 @@ class RunFolder:
 
 def changed_keys(before: dict[str, Any], cfg: Config) -> list[str]:
     """Without the data's keys: the run's identity covers the tokens themselves."""
-    now = {key: value for key, value in cfg.as_dict().items() if key not in (*DATA_KEYS, *RECIPE_KEYS, "corpus_tokens")}
+    now = {key: value for key, value in cfg.as_dict().items() if key not in (*DATA_KEYS, "corpus_tokens")}
     return differences(without_local_paths(before), without_local_paths(now))
 
 
