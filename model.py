@@ -206,6 +206,7 @@ class Llama(nn.Module):
         super().__init__()
         self.config = config
         self.activation_checkpointing = False
+        self.residual_dtype = torch.float32  # whatever the matmuls' dtype; on a GPU, train.py may set bf16
         self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.dropout = nn.Dropout(0.0)
@@ -231,7 +232,7 @@ class Llama(nn.Module):
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device) + (caches[0].length if caches else 0)
         rope = rope_at(positions, self.frequencies)
-        x = self.dropout(self.embed_tokens(tokens).float())  # the residual stream is fp32, even if matmuls are 16-bit
+        x = self.dropout(self.embed_tokens(tokens).to(self.residual_dtype))  # the residual stream, (B, T, D)
         recompute = self.activation_checkpointing and self.training
         for index, block in enumerate(self.layers):
             run = partial(checkpointed, block) if recompute else block

@@ -40,10 +40,17 @@ from training.validate import validation_row
 
 def build_model(objective: Objective, device: torch.device, precision: str) -> Llama:
     """We build on the meta device, then shard, then allocate, so that under FSDP no GPU holds the whole model."""
+    cfg = objective.cfg
     with weights_on_meta():
         model: Llama = objective.model_class(objective.model_config)  # Llama itself; chat, for one, has a subclass
         objective.adapt(model)  # dropout, LoRA and the experts' losses
-    if objective.cfg.fsdp:
+    if (
+        cfg.bf16_residual
+        and (device.type, precision, cfg.objective) == ("cuda", "bf16", "causal")
+        and not cfg.init_from
+    ):
+        model.residual_dtype = torch.bfloat16  # less memory traffic, at the same loss
+    if cfg.fsdp:
         shard(model, blocks_of(model), device, precision)
     allocate(model, device, precision)
     objective.init_weights(model)  # every rank gets the same: `initial_weights` in model.py, or those of init_from
@@ -60,6 +67,8 @@ def compile_model(model: Any, objective: Objective, device: torch.device) -> Non
     # gradients while the next block computes. The embedding stays eager: compiled, its gradient is not deterministic.
     for block in blocks_of(model):
         block.forward = compile_or_eager(block.forward, dynamic=objective.lengths_vary)
+    if device.type == "cuda" and isinstance(model, Llama):
+        model.norm.forward = compile_or_eager(model.norm.forward, dynamic=objective.lengths_vary)  # type: ignore[method-assign]
 
 
 def train_step(

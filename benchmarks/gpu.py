@@ -65,7 +65,7 @@ def gradient_checks(scratch: Path) -> Iterator[Check]:
         cases["DDP, accumulated"] = ([*fast, "--micro_batch_size=1"], n_ranks, ROUNDED)
     if ON_GPU:
         cases["FSDP with experts"] = ([*cases["FSDP"][0], "--n_experts=4"], n_ranks, WITH_CHOICES)
-        cases["without a CUDA graph"] = ([*fast, "--cuda_graphs=False"], 0, ROUNDED)
+        cases["no CUDA graph, fp32 residual"] = ([*fast, "--cuda_graphs=False", "--bf16_residual=False"], 0, ROUNDED)
         cases["1,024 experts"] = ([*fast, "--n_experts=1024", "--n_layers=1", "--compile=False"], 0, WITH_CHOICES)
     if ON_GPU and n_ranks > 1:
         cases["DDP with CUDA graphs"] = ([*fast, "--cuda_graphs=True"], n_ranks, ROUNDED)

@@ -110,7 +110,7 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, preci
 
     mesh = init_device_mesh(device.type, (world_size(),))
     # Gather the weights in the matmuls' dtype, or autocast would save a cast copy of every block for the backward
-    # pass. The inputs are not cast, so the residual stream and RoPE's angles stay in fp32.
+    # pass. The inputs are not cast, so the residual stream keeps its dtype, and RoPE's angles stay in fp32.
     policy = MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)

@@ -124,6 +124,18 @@ def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir,
     assert '"dtype": "float32"' in (sharded / "final/config.json").read_text()
 
 
+@pytest.mark.parametrize("experts", [{}, {"n_experts": 4, "experts_per_token": 4}], ids=str)
+def test_a_bf16_residual_stays_bf16_through_the_blocks_and_keeps_the_gradients(experts):
+    (llama, batch), seen, grads = model_and_batch(Config(**SMALL, **experts)), [], []
+    llama.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    for llama.residual_dtype in (torch.float32, torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = llama(**batch)["loss"]
+        grads.append(torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(llama.parameters()))]))
+    assert seen == [torch.float32, torch.bfloat16]
+    assert (grads[0] - grads[1]).norm() < 0.02 * grads[0].norm()
+
+
 def test_an_empty_experts_gradient_is_zero_whatever_the_kernel_leaves_there(monkeypatch):
     real, ends = torch._grouped_mm, torch.tensor([0, 3, 3, 5], dtype=torch.int32)
 
