@@ -227,19 +227,15 @@ def load_batches(
     device: torch.device,
     same_counts: bool = False,
     few_shapes: bool = False,
-    shared: Callable[[np.ndarray], Batch] | None = None,
 ) -> Iterator[tuple[list[Batch], Counts]]:
-    """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks.
-
-    Given those numbers, `shared` returns more tensors, which every micro-batch gets.
-    """
+    """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
 
     def load(samples: np.ndarray) -> tuple[list[Batch], Counter[str]]:
         mine = split_over_ranks(samples, rank(), world_size(), micro_batch_size)
         rows, counts = read(mine), Counter[str]()
         fields = (np.split(field, len(mine) // micro_batch_size) for field in rows)
-        parts, more = [type(rows)(*part) for part in zip(*fields, strict=True)], shared(samples) if shared else {}
-        batches = [data.make_batch(part, parts if few_shapes else ()) | more for part in parts]
+        parts = [type(rows)(*part) for part in zip(*fields, strict=True)]
+        batches = [data.make_batch(part, parts if few_shapes else ()) for part in parts]
         for batch in batches:
             counts.update(data.count(batch))
         return [pin_memory(batch, device) for batch in batches], counts
@@ -258,10 +254,10 @@ def load_batches(
 
 
 def training_batches(
-    data: Dataset, first_step: int, micro_batch_size: int, device: torch.device, **options: Any
+    data: Dataset, first_step: int, micro_batch_size: int, device: torch.device, few_shapes: bool = False
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
     samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in itertools.count(first_step))
     # If every rank has the same counts, a step needs no all-reduce for them.
     same_counts = data.scores_every_token and data.cfg.pack and data.cfg.batch_size % world_size() == 0
-    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts, **options)
+    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts, few_shapes)

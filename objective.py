@@ -38,7 +38,7 @@ from pretrained.weights import (
     write_tensors,
 )
 from runtime.device import DTYPES
-from runtime.distributed import rank
+from runtime.distributed import pin_memory, rank, to_device
 from runtime.graphs import uses_graphs
 from sampled_softmax import Candidates, SampledLlama
 from tokenizer import Tokenizer, model_tokenizer
@@ -181,15 +181,18 @@ class Objective:
 def batches_from(first_step: int, objective: Objective, device: torch.device) -> Iterator[tuple[list[Batch], Counts]]:
     """Each step's micro-batches and token counts. It also seeds torch's RNG for that step."""
     cfg, data, config = objective.cfg, objective.data, objective.model_config
-    options: dict[str, Any] = {"few_shapes": uses_graphs(cfg, device)}
+    candidates = None
     if n_skipped_logits(cfg, config):  # we count the targets of the run's first samples, so a resume gets the same
         targets = data.make_batch(data.read(np.arange(1 + COUNTED_TOKENS // cfg.seq_len)))["targets"]
         candidates = Candidates(targets[targets != IGNORE].bincount(minlength=config.vocab_size), cfg.sampled_softmax)
-        options["shared"] = lambda samples: candidates.draw(hash64(cfg.seed, samples[0] // cfg.batch_size + 1).item())
-    for step, loaded in enumerate(training_batches(data, first_step, cfg.micro_batch, device, **options), first_step):
+    loader = training_batches(data, first_step, cfg.micro_batch, device, few_shapes=uses_graphs(cfg, device))
+    for step, (batches, counts) in enumerate(loader, first_step):
         # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
         torch.manual_seed(hash64(cfg.seed, step, rank()).item())
-        yield loaded
+        if candidates:  # not on the loader's thread, whose own OpenMP threads would slow a CPU's steps
+            drawn = to_device(pin_memory(candidates.draw(hash64(cfg.seed, step + 1).item()), device), device)
+            batches = [batch | drawn for batch in batches]
+        yield batches, counts
 
 
 def n_skipped_logits(cfg: Config, config: ModelConfig) -> int:
