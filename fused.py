@@ -84,13 +84,18 @@ class PrecomputedGradients(torch.autograd.Function):
 class Linear(nn.Linear):
     """nn.Linear. When it decodes a single token on a CPU it is 1.3 to 1.5 times as fast, measured on two cores."""
 
+    blocks = torch.empty(0)  # a view of the weight, which we keep because making it would add a tenth to the time
+
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or not x.is_cpu or x.numel() != self.in_features or self.bias is not None:
+        n_in, weight = self.in_features, self.weight
+        if torch.is_grad_enabled() or not x.is_cpu or x.numel() != n_in or self.bias is not None:
             return super().forward(x)
         # torch runs a matrix-vector multiply on one thread. As a bmm over blocks of rows, it uses all of them.
-        n_in, n_blocks = self.in_features, math.gcd(self.out_features, 2 ** (torch.get_num_threads() - 1).bit_length())
-        column = x.contiguous().as_strided((n_blocks, n_in, 1), (0, 1, n_in))
-        return torch.bmm(self.weight.reshape(n_blocks, -1, n_in), column).view(*x.shape[:-1], -1)
+        if self.blocks.data_ptr() != weight.data_ptr():
+            n_blocks = math.gcd(self.out_features, 2 ** (torch.get_num_threads() - 1).bit_length())
+            self.blocks = weight.detach().reshape(n_blocks, -1, n_in)
+        column = x.contiguous().as_strided((self.blocks.size(0), n_in, 1), (0, 1, n_in))
+        return torch.bmm(self.blocks, column).view(*x.shape[:-1], -1)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
