@@ -234,7 +234,7 @@ class Config(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto", "autocast dtype of matmuls; auto picks the fastest"
     )
-    bf16_residual: bool = setting(True, "on a GPU in bf16, keep the residual stream of a new causal model in bf16 too")
+    bf16_residual: bool = setting(True, "on a GPU in bf16, keep the residual stream of a new dense LLaMA in bf16 too")
     micro_batch_size: int | None = setting(
         None, "sequences per forward pass; by default, what fits in memory or a CPU's cache", 1
     )

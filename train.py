@@ -44,11 +44,8 @@ def build_model(objective: Objective, device: torch.device, precision: str) -> L
     with weights_on_meta():
         model: Llama = objective.model_class(objective.model_config)  # Llama itself; chat, for one, has a subclass
         objective.adapt(model)  # dropout, LoRA and the experts' losses
-    if (
-        cfg.bf16_residual
-        and (device.type, precision, cfg.objective) == ("cuda", "bf16", "causal")
-        and not cfg.init_from
-    ):
+    is_dense_pretraining = cfg.objective == "causal" and not (cfg.init_from or cfg.n_experts)
+    if cfg.bf16_residual and is_dense_pretraining and device.type == "cuda" and precision == "bf16":
         model.residual_dtype = torch.bfloat16  # less memory traffic, at the same loss
     if cfg.fsdp:
         shard(model, blocks_of(model), device, precision)

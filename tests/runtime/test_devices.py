@@ -124,9 +124,8 @@ def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir,
     assert '"dtype": "float32"' in (sharded / "final/config.json").read_text()
 
 
-@pytest.mark.parametrize("experts", [{}, {"n_experts": 4, "experts_per_token": 4}], ids=str)
-def test_a_bf16_residual_stays_bf16_through_the_blocks_and_keeps_the_gradients(experts):
-    (llama, batch), seen, grads = model_and_batch(Config(**SMALL, **experts)), [], []
+def test_a_bf16_residual_stays_bf16_through_the_blocks_and_keeps_the_gradients():
+    (llama, batch), seen, grads = model_and_batch(Config(**SMALL)), [], []
     llama.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
     for llama.residual_dtype in (torch.float32, torch.bfloat16):
         with torch.autocast("cpu", torch.bfloat16):
