@@ -98,7 +98,7 @@ def graph_cases(scratch: Path, is_toy: bool) -> dict[str, list[str]]:
         ),
         "chat": [
             *case("chat", *tuning, f"--corpus={scratch / 'chats.jsonl'}", "--max_doc_tokens=None", data="chat"),
-            *["--seq_len=256"] * is_toy,
+            *["--seq_len=192"] * is_toy,
         ],
         "BERT": case("bert_small", "--pack=True", data="bert"),
         "T5": case("t5_small", data="t5"),

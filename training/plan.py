@@ -142,7 +142,8 @@ class Planner:
         cfg, precision = self.config(keys), choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
         memory = sum(memory_bytes(cfg, model, 1, self.device, precision, self.n_ranks).values())
         fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(cfg, self.device)
-        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, model.layers.parameters()
+        tokens, blocks = cfg.max_steps * cfg.batch_size * cfg.window, set(model.layers.parameters())
+        blocks -= {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}  # a fork's lookup tables
         has_time_left = not self.length_is_given and tokens > 0.99 * self.max_tokens()
         return fits and rules.has_enough_tokens(sum(weight.numel() for weight in blocks), tokens, has_time_left)
 
