@@ -46,6 +46,15 @@ def document_lengths(path: Path) -> dict[str, int]:
     return {"shortest": int(lengths.min()), "median": int(np.median(lengths)), "longest": int(lengths.max())}
 
 
+def unknown_tokens(folder: Path, tokenizer: Tokenizer) -> list[str]:
+    """A warning for adopted .bin files, where there is no text from which to count the lost characters."""
+    unknown = tokenizer.vocab.get(tokenizer.roles.get("unk_token", ""), tokenizer.eos_id)
+    share = np.mean(np.fromfile(folder / "train.bin", DTYPES[dtype_name(tokenizer)], 2**22) == unknown)
+    if unknown == tokenizer.eos_id or share <= 0.01:  # GPT-2 names its EOS as the unknown token
+        return []
+    return [f"{share:.1%} of the training tokens are the unknown token, so the tokenizer does not cover this text."]
+
+
 def report_on_tokens(folder: Path, tokenizer: Tokenizer, overlap: float) -> dict[str, Any]:
     """The part of the report that needs only the token files."""
     dtype, warnings = DTYPES[dtype_name(tokenizer)], []

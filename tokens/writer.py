@@ -18,7 +18,7 @@ from corpus.origin import READER_VERSION
 from tokenizer import Tokenizer, check_free_for_tokenizer
 from tokens.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
 from tokens.leaks import Leaks
-from tokens.report import report_on_tokens
+from tokens.report import report_on_tokens, unknown_tokens
 
 DRAFT = ".partial"  # inside the data folder
 SECONDS_BETWEEN_SAVES = 1.0
@@ -171,6 +171,7 @@ def adopt(folder: Path, tokenizer: Tokenizer) -> None:
         write_file(path, content)
     counts, name = {split: scanned[split][0] for split in SPLITS}, "adopted .bin files"
     report = report_on_tokens(folder, tokenizer, Leaks(folder, tokenizer).n_shared_tokens() / counts["val"]["tokens"])
+    report["warnings"] += unknown_tokens(folder, tokenizer)
     origin = {"corpus": name, "sources": {"corpus": name}, "settings": {}, "report": report}
     write_json(folder / "meta.json", make_meta(folder, tokenizer, counts, origin))
 

@@ -106,3 +106,14 @@ def test_a_data_folder_scores_as_its_run_validated(finished_run, data_dir, tmp_p
     )
     with pytest.raises(UserError, match="another tokenizer"):
         score.main([str(finished_run), f"--corpus={prepared(corpus, tmp_path, vocab_size=300)}"])
+
+
+def test_adopted_files_that_are_full_of_the_unknown_token_get_a_warning(tmp_path, corpus):
+    from tokenizer import load_tokenizer
+    from tokens.writer import adopt
+
+    tokenizer = load_tokenizer(prepared(corpus, tmp_path / "made", tokenizer_kind="unigram", vocab_size=200))
+    for split in ("train", "val"):
+        np.array([tokenizer.vocab["<unk>"], 50, 51, 52] * 100, "<u2").tofile(tmp_path / f"{split}.bin")
+    adopt(tmp_path, tokenizer)
+    assert "25.0% of the training tokens are the unknown token" in str(meta_of(tmp_path)["report"]["warnings"])
