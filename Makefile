@@ -23,7 +23,7 @@ test: setup-test
 # The oracles need a newer huggingface_hub than the product does, so the tests that use it without them run first.
 test-oldest:
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet -r requirements-oldest.txt
+	$(OLDEST)/bin/pip install --quiet -r tests/requirements-oldest.txt
 	$(OLDEST)/bin/pip install --quiet --no-deps --upgrade --target $(OLDEST)/hub huggingface_hub==0.34.0
 	PYTHONPATH=$(abspath $(OLDEST)/hub) $(OLDEST)/bin/pytest -q -n 2 $(HUB_TESTS)
 	$(OLDEST)/bin/pytest -q -n 2
@@ -31,15 +31,16 @@ test-oldest:
 # On four of XLA's CPU devices. torch_xla needs an older torch, and has to be told where libpython is.
 test-xla:
 	$(PYTHON) -m venv $(XLA)
-	grep -Ev '^(torch|matplotlib|gguf)==' requirements.txt | $(XLA)/bin/pip install --quiet $(INSTALL_FLAGS) -r requirements-xla.txt -r /dev/stdin
+	grep -Ev '^(torch|matplotlib|gguf)==' requirements.txt | $(XLA)/bin/pip install --quiet $(INSTALL_FLAGS) -r tests/requirements-xla.txt -r /dev/stdin
 	LD_LIBRARY_PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
-	  PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -n 2 tests/runtime/test_xla.py
+	  PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 $(XLA)/bin/pytest -q -n 2 tests/devices/test_xla.py
 
 setup-test: $(VENV)/.requirements-test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+vpath requirements-test.txt tests
 $(VENV)/.%: %.txt requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(INSTALL_FLAGS) -r $<
 	touch $@

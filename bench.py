@@ -9,9 +9,9 @@ The last line of stdout is JSON.
 
 from dataclasses import dataclass, replace
 
-from common.errors import UserError, run_script, say
-from common.settings import setting
 from config import Request, load_config, read_command_line
+from nanospark.common.errors import UserError, run_script, say
+from nanospark.common.settings import setting
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ import tokenizers
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from common.storage import read_json, read_metrics, write_json
-from runtime.device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
-from runtime.distributed import join_ranks, on_rank0, rank, world_size
+from nanospark.common.storage import read_json, read_metrics, write_json
+from nanospark.devices.device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
+from nanospark.devices.distributed import join_ranks, on_rank0, rank, world_size
+from nanospark.objectives.choose import objective_for, vocab_size_without_download
+from nanospark.token_files.data_folder import DTYPES, dtype_name
+from nanospark.token_files.writer import adopt
+from nanospark.training.estimates import with_enough_memory
+from nanospark.training.resolve import as_config, for_all_devices, for_device, with_base
 from tokenizer import Tokenizer, model_tokenizer
-from tokens.data_folder import DTYPES, dtype_name
-from tokens.writer import adopt
 from train import start_or_resume
-from training.estimates import with_enough_memory
-from training.resolve import as_config, for_all_devices, for_device, with_base
-from training.setup import objective_for, vocab_size_without_download
 
 # The first pattern that matches an operation, or one that encloses it, says which part of the step it is.
 PARTS = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from os.path import expanduser
 from typing import Any, ClassVar, Literal
 
-from common.cli import ROOT
-from common.errors import UserError, run_script
-from common.settings import OneOrMore, Settings, checked, read_config_file, setting, split_flags
+from nanospark.common.cli import ROOT
+from nanospark.common.errors import UserError, run_script
+from nanospark.common.settings import OneOrMore, Settings, checked, read_config_file, setting, split_flags
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
 Quoting = Literal["auto", "csv", "none"]

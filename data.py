@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from common.errors import UserError
-from common.shuffle import shuffled
 from config import Config
-from runtime.distributed import pin_memory, rank, start_sum_over_ranks, to_device, world_size
-from tokens.data_folder import OFFSET, DataFolder
+from nanospark.common.errors import UserError
+from nanospark.common.shuffle import shuffled
+from nanospark.devices.distributed import pin_memory, rank, start_sum_over_ranks, to_device, world_size
+from nanospark.token_files.data_folder import OFFSET, DataFolder
 
 Batch = dict[str, torch.Tensor]  # the keyword arguments of the model's forward
 Counts = dict[str, float]  # "tokens", and for a loss that is not summed over all tokens, the number of its terms

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from chat.template import QUESTION, Template, for_chat
-from common.errors import UserError, require_extra, run_script, say
-from common.model_folder import find_model, newest_model
-from common.ownership import not_ours, publish_file
-from common.settings import Settings, parse_arguments, setting
-from common.storage import draft_of, expand
-from corpus.conversations import Message
+from nanospark.common.errors import UserError, require_extra, run_script, say
+from nanospark.common.model_folder import find_model, newest_model
+from nanospark.common.ownership import not_ours, publish_file
+from nanospark.common.settings import Settings, parse_arguments, setting
+from nanospark.common.storage import draft_of, expand
+from nanospark.text_readers.conversations import Message
+from nanospark.token_files.chat_template import QUESTION, Template, for_chat
 from tokenizer import Tokenizer
 
 MODELFILE_HEADER = "# Written by nanospark. Use it with: ollama create NAME -f THIS_FILE\n"
@@ -85,9 +85,9 @@ def main(argv: list[str]) -> None:
     require_extra("gguf", "gguf")
     import gguf  # imported late, so that --help doesn't wait for torch
 
-    from pretrained.gguf import add_config, add_tensors, add_tokenizer, architecture_of, check_exportable
-    from pretrained.hf_config import read_model_config
-    from pretrained.models import check_rows, open_model, stored_weights
+    from nanospark.model_files.gguf import add_config, add_tensors, add_tokenizer, architecture_of, check_exportable
+    from nanospark.model_files.hf_config import read_model_config
+    from nanospark.model_files.models import check_rows, open_model, stored_weights
 
     config = read_model_config(
         folder := find_model(name := newest_model(models[0]), [])

@@ -14,18 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from common.errors import UserError, run_script, say
-from common.model_folder import find_model, newest_model, without_local_paths
-from common.ownership import move_in, record_in
-from common.settings import OneOrMore, Settings, parse_arguments, setting
-from common.storage import differences, draft_of, expand, locked, start_draft, sync, write_json
 from config import Config, CorpusFormat, Quoting
-from corpus.records import warn_of_markers
-from corpus.sources import batched, corpus_for
-from corpus.splits import SplitCorpus
-from corpus.tokenizer_training import sample_texts
+from nanospark.common.errors import UserError, run_script, say
+from nanospark.common.model_folder import find_model, newest_model, without_local_paths
+from nanospark.common.ownership import move_in, record_in
+from nanospark.common.settings import OneOrMore, Settings, parse_arguments, setting
+from nanospark.common.storage import differences, draft_of, expand, locked, start_draft, sync, write_json
+from nanospark.text_readers.records import warn_of_markers
+from nanospark.text_readers.sources import batched, corpus_for
+from nanospark.text_readers.splits import SplitCorpus
+from nanospark.text_readers.tokenizer_training import sample_texts
+from nanospark.token_files.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 from tokenizer import Tokenizer, cuts_at_marks, encode_sample, model_tokenizer
-from tokens.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
 
 COMPLETE = ".model.complete"  # this file exists while the files of a complete draft are being moved into place
 
@@ -100,9 +100,9 @@ def main(argv: list[str]) -> None:
     check_is_free(out_dir)
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     # Imported late, so that --help and a mistyped flag don't wait for torch.
-    from denoise.folders import save_extended_denoiser
-    from pretrained.hf_config import objective_of, read_denoiser_config, read_model_config
-    from pretrained.models import Inheritance, save_extended_model
+    from nanospark.model_files.hf_config import objective_of, read_denoiser_config, read_model_config
+    from nanospark.model_files.models import Inheritance, save_extended_model
+    from nanospark.objectives.denoise.folders import save_extended_denoiser
 
     name = str(newest_model(models[0]))
     read_config, save = read_model_config, save_extended_model

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from common.errors import UserError, say
-from common.model_folder import newest_model
-from decoding import generate, text_stream
 from model import Llama
-from pretrained.hf_config import objective_of
-from pretrained.models import load_model
+from nanospark.common.errors import UserError, say
+from nanospark.common.model_folder import newest_model
+from nanospark.inference.decoding import generate, text_stream
+from nanospark.model_files.hf_config import objective_of
+from nanospark.model_files.models import load_model
 from tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ def load(
     """The model and the tokenizer of a model folder, a hub id, a checkpoint or a run's out_dir."""
     if objective_of(name := newest_model(name)) == "causal":
         return load_model(name, device, dtype)
-    from denoise.folders import load_denoiser
+    from nanospark.objectives.denoise.folders import load_denoiser
 
     return load_denoiser(name, device, dtype)
 
@@ -47,7 +47,7 @@ def open_sampler(name: str | Path, device: torch.device, dtype: torch.dtype = to
 def sampler_of(model: Any, tokenizer: Tokenizer, objective: str) -> Callable[..., None]:
     if objective == "causal":
         return partial(print_samples, model, tokenizer)
-    from denoise.inference import print_filled
+    from nanospark.inference.denoisers import print_filled
 
     return partial(print_filled, model, tokenizer, objective)
 

@@ -194,7 +194,7 @@ class Block(nn.Module):
 
 def checkpointed(block: nn.Module, x: Tensor, *inputs: Any) -> Any:
     """block(x, *inputs), which saves no activations, and runs again in the backward pass."""
-    # A CUDA graph can't save the RNG's state, so runtime/graphs.py captures this only if a step has no dropout.
+    # A CUDA graph can't save the RNG's state, so devices/graphs.py captures this only if a step has no dropout.
     is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     return checkpoint(block, x, *inputs, use_reentrant=False, preserve_rng_state=not is_capturing)
 

@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.errors import UserError, aligned, require_extra, run_script, say
-from common.ownership import record_in
-from common.settings import Settings, parse_arguments, repeatable, setting
-from common.storage import expand, read_metrics, scalars
+from nanospark.common.errors import UserError, aligned, require_extra, run_script, say
+from nanospark.common.ownership import record_in
+from nanospark.common.settings import Settings, parse_arguments, repeatable, setting
+from nanospark.common.storage import expand, read_metrics, scalars
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens per second"}
 MARK = "nanospark plot.py"  # goes into the image's metadata; we overwrite only images that have it

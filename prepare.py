@@ -19,17 +19,31 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from chat.template import Template, encode_conversations, tokenizer_for_chat_folder
-from common.errors import UserError, run_script, say
-from common.ownership import not_ours, record_in
-from common.storage import locked, write_json
 from config import Request, load_config
-from corpus.origin import READER_VERSION, origin_of
-from corpus.records import Document
-from corpus.sources import conversations_in, corpus_for
-from corpus.splits import Batch, SeenSet, SplitCorpus
-from corpus.tokenizer_training import sample_texts
-from folders import with_folders
+from nanospark.common.errors import UserError, run_script, say
+from nanospark.common.ownership import not_ours, record_in
+from nanospark.common.storage import locked, write_json
+from nanospark.text_readers.default_folders import with_folders
+from nanospark.text_readers.origin import READER_VERSION, origin_of
+from nanospark.text_readers.records import Document
+from nanospark.text_readers.sources import conversations_in, corpus_for
+from nanospark.text_readers.splits import Batch, SeenSet, SplitCorpus
+from nanospark.text_readers.tokenizer_training import sample_texts
+from nanospark.token_files.chat_template import Template, encode_conversations, tokenizer_for_chat_folder
+from nanospark.token_files.corpus_size import describe_preparation, estimate_tokens
+from nanospark.token_files.data_check import (
+    check_folder,
+    check_folders,
+    for_kept_text,
+    is_made_from,
+    is_prepared,
+    suggesting_commands,
+)
+from nanospark.token_files.data_folder import SPLITS, DataFolder
+from nanospark.token_files.earlier import earlier_folders, keep_held_out, warn_if_trained_on
+from nanospark.token_files.engines import Engine, choose_engine
+from nanospark.token_files.report import Tally, make_report, print_listing, report_on_files, say_report
+from nanospark.token_files.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, open_draft
 from tokenizer import (
     Tokenizer,
     check_free_for_tokenizer,
@@ -37,20 +51,6 @@ from tokenizer import (
     load_tokenizer,
     named_tokenizer,
     tokenizer_for_folder,
-)
-from tokens.corpus_size import describe_preparation, estimate_tokens
-from tokens.data_folder import SPLITS, DataFolder
-from tokens.earlier import earlier_folders, keep_held_out, warn_if_trained_on
-from tokens.engines import Engine, choose_engine
-from tokens.report import Tally, make_report, print_listing, report_on_files, say_report
-from tokens.writer import DRAFT, BinWriter, Encoded, adopt, move_into_place, open_draft
-from training.data_check import (
-    check_folder,
-    check_folders,
-    for_kept_text,
-    is_made_from,
-    is_prepared,
-    suggesting_commands,
 )
 
 
@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
         return check_folders(cfg, argv)
     folder = Path(cfg.data_dir)
     if cfg.plans:
-        from training.plan import with_data_plan  # imported late, since it needs torch
+        from nanospark.training.plan import with_data_plan  # imported late, since it needs torch
 
         # A plan takes its keys from an unfinished preparation, so first remove one that is of other text.
         unfinished = record_in(folder / DRAFT / "progress.json").get("identity")
@@ -216,7 +216,7 @@ def as_validation_split(batches: Iterable[list[Document]], tokenizer: Tokenizer,
 
 def check_for_objective(cfg: Request, tokenizer: Tokenizer) -> None:
     if cfg.objective != "causal":
-        from denoise.vocabulary import Vocabulary
+        from nanospark.objectives.denoise.vocabulary import Vocabulary
 
         Vocabulary(tokenizer, cfg)
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from common.errors import UserError, run_script, say
-from common.settings import Settings, parse_arguments, repeatable, setting
+from nanospark.common.errors import UserError, run_script, say
+from nanospark.common.settings import Settings, parse_arguments, repeatable, setting
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ def main(argv: list[str]) -> None:
         raise UserError("--system works only in a chat. Add --chat.")
     # Imported late, so that --help and a mistyped key don't wait for torch.
     from generate import open_sampler
-    from runtime.device import choose_device, inference_dtype
+    from nanospark.devices.device import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
     sampling = {key: getattr(cfg, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p", "cuda_graphs")}
     if cfg.chat:
-        from chat.talk import Chat, print_answer
-        from pretrained.models import load_model
+        from nanospark.inference.talk import Chat, print_answer
+        from nanospark.model_files.models import load_model
 
         chat = Chat(*load_model(models[0], device, inference_dtype(device)), cfg.system, cfg.seed)
         for prompt in cfg.prompt:

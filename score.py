@@ -20,18 +20,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from common.errors import UserError, aligned, run_script
-from common.model_folder import newest_model
-from common.ownership import record_in
-from common.settings import OneOrMore, Settings, parse_arguments, repeatable, setting
-from common.storage import expand
 from config import CorpusFormat, Quoting
-from corpus.records import Document, warn_of_markers
-from corpus.sources import batched, conversations_in, corpus_for
+from nanospark.common.errors import UserError, aligned, run_script
+from nanospark.common.model_folder import newest_model
+from nanospark.common.ownership import record_in
+from nanospark.common.settings import OneOrMore, Settings, parse_arguments, repeatable, setting
+from nanospark.common.storage import expand
+from nanospark.inference.tasks.loading import TASK_NAMES, load_tasks
+from nanospark.text_readers.records import Document, warn_of_markers
+from nanospark.text_readers.sources import batched, conversations_in, corpus_for
+from nanospark.token_files.data_folder import DataFolder
+from nanospark.token_files.report import say_warnings
 from prepare import as_validation_split
-from scoring.tasks import TASK_NAMES, load_tasks
-from tokens.data_folder import DataFolder
-from tokens.report import say_warnings
 
 CORPUS_WINDOW = 2048  # a model's full context can be 131,072 tokens, which would be slow
 
@@ -99,13 +99,13 @@ def main(argv: list[str]) -> None:
             conversations_in(batch, expected=bool(first[0].chat))
             yield batch
 
-    from chat.scoring import encode_corpus, read_val_split, score_answers
-    from denoise.inference import score_corrupted
     from generate import load
-    from pretrained.hf_config import objective_of
-    from runtime.device import DTYPES, choose_device, inference_dtype, keep_freed_memory
-    from scoring.likelihood import score_corpus, score_data_folder
-    from task_scores import check_tasks, mean_of, score_task
+    from nanospark.devices.device import DTYPES, choose_device, inference_dtype, keep_freed_memory
+    from nanospark.inference.chat_scoring import encode_corpus, read_val_split, score_answers
+    from nanospark.inference.denoisers import score_corrupted
+    from nanospark.inference.tasks.likelihood import score_corpus, score_data_folder
+    from nanospark.inference.tasks.scores import check_tasks, mean_of, score_task
+    from nanospark.model_files.hf_config import objective_of
 
     keep_freed_memory()
     device = choose_device(cfg.device)

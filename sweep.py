@@ -28,19 +28,20 @@ from typing import Any
 
 import numpy as np
 
-from common.cli import ROOT, commit, source_digests
-from common.errors import AlreadyReported, Diverged, UserError, aligned, run_script, say
-from common.model_folder import WEIGHT_FILES, find_model, weights_digest
-from common.ownership import not_ours, record_in
-from common.settings import read_arguments, repeatable, setting
-from common.storage import draft_of, locked, publish_draft, read_metrics, scalars, start_draft, write_json
 from config import DATA_KEYS, TOKENIZER_KEYS, Request, load_config
-from folders import with_folders
-from tokens.data_folder import DataFolder
-from training.data_check import is_made_from
+from nanospark.common.cli import PACKAGE, ROOT, commit, source_digests
+from nanospark.common.errors import AlreadyReported, Diverged, UserError, aligned, run_script, say
+from nanospark.common.model_folder import WEIGHT_FILES, find_model, weights_digest
+from nanospark.common.ownership import not_ours, record_in
+from nanospark.common.settings import read_arguments, repeatable, setting
+from nanospark.common.storage import draft_of, locked, publish_draft, read_metrics, scalars, start_draft, write_json
+from nanospark.text_readers.default_folders import with_folders
+from nanospark.token_files.data_check import is_made_from
+from nanospark.token_files.data_folder import DataFolder
 
 OWN_KEYS = ("seeds", "vary", "against", "judge_by", "seed", "out_dir")  # these are not passed on to train.py
 UNDECIDED = "not distinguishable"
+SCRIPTS_IN = ROOT.relative_to(PACKAGE.parent)  # "." in a checkout, and "nanospark" in a wheel
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,9 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
             subprocess.run(["tar", "-x", "-C", draft_of(folder)], input=archive, check=True)
         else:
             for file in digests:
-                (draft_of(folder) / file).parent.mkdir(exist_ok=True)
-                shutil.copyfile(ROOT / file, draft_of(folder) / file)
-            (draft_of(folder) / "common/commit.txt").write_text(commit())
+                (draft_of(folder) / SCRIPTS_IN / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(ROOT / file, draft_of(folder) / SCRIPTS_IN / file)
+            (draft_of(folder) / "nanospark/common/commit.txt").write_text(commit())
         publish_draft(folder)
     return folder
 
@@ -132,7 +133,9 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: se
     argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={prepared.data_dir}"]
     # A config file of the checkout is part of the code, so each version of the code gets its own copy.
     copies = {
-        a: code / os.path.relpath(a, ROOT) for a in argv if a.endswith(".py") and ROOT in Path(a).resolve().parents
+        argument: code / SCRIPTS_IN / os.path.relpath(argument, ROOT)
+        for argument in argv
+        if argument.endswith(".py") and ROOT in Path(argument).resolve().parents
     }
     argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
     # Other code, settings, text or base weights get other folders, so an old result is never mistaken for a new one.
@@ -142,12 +145,11 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: se
     origin += [weights_digest(find_model(cfg.init_from, WEIGHT_FILES))] if cfg.init_from else []
     digest = hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
     text = repr([(each.meta["sources"], each.meta["settings"].get("val_fraction")) for each in folders])
-    command = [str(code / "train.py"), *argv]
-    return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "command": command, "text": text}
+    return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "code": code, "argv": argv, "text": text}
 
 
 def check_is_scored(task: str, cfg: Request) -> None:
-    from training.eval_tasks import open_tasks
+    from nanospark.training.eval_tasks import open_tasks
 
     names = [each.name for each in open_tasks(cfg.eval_tasks, cfg.eval_task_items, cfg.objective)]
     if not names or task not in (*names, "centered_mean"):
@@ -170,11 +172,15 @@ class Launcher:
         for process in self.processes:
             process.terminate()
 
-    def run(self, arguments: list[str], log: Path) -> int:
+    def run(self, code: Path, argv: list[str], log: Path) -> int:
         gpu = self.gpus.get()
+        env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        # So that `import nanospark` finds the frozen copy, and not an installed one.
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), env.get("PYTHONPATH")]))
+        command = [sys.executable, str(code / SCRIPTS_IN / "train.py"), *argv]
         with log.open("a") as file:
-            env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
-            self.processes.append(process := subprocess.Popen(arguments, stdout=file, stderr=file, env=env))
+            process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
+        self.processes.append(process)
         if self.signal:  # it arrived while the process was starting
             process.terminate()
         process.wait()
@@ -182,13 +188,14 @@ class Launcher:
         return process.returncode
 
 
-def train_one(launcher: Launcher, task: str, command: list[str], folder: Path, seed: int) -> dict[str, Any]:
+def train_one(launcher: Launcher, task: str, variant: dict[str, Any], folder: Path, seed: int) -> dict[str, Any]:
     """Run or resume train.py, unless this run has already finished or diverged."""
     log, diverged = folder.with_suffix(".log"), folder.with_suffix(".diverged")
     if not ((folder / "final").exists() or diverged.exists() or launcher.signal):
         say(f"training {folder}")
         folder.parent.mkdir(exist_ok=True)
-        if launcher.run([sys.executable, *command, f"--seed={seed}", f"--out_dir={folder}"], log) == Diverged.status:
+        argv = [*variant["argv"], f"--seed={seed}", f"--out_dir={folder}"]
+        if launcher.run(variant["code"], argv, log) == Diverged.status:
             diverged.touch()
     if not (folder / "final").exists():
         if not launcher.signal:
@@ -266,11 +273,7 @@ def main(argv: list[str]) -> int:
         write_json(record, {"sweep_of": files + argv, "runs": runs})  # for plot.py
 
         # Go seed by seed, so that a machine that slows down affects all variants alike.
-        jobs = [
-            (each["command"], out_dir / runs[each["name"]][n], seed)
-            for n, seed in enumerate(seeds)
-            for each in variants
-        ]
+        jobs = [(each, out_dir / runs[each["name"]][n], seed) for n, seed in enumerate(seeds) for each in variants]
         launcher = Launcher()
         with ExitStack() as handlers, ThreadPoolExecutor(launcher.gpus.qsize()) as pool:
             for number in (signal.SIGTERM, signal.SIGINT):

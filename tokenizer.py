@@ -20,13 +20,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from common.errors import UserError, first_line, run_script, say, say_once
-from common.hub import local_or_hub_folder
-from common.model_folder import find_model, model_file
-from common.ownership import not_ours, record_in
-from common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
 from config import TOKENIZER_KEYS, Config, Request, load_config
-from corpus.foreign_tokenizers import (
+from nanospark.common.errors import UserError, first_line, run_script, say, say_once
+from nanospark.common.foreign_tokenizers import (
     OTHER_FILES,
     TEMPLATES,
     TokenSettings,
@@ -34,11 +30,15 @@ from corpus.foreign_tokenizers import (
     from_tiktoken,
     read_token_settings,
 )
-from corpus.origin import changed_settings, recipe_of
-from corpus.records import warn_of_markers
-from corpus.splits import SplitCorpus
-from corpus.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
-from folders import with_folders
+from nanospark.common.hub import local_or_hub_folder
+from nanospark.common.model_folder import find_model, model_file
+from nanospark.common.ownership import not_ours, record_in
+from nanospark.common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
+from nanospark.text_readers.default_folders import with_folders
+from nanospark.text_readers.origin import changed_settings, recipe_of
+from nanospark.text_readers.records import warn_of_markers
+from nanospark.text_readers.splits import SplitCorpus
+from nanospark.text_readers.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]

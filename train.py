@@ -23,20 +23,20 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from construction import weights_on_meta
 from model import Llama
-from objective import Objective, adapt_capacity, allocate, batches_from, blocks_of
+from nanospark.devices.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
+from nanospark.devices.distributed import join_ranks, on_rank0, run_on_all_gpus, shard, with_ddp, world_size
+from nanospark.devices.graphs import GraphedStep, own_stream, uses_graphs
+from nanospark.model_files.meta_init import weights_on_meta
+from nanospark.objectives.causal import Objective, adapt_capacity, allocate, batches_from, blocks_of
+from nanospark.training.checkpointer import Checkpointer
+from nanospark.training.eval_tasks import score_and_sample
+from nanospark.training.logger import Logger
+from nanospark.training.progress import Clock, command_start
+from nanospark.training.resolve import resolved_objective
+from nanospark.training.summary import announce, dry_run, print_sample, show_rows
+from nanospark.training.validate import validation_row
 from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
-from runtime.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
-from runtime.distributed import join_ranks, on_rank0, run_on_all_gpus, shard, with_ddp, world_size
-from runtime.graphs import GraphedStep, own_stream, uses_graphs
-from training.checkpointer import Checkpointer
-from training.eval_tasks import score_and_sample
-from training.logger import Logger
-from training.progress import Clock, command_start
-from training.resolve import resolved_objective
-from training.summary import announce, dry_run, print_sample, show_rows
-from training.validate import validation_row
 
 
 def build_model(objective: Objective, device: torch.device, precision: str) -> Llama:

@@ -17,12 +17,12 @@ from lm_eval.models.huggingface import HFLM
 
 from benchmarks.common import print_table
 from benchmarks.peer_lm_eval import lm_eval_answers
-from chat.answers import judge, write_answers
-from common.model_folder import find_model
-from pretrained.models import load_model
-from runtime.device import choose_device, keep_freed_memory
-from scoring.questions import make_task
-from scoring.tasks import gsm8k_row, load_tasks
+from nanospark.common.model_folder import find_model
+from nanospark.devices.device import choose_device, keep_freed_memory
+from nanospark.inference.tasks.answers import judge, write_answers
+from nanospark.inference.tasks.loading import gsm8k_row, load_tasks
+from nanospark.inference.tasks.questions import make_task
+from nanospark.model_files.models import load_model
 
 
 class TimedModel(HFLM):

@@ -27,10 +27,10 @@ def trainer(pipe: Connection, argv: list[str], env: dict[str, str]) -> None:
 
     import train
     from config import load_config
-    from objective import batches_from
+    from nanospark.devices.device import training_backends
+    from nanospark.objectives.causal import batches_from
+    from nanospark.training.resolve import resolved_objective
     from optim import Optimizer
-    from runtime.device import training_backends
-    from training.resolve import resolved_objective
 
     objective = resolved_objective(load_config(argv), argv, device := torch.device("cpu"))
     with training_backends(device, "fp32", objective.model_config.dim, objective.lengths_vary):

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import print_table, python, rows_of
-from chat.template import Template, for_chat
 from config import load_config
-from corpus.conversations import Conversation
+from nanospark.text_readers.conversations import Conversation
+from nanospark.token_files.chat_template import Template, for_chat
 from tokenizer import model_tokenizer
 
 PEER = ["-m", "benchmarks.peer_trl", "configs/chat.py"]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.storage import read_metrics
+from nanospark.common.storage import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 

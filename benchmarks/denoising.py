@@ -23,17 +23,17 @@ import numpy as np
 import torch
 
 from benchmarks.common import print_table, rows_of
-from common.model_folder import TRAINED, checkpoints_in
-from common.storage import read_json
 from config import Config
 from data import Batch, Dataset, split_over_ranks
 from lora import trainable
-from objective import Objective
-from pretrained.tensor_files import read_tensors
-from pretrained.weights import fill
+from nanospark.common.model_folder import TRAINED, checkpoints_in
+from nanospark.common.storage import read_json
+from nanospark.model_files.tensor_files import read_tensors
+from nanospark.model_files.weights import fill
+from nanospark.objectives.causal import Objective
+from nanospark.objectives.choose import objective_for
+from nanospark.training.estimates import choose_micro_batch
 from train import build_model
-from training.estimates import choose_micro_batch
-from training.setup import objective_for
 
 CPU, BATCH_SIZE = torch.device("cpu"), 32
 BASELINE_ROWS = 16_384  # the baselines for detection and sentence order are fitted to this many training rows

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from bench import write_synthetic_data
 from benchmarks.common import ROOT, print_table, rows_of
-from common.model_folder import checkpoints_in
+from nanospark.common.model_folder import checkpoints_in
 
 MODEL = [
     "--dim=64",

@@ -11,10 +11,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import median_and_range, print_table
-from common.model_folder import find_model
 from generate import generate
-from pretrained.models import load_model
-from runtime.device import choose_device, inference_dtype
+from nanospark.common.model_folder import find_model
+from nanospark.devices.device import choose_device, inference_dtype
+from nanospark.model_files.models import load_model
 
 
 def main() -> None:

@@ -28,12 +28,12 @@ import torch
 from benchmarks import memory
 from benchmarks.common import ROOT, overridden, print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
-from corpus.sources import Corpus
 from generate import generate
-from pretrained.models import load_model
-from runtime.device import choose_device, device_name, has_native_bf16, inference_dtype
-from scoring.likelihood import score_corpus
-from training.estimates import USABLE_MEMORY
+from nanospark.devices.device import choose_device, device_name, has_native_bf16, inference_dtype
+from nanospark.inference.tasks.likelihood import score_corpus
+from nanospark.model_files.models import load_model
+from nanospark.text_readers.sources import Corpus
+from nanospark.training.estimates import USABLE_MEMORY
 
 ON_GPU = torch.cuda.is_available()
 TOY = ["--dim=32", "--ffn_dim=64", "--n_layers=2", "--n_heads=2", "--seq_len=32", "--batch_size=4", "--compile=False"]

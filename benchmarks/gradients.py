@@ -20,9 +20,9 @@ from torch import Tensor
 
 import train
 from benchmarks.common import overridden, python
-from common.model_folder import checkpoints_in
-from pretrained.tensor_files import read_tensors
-from training.checkpointer import distributed_checkpoint
+from nanospark.common.model_folder import checkpoints_in
+from nanospark.model_files.tensor_files import read_tensors
+from nanospark.training.checkpointer import distributed_checkpoint
 
 # Several steps, so that CUDA graphs are replayed and fp16's scale has settled. Large weights sharpen attention.
 NO_UPDATES = ["--optimizer=adamw", "--lr=0", "--embedding_lr=0", "--betas=(0,0.9)", "--grad_clip=0", "--max_steps=14"]
@@ -66,7 +66,7 @@ def plain_kernels() -> Iterator[None]:
     """Replace everything in fused.py with plain PyTorch, whose gradients come from an ordinary backward pass."""
     with (
         # This comes first: it may import that module, which must not pick up the patched fused.chunked_loss.
-        patch("denoise.objectives.chunked_loss", unchunked_loss),
+        patch("nanospark.objectives.denoise.objectives.chunked_loss", unchunked_loss),
         patch("fused.chunked_loss", unchunked_loss),
         patch("fused.attention", plain_attention),
         patch("moe.grouped_matmul", plain_grouped_matmul),

@@ -22,11 +22,11 @@ import torch
 import train
 from benchmarks.common import overridden
 from benchmarks.stand_in import cuda_graphs_on_the_cpu
-from common.model_folder import checkpoints_in
-from pretrained.tensor_files import read_tensors
-from runtime.graphs import GraphedStep
-from training.logger import Logger
-from training.progress import Progress
+from nanospark.common.model_folder import checkpoints_in
+from nanospark.devices.graphs import GraphedStep
+from nanospark.model_files.tensor_files import read_tensors
+from nanospark.training.logger import Logger
+from nanospark.training.progress import Progress
 
 ON_GPU = torch.cuda.is_available()
 WARM_UP, TIMED, PROFILED = (40, 30, 5) if ON_GPU else (12, 1, 1)  # steps; chat meets its shapes in the warm-up

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import print_table, python
 from config import Config
 from data import Dataset
-from runtime.device import peak_resident_bytes
+from nanospark.devices.device import peak_resident_bytes
 
 BATCHES, BATCH_SIZE = 2000, 256
 

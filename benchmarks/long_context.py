@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.common import print_table, python
-from chat.scoring import read_val_split
 from generate import load
-from tokens.data_folder import DataFolder
+from nanospark.inference.chat_scoring import read_val_split
+from nanospark.token_files.data_folder import DataFolder
 
 
 @torch.inference_mode()

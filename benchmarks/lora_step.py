@@ -16,8 +16,8 @@ from pathlib import Path
 from bench import write_synthetic_data
 from benchmarks.common import Timing, median_and_range, print_table, timed_run
 from config import Config, load_config
-from objective import Objective, random_weights
-from pretrained.models import save_model
+from nanospark.model_files.models import save_model
+from nanospark.objectives.causal import Objective, random_weights
 from tokenizer import load_tokenizer, model_tokenizer
 
 PEER = ["-m", "benchmarks.peer_trainer"]

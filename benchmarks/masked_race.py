@@ -22,8 +22,8 @@ import transformers
 from benchmarks.common import print_table, python, rows_of
 from config import Config, load_config
 from model import IGNORE
-from runtime.device import choose_device, keep_freed_memory
-from training.setup import objective_for
+from nanospark.devices.device import choose_device, keep_freed_memory
+from nanospark.objectives.choose import objective_for
 
 BATCH = 32
 

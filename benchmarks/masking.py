@@ -18,8 +18,8 @@ from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFas
 
 from benchmarks.common import median_and_range, print_table
 from config import load_config
-from denoise.batches import BATCH_MAKERS, DenoisingDataset
-from runtime.device import keep_freed_memory
+from nanospark.devices.device import keep_freed_memory
+from nanospark.objectives.denoise.batches import BATCH_MAKERS, DenoisingDataset
 
 
 def main(argv: list[str]) -> None:

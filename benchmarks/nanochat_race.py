@@ -25,7 +25,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.common import ROOT, print_table, python, rows_of
-from corpus.sources import Corpus
+from nanospark.text_readers.sources import Corpus
 
 COMMIT = "92d63d4e8bb4df75c3b71618f31ddde2378b2bcd"
 RECIPES = {"published": (32768, 512, 32), "scaled": (8192, 256, 8)}  # vocabulary, context, sequences per step

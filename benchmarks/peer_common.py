@@ -9,7 +9,13 @@ import numpy as np
 import torch
 
 from config import Config
-from runtime.device import BF16_MARGIN, cached_matmul_speeds, choose_device, choose_precision, peak_resident_bytes
+from nanospark.devices.device import (
+    BF16_MARGIN,
+    cached_matmul_speeds,
+    choose_device,
+    choose_precision,
+    peak_resident_bytes,
+)
 
 
 def read_tokens(cfg: Config, split: str) -> np.ndarray:

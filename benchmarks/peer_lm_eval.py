@@ -8,7 +8,7 @@ from typing import Any
 import lm_eval
 from lm_eval.tasks import TaskManager
 
-from scoring.tasks import load_tasks
+from nanospark.inference.tasks.loading import load_tasks
 
 RECIPES: dict[str, dict[str, Any]] = {
     "minimal pairs": {"doc_to_text": "", "doc_to_target": 0, "doc_to_choice": "{{[sentence_good, sentence_bad]}}"},

@@ -31,7 +31,7 @@ from transformers import (
 
 from benchmarks.peer_common import Blocks, PeerLog, peer_precision, read_tokens
 from config import Config, load_config
-from runtime.device import DTYPES
+from nanospark.devices.device import DTYPES
 
 
 @torch.no_grad()

@@ -15,12 +15,12 @@ from lm_eval.models.huggingface import HFLM
 
 from benchmarks.common import print_table
 from benchmarks.peer_lm_eval import run_lm_eval
-from common.model_folder import find_model
-from pretrained.models import load_model
-from runtime.device import choose_device, keep_freed_memory
-from scoring.likelihood import grow_trees, log_likelihoods, verdicts
-from scoring.tasks import load_tasks
-from task_scores import summarise
+from nanospark.common.model_folder import find_model
+from nanospark.devices.device import choose_device, keep_freed_memory
+from nanospark.inference.tasks.likelihood import grow_trees, log_likelihoods, verdicts
+from nanospark.inference.tasks.loading import load_tasks
+from nanospark.inference.tasks.scores import summarise
+from nanospark.model_files.models import load_model
 
 
 class TimedModel(HFLM):

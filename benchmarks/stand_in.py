@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on a CPU, so that runtime/graphs.py runs there too. It is slow, and only for checks.
+"""A stand-in for CUDA graphs on a CPU, so that devices/graphs.py runs there too. It is slow, and only for checks.
 
 Like a real capture, it records each operation with its Python numbers, changes no tensor, and refuses a read to the
 host. A replay runs no Python of the step, and writes into the same tensors each time.
@@ -79,7 +79,7 @@ def cuda_graphs_on_the_cpu() -> Iterator[list[Graph]]:
     cuda = {name: MagicMock() for name in ("Stream", "current_stream", "set_sync_debug_mode", "get_device_properties")}
     cuda["get_device_properties"].return_value.total_memory = 2
     with ExitStack() as patches:
-        patches.enter_context(patch("runtime.graphs.has_graphs", lambda device: True))
+        patches.enter_context(patch("nanospark.devices.graphs.has_graphs", lambda device: True))
         patches.enter_context(
             patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture, stream=nullcontext, **cuda)
         )

@@ -22,10 +22,10 @@ import train
 from benchmarks.common import ROOT, overridden, print_table, rows_of
 from benchmarks.gpu import TEXT, TOY, cause_of
 from config import FRAMING_TOKENS
-from runtime import xla
-from runtime.device import choose_device, device_name
-from training.checkpointer import Checkpointer
-from training.logger import Logger
+from nanospark.devices import xla
+from nanospark.devices.device import choose_device, device_name
+from nanospark.training.checkpointer import Checkpointer
+from nanospark.training.logger import Logger
 
 # Each of these could cause a late compilation: the last evaluation is larger than the others, the first learning rate
 # is zero, and the first save and the first log line come after the first evaluation.

@@ -17,8 +17,8 @@ from torch._inductor import metrics
 from benchmarks.common import print_table
 from benchmarks.gradients import unchunked_loss
 from config import Config, load_config
-from objective import Objective
-from pretrained.weights import materialize
+from nanospark.model_files.weights import materialize
+from nanospark.objectives.causal import Objective
 
 
 def bytes_moved(cfg: Config, n_rows: int) -> int:

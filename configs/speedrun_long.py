@@ -1,4 +1,4 @@
-"""speedrun.py's model and data, with the settings that common/plan_rules.py gives for its 524M tokens.
+"""speedrun.py's model and data, with the settings that training/plan_rules.py gives for its 524M tokens.
 
 speedrun.py was tuned on runs of about a million tokens, and a long run wants lower learning rates and more momentum.
 We have run it for up to 600 steps, on other text.

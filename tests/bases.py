@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokens.engines import LLAMA3_PATTERN, QWEN2_PATTERN
+from nanospark.token_files.engines import LLAMA3_PATTERN, QWEN2_PATTERN
 
 ENGLISH = ["the river", "carries", "an old map", "of the moon", "and follows", "its shadow", "12 apples", "it's"]
 SYLLABLES = ["öğ", "ren", "ci", "ça", "lış", "ıyor", "ler", "dan", "ki", "tap", "şe", "hir", "gü", "neş"]

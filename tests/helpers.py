@@ -14,8 +14,7 @@ from safetensors.numpy import load_file
 import prepare
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = [file.parent for file in sorted(ROOT.glob("*/__init__.py"))]
-SOURCE = [file for folder in (ROOT, *FOLDERS) for file in sorted(folder.glob("*.py"))]
+SOURCE = sorted([*ROOT.glob("*.py"), *ROOT.glob("nanospark/**/*.py")])
 TINY = {
     "dim": 32,
     "ffn_dim": 48,
@@ -144,7 +143,7 @@ def snapshot(folder):
 
 
 def fork_with(edits, folder):
-    for file in [*SOURCE, ROOT / "common/commit.txt"]:
+    for file in [*SOURCE, ROOT / "nanospark/common/commit.txt"]:
         (folder / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, folder / file.relative_to(ROOT))
     for name, old, new in edits:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from helpers import documents_in, prepared
 
-from common.errors import UserError
-from common.shuffle import shuffled
 from config import Config
 from data import Dataset, Mixture, split_over_ranks
+from nanospark.common.errors import UserError
+from nanospark.common.shuffle import shuffled
 
 
 @pytest.mark.parametrize("n_items", [1, 2, 3, 16, 17, 1000, 4097])

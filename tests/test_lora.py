@@ -21,14 +21,14 @@ from safetensors.torch import load_file
 
 import extend
 import train
-from common.errors import UserError
 from config import load_config
 from lora import trainable
-from pretrained.models import load_model
-from pretrained.weights import fill
+from nanospark.common.errors import UserError
+from nanospark.model_files.models import load_model
+from nanospark.model_files.weights import fill
+from nanospark.objectives.choose import objective_for
+from nanospark.training.checkpointer import Checkpointer
 from train import build_model
-from training.checkpointer import Checkpointer
-from training.setup import objective_for
 
 IDS = torch.arange(330).flip(0).view(6, 55)  # old and new tokens
 SMALL = dict(seq_len=32, batch_size=4, max_steps=6, log_every=1, lr=0.01, lora_rank=4, lora_alpha=12)

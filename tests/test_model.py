@@ -12,15 +12,15 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import fused
 import train
-from common.errors import UserError
 from config import Config, load_config
 from fused import BlockwiseAttention
 from model import IGNORE, Block, KVCache, Llama, ModelConfig, attention
-from objective import Objective
+from nanospark.common.errors import UserError
+from nanospark.model_files.models import load_model, save_model
+from nanospark.objectives.causal import Objective
+from nanospark.training.estimates import count_parameters
 from optim import Optimizer
-from pretrained.models import load_model, save_model
 from tokenizer import load_tokenizer
-from training.estimates import count_parameters
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -58,7 +58,7 @@ def test_logits_equal_transformers_in_both_directions(tmp_path, data_dir, tied, 
 
 
 def test_a_large_model_is_saved_in_shards(tmp_path, finished_run, monkeypatch):
-    monkeypatch.setattr("pretrained.models.MAX_SHARD_BYTES", 30_000)
+    monkeypatch.setattr("nanospark.model_files.models.MAX_SHARD_BYTES", 30_000)
     model, tokenizer = load_model(finished_run)
     save_model(model.config, model.named_parameters(), tokenizer, tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2

@@ -10,14 +10,14 @@ from helpers import assert_same_run, column, rows, run, tiny_flags, train_tiny
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from common.errors import UserError
 from config import Config, load_config
 from generate import generate
 from model import FeedForward
 from moe import MoE
-from objective import Objective
-from pretrained.models import load_model
-from training.estimates import count_parameters
+from nanospark.common.errors import UserError
+from nanospark.model_files.models import load_model
+from nanospark.objectives.causal import Objective
+from nanospark.training.estimates import count_parameters
 
 MOE = {"n_experts": 4, "expert_dim": 16}
 

@@ -8,11 +8,11 @@ import tokenizers
 from helpers import documents_in, make_documents, meta_of, prepared, run, snapshot, train_tiny, write_jsonl
 
 import prepare
-from common.errors import UserError
-from pretrained.models import load_model
+from nanospark.common.errors import UserError
+from nanospark.model_files.models import load_model
+from nanospark.token_files import writer as bin_writer
+from nanospark.token_files.data_folder import DataFolder
 from tokenizer import Tokenizer, load_tokenizer
-from tokens import writer as bin_writer
-from tokens.data_folder import DataFolder
 
 
 def texts_of(folder, split):
@@ -119,7 +119,7 @@ def test_an_added_id_above_65535_goes_all_the_way_through_training(tmp_path):
 
 @pytest.mark.parametrize("dies_in", ["batch_done", "finish", "move"])
 def test_an_interrupted_preparation_goes_on_to_the_same_bytes(tmp_path, corpus, monkeypatch, dies_in, capsys):
-    monkeypatch.setattr("corpus.sources.BATCH_DOCS", 10)
+    monkeypatch.setattr("nanospark.text_readers.sources.BATCH_DOCS", 10)
     monkeypatch.setattr(bin_writer, "SECONDS_BETWEEN_SAVES", -1)
     whole, real = prepared(corpus, tmp_path / "whole", vocab_size=300), bin_writer.BinWriter.batch_done
 

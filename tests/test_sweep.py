@@ -13,12 +13,12 @@ from helpers import column, command, fork_with, run, snapshot, tiny_flags, train
 import model
 import plot
 import sweep
-from common.errors import UserError
 from config import Config, load_config
 from generate import load
+from nanospark.common.errors import UserError
+from nanospark.objectives.choose import objective_for
+from nanospark.training.estimates import flops_per_token
 from optim import parameter_groups
-from training.estimates import flops_per_token
-from training.setup import objective_for
 
 
 @pytest.mark.parametrize(("n_seeds", "n_comparisons"), [(2, 1), (3, 1), (3, 5), (10, 2), (200, 1)])
@@ -150,19 +150,20 @@ def test_a_run_keeps_its_uncommitted_code_and_notices_other_code(tmp_path, data_
     for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "stock"]):
         subprocess.run(["git", *arguments], cwd=code, check=True, capture_output=True)
     clean = shutil.copytree(code, tmp_path / "clean")
-    monkeypatch.setattr("common.cli.ROOT", code)
-    monkeypatch.setattr("common.cli.commit", lambda: "0123abc-dirty")
+    monkeypatch.setattr("nanospark.common.cli.ROOT", code)
+    monkeypatch.setattr("nanospark.common.cli.PACKAGE", code / "nanospark")
+    monkeypatch.setattr("nanospark.common.cli.commit", lambda: "0123abc-dirty")
     (code / "optim.py").write_text((code / "optim.py").read_text() + "# a secret edit\n")
-    (code / "training/idea.py").write_text("NEW = 1\n")
+    (code / "nanospark/idea.py").write_text("NEW = 1\n")
     (code / "my_text.txt").write_text("not source")
     out = train_tiny(data_dir, tmp_path / "run", stop_at_step=4)
     subprocess.run(["git", "apply", out / "uncommitted_code/from_step_00000000.diff"], cwd=clean, check=True)
     assert (clean / "optim.py").read_text() == (code / "optim.py").read_text()
-    assert (clean / "training/idea.py").exists()
+    assert (clean / "nanospark/idea.py").exists()
     assert not (clean / "my_text.txt").exists()
-    (code / "training/idea.py").write_text("NEW = 2\n")
+    (code / "nanospark/idea.py").write_text("NEW = 2\n")
     train_tiny(data_dir, out)
-    assert "These files differ: training/idea.py\n" in capsys.readouterr().err
+    assert "These files differ: nanospark/idea.py\n" in capsys.readouterr().err
     assert "NEW = 2" in (out / "uncommitted_code/from_step_00000004.diff").read_text()
     assert not any(b"a secret edit" in file.read_bytes() for file in (out / "final").iterdir())
 

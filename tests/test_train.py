@@ -23,12 +23,12 @@ from helpers import (
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import train
-from common.errors import UserError
 from config import Config, load_config
 from data import Dataset
-from objective import Objective
-from runtime.device import choose_precision, peak_flops
-from training.estimates import choose_micro_batch
+from nanospark.common.errors import UserError
+from nanospark.devices.device import choose_precision, peak_flops
+from nanospark.objectives.causal import Objective
+from nanospark.training.estimates import choose_micro_batch
 
 
 def test_twenty_steps_equal_transformers(tmp_path, data_dir):

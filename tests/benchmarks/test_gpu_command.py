@@ -56,7 +56,7 @@ def checks(tmp_path_factory):
 def test_a_broken_kernel_fails_its_check(checks, monkeypatch, check, owner, name, broken):
     monkeypatch.setattr("fused.BLOCKWISE_LENGTHS", ())  # so that a CPU calls the kernel that a GPU does
     monkeypatch.setattr(owner, name, broken)
-    monkeypatch.setattr("training.resolve.check_is_causal", lambda config: None)  # which runs on the CPU alone
+    monkeypatch.setattr("nanospark.training.resolve.check_is_causal", lambda config: None)  # it runs on the CPU
     _, error, limit, result, _ = gpu.outcome(*checks[check])
     assert result == "FAILED"
     assert float(error) > float(limit)

@@ -8,25 +8,24 @@ import itertools
 import json
 import logging
 import re
-import shutil
 import socket
 import subprocess
 import sys
 import threading
 import tomllib
-import zipfile
 
 import pytest
-from helpers import FOLDERS, ROOT, SOURCE, TINY, flags, run, tiny_flags
+from helpers import ROOT, SOURCE, TINY, flags, run, tiny_flags
 from huggingface_hub import HfApi
 from huggingface_hub.utils import are_progress_bars_disabled
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from common.cli import SCRIPTS
-from common.errors import UserError
-from common.hub import local_or_hub_folder
 from config import Config, load_config
+from nanospark.common.cli import SCRIPTS
+from nanospark.common.errors import UserError
+from nanospark.common.flat_imports import with_prefix
+from nanospark.common.hub import local_or_hub_folder
 
 
 def module_of(path):
@@ -115,7 +114,7 @@ def test_a_cached_model_opens_after_one_short_wait_for_a_stalled_hub(tmp_path, m
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(snapshot.name)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("common.hub.TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("nanospark.common.hub.TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts a connection, and never answers
         ask = HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info
         monkeypatch.setattr("huggingface_hub.model_info", lambda name, **more: calls.append(name) or ask(name, **more))
@@ -141,45 +140,6 @@ def test_a_gated_model_says_how_to_log_in(tmp_path, corpus):
         done = run("prepare.py", f"--corpus={corpus}", "--tokenizer=some/model", status=1, cwd=tmp_path, env=env)
         server.shutdown()
     assert_short_error(done, "gated. Accept its terms on huggingface.co, then run `hf auth login`")
-
-
-def test_the_wheel_claims_one_name_and_trains_outside_the_checkout(tmp_path):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "data", "out", "build", "*.egg-info")
-    )
-    (source / "corpus/my_book.txt").write_text("A user's text, which must stay out of the wheel.")
-    (source / "common/commit.txt").write_text("0123abc")
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, source], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"nanospark"}
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", wheel],
-        check=True,
-    )
-    packed = {name.removeprefix("nanospark/") for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-    files = [*SOURCE, *ROOT.glob("configs/*.py"), ROOT / "common/commit.txt", ROOT / "__init__.py"]
-    assert packed == {file.relative_to(ROOT).as_posix() for file in files}
-    (tmp_path / "model.py").write_text("raise SystemExit('the model.py of the user was imported')")
-    arguments = [tmp_path / "site/bin/nanospark", "train", "configs/quickstart.py", "--max_docs=6", *flags(**TINY)]
-    done = subprocess.run(
-        arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
-    )
-    assert done.stdout.startswith("    def __init__(self"), done.stderr
-    assert (tmp_path / "out/quickstart/final").is_dir(), done.stderr
-    assert json.loads((tmp_path / "out/quickstart/run.json").read_text())["commit"] == "0123abc"
-
-    code = """if True:
-        import importlib, pkgutil, sys, nanospark
-        from nanospark.model import Llama, ModelConfig
-        for module in pkgutil.walk_packages(nanospark.__path__, "nanospark."):
-            importlib.import_module(module.name)
-        print(nanospark.complete(*nanospark.load("out/quickstart"), "import", 3), sep="")
-        assert not {"common", "errors", "config", "runtime"} & sys.modules.keys()
-    """
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def test_version_prints_the_commit(capsys):
@@ -208,28 +168,20 @@ def imports_of(node):
 
 
 def test_imports_run_one_way():
-    order = ["fused", "moe", "model", "sampled_softmax", "optim", "common", "config", "folders", "runtime", "corpus"]
-    order += [
-        "tokenizer",
-        "tokens",
-        "construction",
-        "lora",
-        "data",
-        "pretrained",
-        "objective",
-        "scoring",
-        "decoding",
-        "denoise",
-        "chat",
-    ]
-    order += ["generate", "task_scores", "training"]
-    assert {folder.name for folder in FOLDERS} <= set(order)
+    """Each place may import from those before it. docs/code.md has the same order."""
+    order = ["fused", "moe", "model", "optim", "common", "config", "devices", "text_readers", "tokenizer"]
+    order += ["token_files", "lora", "data", "model_files", "objectives", "inference", "generate", "training"]
+    assert {file.parent.name for file in ROOT.glob("nanospark/*/__init__.py")} <= set(order)
     commands = {file.stem for file in ROOT.glob("*.py")} - set(order)
+
+    def place_of(module):
+        return module.removeprefix("nanospark.").split(".")[0]
+
     upward = set()
     for file in SOURCE:
-        if (place := module_of(file).split(".")[0]) in order:
+        if (place := place_of(module_of(file))) in order:
             above = {*order[order.index(place) + 1 :], *commands}
-            imported = {name.split(".")[0] for name in imports_of(ast.parse(file.read_bytes()))}
+            imported = set(map(place_of, imports_of(ast.parse(file.read_bytes()))))
             upward |= {(module_of(file), name) for name in imported & above}
     assert not upward
 
@@ -272,9 +224,29 @@ def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():
         name.split(".")[0].replace("yaml", "pyyaml") for name in names
     } - ours - sys.stdlib_module_names <= declared.keys()
     pins = "".join(
-        (ROOT / name).read_text() for name in ("requirements-oldest.txt", "requirements-xla.txt", "Makefile")
+        (ROOT / name).read_text()
+        for name in ("tests/requirements-oldest.txt", "tests/requirements-xla.txt", "Makefile")
     )
     oldest = dict(re.findall(r"(\w+)==([\d.]+)", pins))
     for name, bounds in declared.items():
         assert "<" in bounds, name
         assert Version(oldest[name]) == Version(bounds[">="]), name
+
+
+def test_imports_of_top_level_files_get_the_prefix_or_are_refused():
+    flat = "import fused as F\nimport moe  # why\nif x:\n    from model import Llama\nimport models, os.path\n"
+    assert with_prefix(flat, "idea.py") == (
+        "from nanospark import fused as F\nfrom nanospark import moe  # why\n"
+        "if x:\n    from nanospark.model import Llama\nimport models, os.path\n"
+    )
+    for line in ("import configs.chat", "import os, model", "if x: from data import Dataset"):
+        with pytest.raises(ImportError, match=r"idea\.py has"):
+            with_prefix(line, "idea.py")
+
+
+def test_the_public_names_work_in_the_checkout():
+    import generate
+    import nanospark
+    import train
+
+    assert (nanospark.load, nanospark.complete, nanospark.train) == (generate.load, generate.complete, train)

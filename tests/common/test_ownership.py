@@ -15,9 +15,9 @@ import plot
 import prepare
 import sample
 import tokenizer
-from common.errors import UserError
-from common.model_folder import checkpoints_in
-from pretrained.models import load_model
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import checkpoints_in
+from nanospark.model_files.models import load_model
 
 THEIRS = {"LICENSE": "MIT", "model.gguf": "GGUF", ".git/objects/ab": "commit", "README.md": "# My card"}
 

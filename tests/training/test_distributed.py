@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, assert_same_run, command, run, tiny_flags, train_tiny, wait_until
 
-from common.errors import UserError
-from common.model_folder import checkpoints_in
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import checkpoints_in
 
 # An odd batch and an odd number of validation windows leave one rank with an empty row.
 UNEVEN = {"batch_size": 5, "eval_every": 3, "eval_tokens": 3 * 32}
@@ -52,7 +52,7 @@ def patched_train(folder, patch):
     """A script that runs `patch`, and then does what train.py does."""
     (script := folder / "patched.py").write_text(
         f"import os, sys; sys.path.insert(0, {str(ROOT)!r})\nimport torch, train\n{patch}\n"
-        "from runtime.distributed import run_on_all_gpus\n"
+        "from nanospark.devices.distributed import run_on_all_gpus\n"
         "run_on_all_gpus(train.main, train.load_config([a for a in sys.argv[1:] if a != '--device=cpu']), __file__)\n"
     )
     return script
@@ -60,8 +60,9 @@ def patched_train(folder, patch):
 
 def test_most_steps_wait_for_no_collective_but_the_gradients(tmp_path, data_dir):
     patch = """
-import atexit, types, torch.distributed as dist, training.progress
-training.progress.POLL_SECONDS, steps, waits, all_reduce, step = 1000, [], [], dist.all_reduce, train.train_step
+import atexit, types, torch.distributed as dist
+from nanospark.training import progress
+progress.POLL_SECONDS, steps, waits, all_reduce, step = 1000, [], [], dist.all_reduce, train.train_step
 train.train_step = lambda *args: steps.append(1) or step(*args)
 def counted(*args, async_op=False, **options):
     work, started = all_reduce(*args, async_op=True, **options), len(steps)

@@ -11,7 +11,7 @@ import plot
 import score
 import sweep
 import train
-from common.errors import UserError
+from nanospark.common.errors import UserError
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 from helpers import assert_same_run, column, rows, train_tiny
 
 import plot
-from common.errors import UserError
-from common.model_folder import checkpoint_path, checkpoints_in, find_model
 from config import load_config
 from generate import load
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import checkpoint_path, checkpoints_in, find_model
 
 
 def test_lr_scale_moves_every_rate_and_each_is_printed_and_logged(tmp_path, data_dir, capsys):
@@ -59,7 +59,7 @@ def test_a_branch_off_a_kept_point_equals_a_run_that_was_planned_so(tmp_path, da
 
 def test_a_rising_loss_is_warned_of_and_the_best_checkpoint_opens(tmp_path, data_dir, monkeypatch, capsys):
     losses = iter([5.0, 3.0, 4.0, 4.5, 6.0, 9.0])
-    monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
+    monkeypatch.setattr("nanospark.training.validate.validate", lambda *_: {"val_loss": next(losses)})
     for stop in (3, None):
         train_tiny(data_dir, tmp_path, max_steps=6, eval_every=1, keep_checkpoints=1, stop_at_step=stop, final="last")
     said = capsys.readouterr().err
@@ -72,7 +72,7 @@ def test_a_rising_loss_is_warned_of_and_the_best_checkpoint_opens(tmp_path, data
 
 def test_final_has_the_best_evaluated_weights_by_default(tmp_path, data_dir, monkeypatch):
     losses = iter([5.0, 3.0, 4.0])
-    monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
+    monkeypatch.setattr("nanospark.training.validate.validate", lambda *_: {"val_loss": next(losses)})
     train_tiny(data_dir, tmp_path, max_steps=3, eval_every=1)
     final, best, last = (
         (folder / "model.safetensors").read_bytes()
@@ -83,7 +83,9 @@ def test_final_has_the_best_evaluated_weights_by_default(tmp_path, data_dir, mon
 
 def test_the_last_step_is_compared_with_earlier_ones_on_their_own_sample(tmp_path, data_dir, monkeypatch, capsys):
     losses = iter([3.0, 2.0])
-    monkeypatch.setattr("training.validate.validate", lambda *given: {"val_loss": next(losses) if given[-1] else 4.0})
+    monkeypatch.setattr(
+        "nanospark.training.validate.validate", lambda *given: {"val_loss": next(losses) if given[-1] else 4.0}
+    )
     train_tiny(data_dir, tmp_path, eval_every=4, eval_tokens=64)
     assert "not the best" not in capsys.readouterr().err
     assert column(tmp_path, "val_loss") == [3.0, 4.0]

@@ -9,10 +9,10 @@ from helpers import ROOT, assert_same_run, documents_in, train_tiny
 
 import sample
 import train
-from common.errors import UserError
-from common.model_folder import checkpoints_in
-from common.storage import remove_folder
-from pretrained.models import load_model
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import checkpoints_in
+from nanospark.common.storage import remove_folder
+from nanospark.model_files.models import load_model
 from tokenizer import load_tokenizer
 
 SETTINGS = {

@@ -10,11 +10,10 @@ from helpers import assert_same_run, column, flags, make_documents, meta_of, row
 from safetensors.torch import load_file
 
 import train
-from common import plan_rules
-from common.errors import UserError
 from config import load_config
-from training import estimates, plan, progress, validate
-from training.resolve import INHERITED_KEYS
+from nanospark.common.errors import UserError
+from nanospark.training import estimates, plan, plan_rules, progress, validate
+from nanospark.training.resolve import INHERITED_KEYS
 
 CPU = torch.device("cpu")
 
@@ -268,7 +267,7 @@ def test_a_stream_is_prepared_for_the_named_hardware_and_little_further(tmp_path
 def test_a_row_that_does_not_fit_turns_on_checkpointing_or_is_refused_before_preparing(tmp_path, monkeypatch, capsys):
     train.main(["configs/llama_1b.py", "--dry_run", "--hardware=4090"])
     assert "turning on activation_checkpointing" in capsys.readouterr().err
-    monkeypatch.setattr("training.estimates.total_memory", lambda *_: 16e9)
+    monkeypatch.setattr("nanospark.training.estimates.total_memory", lambda *_: 16e9)
     with pytest.raises(UserError, match="per device for a single row"):
         train.main(["configs/llama_1b.py", *flags(corpus=__file__, data_dir=tmp_path / "data", out_dir=tmp_path)])
     assert not list(tmp_path.iterdir())

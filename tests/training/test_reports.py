@@ -11,12 +11,12 @@ from helpers import ROOT, TINY, column, flags, prepared, rows, train_tiny
 from huggingface_hub import ModelCard
 
 import plot
-from common.errors import UserError
-from common.model_folder import without_local_paths
 from config import Config
-from training.logger import TensorBoard
-from training.run_folder import RunFolder
-from training.setup import objective_for
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import without_local_paths
+from nanospark.objectives.choose import objective_for
+from nanospark.training.logger import TensorBoard
+from nanospark.training.run_folder import RunFolder
 
 
 def test_the_panels_hold_the_logged_curves_of_a_finished_and_a_running_run(finished_run, data_dir, tmp_path):

@@ -26,10 +26,10 @@ from helpers import (
 )
 
 import model
-from common.errors import UserError
-from common.model_folder import checkpoints_in, find_model
-from common.storage import locked
-from pretrained.models import load_model
+from nanospark.common.errors import UserError
+from nanospark.common.model_folder import checkpoints_in, find_model
+from nanospark.common.storage import locked
+from nanospark.model_files.models import load_model
 
 
 def saved_steps(out_dir):
@@ -79,7 +79,7 @@ def test_the_clock_saves_and_stops(tmp_path, data_dir):
 
 def test_the_best_checkpoint_is_kept_and_each_is_a_model(tmp_path, data_dir, monkeypatch):
     losses = iter([3.0, 1.0, 2.0, 2.5])
-    monkeypatch.setattr("training.validate.validate", lambda *_: {"val_loss": next(losses)})
+    monkeypatch.setattr("nanospark.training.validate.validate", lambda *_: {"val_loss": next(losses)})
     train_tiny(data_dir, tmp_path, eval_every=2, save_every=1, keep_checkpoints=2, max_steps=20, stop_at_step=9)
     assert saved_steps(tmp_path) == [4, 8, 9]
     assert find_model(tmp_path, []).name == "step_00000009"
@@ -113,7 +113,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, data_dir, monkeypat
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("training.run_folder.checksum", full)
+    monkeypatch.setattr("nanospark.training.run_folder.checksum", full)
     with pytest.raises(UserError, match="No space left"):
         train_tiny(data_dir, tmp_path)
     assert snapshot(tmp_path / "checkpoints") == before

@@ -9,7 +9,7 @@ from helpers import TINY, assert_same_run, column, flags, make_documents, snapsh
 
 import sweep
 import train
-from common.errors import UserError
+from nanospark.common.errors import UserError
 
 SMALL = flags(**TINY, vocab_size=300)
 RECIPE = dict(optimizer="muon", muon_lr=0.03, sampled_softmax=64, schedule="wsd")

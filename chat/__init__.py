@@ -1,1 +1,0 @@
-"""Teach a model to chat, and talk to it."""

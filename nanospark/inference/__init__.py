@@ -1,0 +1,1 @@
+"""Using a model: decoding, talking, measuring its loss and scoring tasks."""

@@ -1,0 +1,66 @@
+"""Score any model on tasks, for score.py and for a run's eval_tasks."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from config import Config
+from nanospark.common.errors import UserError
+from nanospark.inference.tasks.answers import judge, write_answers
+from nanospark.inference.tasks.likelihood import grow_trees, lm_eval_split, log_likelihoods, verdicts
+from nanospark.inference.tasks.questions import EXACT, GENERATED, Task
+from tokenizer import Tokenizer
+
+Scores = dict[str, float]
+ACCURACIES = ("acc", "acc_norm", "acc_strict")
+
+
+def check_tasks(tasks: list[Task], objective: str, tokenizer: Tokenizer | None = None) -> None:
+    """Report a task or an item that can't be scored, before any slow work."""
+    for task in tasks:
+        if objective != "causal" and (task.layout in EXACT + GENERATED or task.core_chance is not None):
+            raise UserError(f"{task.name} is a {task.layout} task that needs a causal model. Leave that task out.")
+        if tokenizer and task.layout not in GENERATED and task.core_chance is None:
+            for index in range(len(task.questions)):
+                lm_eval_split(task._replace(n_shots=0), index, tokenizer)
+
+
+def score_task(
+    model: Any, tokenizer: Tokenizer, objective: Any, task: Task, seq_len: int, cuda_graphs: bool = True
+) -> Scores:
+    if objective != "causal":
+        from nanospark.inference.denoisers import pseudo_log_likelihoods
+
+        likelihoods = pseudo_log_likelihoods(model, tokenizer, Config(objective=objective, seq_len=seq_len), task)
+        return summarise(task, verdicts(task, likelihoods, []))
+    if task.layout in GENERATED:
+        judged = list(map(judge, task.questions, write_answers(model, tokenizer, task, cuda_graphs)))
+        return summarise(task, {metric: [each[metric] for each in judged] for metric in judged[0]})
+    likelihoods, is_greedy = log_likelihoods(model, task, grow_trees(task, tokenizer, seq_len))
+    scores = summarise(task, verdicts(task, likelihoods, is_greedy))
+    if task.layout in EXACT and task.core_chance is None:  # of the whole continuation, not of its tokens
+        scores["perplexity"] = math.exp(min(-float(np.mean(likelihoods)), 700))
+    return scores
+
+
+def summarise(task: Task, hits: dict[str, list[bool]]) -> Scores:
+    """`centered` rescales the accuracy, so that guessing scores 0 and a perfect model 1."""
+    scores: Scores = {"items": (n_items := len(task.questions))}
+    for name, each in hits.items():
+        share = float(np.mean(each))
+        scores |= {name: share, f"{name}_stderr": math.sqrt(share * (1 - share) / max(n_items - 1, 1))}
+    if (chance := task.core_chance) is None:
+        chance = sum(1 / len(each.choices) for each in task.questions if len(each.choices) > 1) / n_items
+    return scores | {"chance": chance, "centered": (scores["acc"] - chance) / (1 - chance)}
+
+
+def mean_of(tasks: list[Task], scores: dict[str, Scores]) -> Scores:
+    """Each task counts the same. A metric is left out unless every task has it."""
+    mean = {"items": sum(each["items"] for each in scores.values())}
+    for name in (*ACCURACIES, *(f"{name}_stderr" for name in ACCURACIES), "chance", "centered"):
+        if all(name in each for each in scores.values()):
+            values = [each[name] for each in scores.values()]
+            mean[name] = (math.hypot(*values) if name.endswith("stderr") else sum(values)) / len(values)
+    core = [scores[task.name]["centered"] for task in tasks if task.core_chance is not None]
+    return mean | ({"core": sum(core) / len(core)} if core else {})

@@ -1,0 +1,217 @@
+"""Decide which files of a folder or a glob are read, how they are read, and which split each belongs to."""
+
+import functools
+import glob
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nanospark.common.errors import UserError, say_once
+from nanospark.common.ownership import OUR_NAMES, is_our_model, is_our_output, record_in
+from nanospark.text_readers.ignore import Ignored
+from nanospark.text_readers.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes
+from nanospark.text_readers.tables import NoTextColumn
+
+DATA_SET_KINDS = ("json", "csv", "tsv", "parquet", "arrow")
+DATA_SET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+README = re.compile(r"(readme|licen[cs]e|copying|citation)(\.\w+)?", re.IGNORECASE)
+PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----[^\0]{1,200}?[A-Za-z0-9+/]{60}")
+HEAD_BYTES = 8192
+# The words by which the datasets library recognises a split in a file or folder name.
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+class Listing(NamedTuple):
+    files: list[Path]
+    skipped: dict[Path, str]  # with the reason
+
+
+def folders_below(root: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Path]:
+    """Visit each folder once, so that a loop of links ends. Links come last, so that real names are preferred."""
+    seen, pending = set(), deque([root])
+    while pending:
+        if (real := (folder := pending.popleft()).resolve()) not in seen:
+            seen.add(real)
+            yield folder
+            try:
+                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            except PermissionError:  # such as a disk's lost+found
+                say_once(f"warning: skipping {folder}: permission denied")
+                continue
+            for entry in entries:
+                if entry.name[0] != "." and os.path.isdir(entry) and not is_ignored(folder / entry.name):
+                    (pending.append if entry.is_symlink() else pending.appendleft)(folder / entry.name)
+
+
+def matches(pattern: Path, is_ignored: Callable[[Path], bool] = lambda path: False) -> list[Path]:
+    """Like glob.glob, whose `**` would follow a loop of links until the path is too long."""
+    if "**" not in (parts := pattern.parts):
+        return [path for path in map(Path, glob.glob(str(pattern))) if not is_ignored(path)]
+    before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :] or ("*",)
+    roots = [root for root in map(Path, glob.glob(str(Path(*before)))) if root.is_dir()]
+    folders = [folder for root in roots for folder in folders_below(root, is_ignored)]
+    return [found for folder in folders for found in matches(Path(glob.escape(str(folder)), *after), is_ignored)]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """
+    >>> expand_braces("{a,b}/*.{md,rst}")
+    ['a/*.md', 'a/*.rst', 'b/*.md', 'b/*.rst']
+    """
+    if not (found := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+        return [pattern]
+    before, after = pattern[: found.start()], pattern[found.end() :]
+    return [expanded for choice in found[1].split(",") for expanded in expand_braces(before + choice + after)]
+
+
+def root_of(path: Path) -> Path:
+    """The folder that --exclude patterns are relative to: the one named, or the part of a glob before any wildcard."""
+    is_root = lambda folder: folder.is_dir() or not re.search(r"[*?\[{]", str(folder))  # noqa: E731
+    return Path(os.path.abspath(path if path.is_dir() else next(filter(is_root, path.parents))))
+
+
+def list_files(path: Path, leave_out: Sequence[Path] = (), exclude: Sequence[str] | None = None) -> Listing:
+    """The files that a file name, a folder or a glob stands for, sorted by name, and without nanospark's output.
+
+    Unless `exclude` is None, it applies together with our default patterns and, for a folder, .gitignore files.
+    """
+    excluded = {other.resolve() for other in leave_out}
+    is_output, is_model = functools.cache(is_our_output), functools.cache(is_our_model)
+    skipped: dict[Path, str] = {}
+
+    def is_ours(file: Path) -> bool:
+        return is_model(file.parent) or any(
+            part.name in OUR_NAMES and is_output(part.parent) for part in (file, *file.parents)
+        )
+
+    def is_ignored(file: Path) -> bool:
+        """A glob can reach a file without visiting its folders, so we check those too."""
+        if exclude is None or not (whole := Path(os.path.abspath(file))).parent.is_relative_to(root):
+            return False
+        if reason := ignored.reason(whole):
+            skipped[file] = reason
+        return bool(reason) or (not path.is_dir() and is_ignored(file.parent))
+
+    found, root = [path], root_of(path)
+    if path.is_dir():
+        repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+        for top in dict.fromkeys([repository, root]):  # a repository often ignores all of its data, as with data/*
+            ignored, skipped = Ignored(root, exclude or (), top), {}
+            found = matches(Path(glob.escape(str(path)), "**"), is_ignored)
+            if any(map(os.path.isfile, found)):
+                break
+    elif not path.is_file():
+        ignored = Ignored(root, exclude or (), None)
+        found = [file for pattern in expand_braces(str(path)) for file in matches(Path(pattern), is_ignored)]
+    if not path.is_file():
+        found = [file for file in found if not os.path.isdir(file) and not is_ours(file)]
+    chosen: dict[Path, Path] = {}  # by real path, so that a file is read once however many links lead to it
+    for file in sorted(found, key=lambda file: file.parts):
+        real = Path(os.path.realpath(file))
+        if not excluded.isdisjoint([real, *real.parents]):
+            continue
+        if not os.path.isfile(file):
+            skipped[file] = "broken link"
+        elif real not in chosen or (chosen[real].is_symlink() and not file.is_symlink()):
+            chosen[real] = file
+    return Listing(sorted(chosen.values(), key=lambda file: file.parts), skipped)
+
+
+def head_of(file: Path) -> bytes:
+    with suppress(UserError), naming(file), open_bytes(file) as stream:
+        return stream.read(HEAD_BYTES)
+    return b""  # reading the file will report the error
+
+
+def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
+    """Binary files, private keys under any name, and the files that only describe a data set."""
+    state_of = functools.cache(lambda folder: record_in(folder / "state.json"))
+    reasons = {}
+    for file in files:
+        saved = state_of(file.parent).get("_data_files")  # save_to_disk lists its data files; the others are caches
+        if file.name in DATA_SET_METADATA or (isinstance(saved, list) and {"filename": file.name} not in saved):
+            reasons[file] = "data set metadata"
+        elif not kind_of(file) and is_binary(head_of(file)):
+            reasons[file] = "binary"
+        elif file.stat().st_size < HEAD_BYTES and PRIVATE_KEY.search(head_of(file)):
+            reasons[file] = "may hold secrets"
+    rest = [file for file in files if file not in reasons and not README.fullmatch(file.name)]
+    if rest and (all(kind_of(file) in DATA_SET_KINDS for file in rest) or named_splits(rest)):
+        reasons |= {file: "data set metadata" for file in files if README.fullmatch(file.name)}
+    return reasons
+
+
+def is_binary(head: bytes) -> bool:
+    """Text in another encoding than UTF-8 is not binary: reading it fails with a message, rather than skipping it."""
+    return bool(re.search(rb"[\x00-\x06]", head)) and not head.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]]) -> list[Path]:
+    """The JSON files and tables among notes or code that have no text column, such as a package.json.
+
+    If such files hold prose or conversations and make up most of the corpus, they are a data set after all.
+    """
+    if all(kind_of(file) in DATA_SET_KINDS for file in files):
+        return []
+    found, prose = [], []
+    for file in (file for file in files if kind_of(file) in DATA_SET_KINDS):
+        try:
+            if not next((document.chat for document in read(file) if document.text), None):
+                continue  # it has a text column
+            prose.append(file)
+        except UserError as error:
+            if kind_of(file) != "json" and not isinstance(error, NoTextColumn):
+                continue  # it is broken, and reading it will say so; JSON is checked even when it is read as text
+            head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
+            if len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head):
+                prose.append(file)
+        found.append(file)
+    return [] if size_of(prose) > size_of(files) / 2 else found
+
+
+def size_of(files: Sequence[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def split_in_name(path: Path) -> tuple[str, frozenset[str]] | None:
+    """The split that the outermost part of the path names, and the other words of that part.
+
+    >>> [split_in_name(Path(name)) for name in ("wiki.valid.txt", "train/test_1.txt", "A Test.txt", "test_train.py")]
+    [('validation', frozenset({'wiki'})), ('train', frozenset()), None, None]
+    """
+    is_data_set = kind_of(path) in DATA_SET_KINDS  # its name is no title, so the other words don't matter
+    for part in path.parts:
+        words = set(re.split(r"[-._ 0-9]" if is_data_set else r"[-._0-9]", part.lower())) - {""}
+        if splits := {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}:
+            others = (word for word in words - SPLIT_WORDS.keys() if f".{word}" not in KINDS | COMPRESSIONS)
+            return (splits.pop(), frozenset(() if is_data_set else others)) if len(splits) == 1 else None
+    return None
+
+
+def named_splits(files: list[Path]) -> dict[Path, str]:
+    """The split of each file that has one. A repository with a train.py and some tests has no splits."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    parsed = {file: found for file in files if (found := split_in_name(file.absolute().relative_to(root)))}
+    # The names of splits differ in that one word only, unlike the_night_train.txt and the_turing_test.txt.
+    of_train = {others for split, others in parsed.values() if split == "train"}
+    named = {file: split for file, (split, others) in parsed.items() if others in of_train or not others}
+    known = {file: split for file, split in named.items() if kind_of(file)}  # which leaves out source code
+    for some, share in ((known, 0.4), (named, 1.0)):  # other kinds, such as wiki.train.raw, only if all files are named
+        if {"train"} < set(some.values()) and size_of(list(some)) >= share * size_of(files):
+            return some
+    # Otherwise only a data set that is called just valid.jsonl or the like counts, as beside a corpus.jsonl.
+    named = {
+        file: split
+        for file, split in known.items()
+        if split != "train" and kind_of(file) in DATA_SET_KINDS and file.absolute().parent == Path(root)
+        if file.name.partition(".")[0].lower() in SPLIT_WORDS
+    }
+    return named if len(named) < len(files) else {}

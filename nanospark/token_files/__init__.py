@@ -1,0 +1,1 @@
+"""The data folder: encode documents, write and check the .bin files, and report on them."""

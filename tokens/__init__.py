@@ -1,1 +1,0 @@
-"""Encoding, and the data folder."""
