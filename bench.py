@@ -7,15 +7,15 @@
 The last line of stdout is JSON.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from config import Request, load_config, read_command_line
+from config import Config, Given, read_command_line, read_given
 from nanospark.common.errors import UserError, run_script, say
 from nanospark.common.settings import setting
 
 
 @dataclass(frozen=True)
-class BenchSettings(Request):
+class BenchSettings(Config):
     steps: int = setting(10, "steps to time; a --max_steps flag means the same", 1)
     profile: bool = setting(False, "run as many steps again under torch's profiler, and print where they go")
 
@@ -40,15 +40,15 @@ import tokenizers
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from config import DATA_KEYS
 from nanospark.common.storage import read_json, read_metrics, write_json
+from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
 from nanospark.devices.device import device_name, measure_matmul_speeds, onednn_matmuls, time_matmul
 from nanospark.devices.distributed import join_ranks, on_rank0, rank, world_size
-from nanospark.objectives.choose import objective_for, vocab_size_without_download
+from nanospark.token_files.adopt import adopt
 from nanospark.token_files.data_folder import DTYPES, dtype_name
-from nanospark.token_files.writer import adopt
-from nanospark.training.estimates import with_enough_memory
-from nanospark.training.resolve import as_config, for_all_devices, for_device, with_base
-from tokenizer import Tokenizer, model_tokenizer
+from nanospark.training.estimates import vocab_size_without_download
+from nanospark.training.resolve import resolve
 from train import start_or_resume
 
 # The first pattern that matches an operation, or one that encloses it, says which part of the step it is.
@@ -64,20 +64,20 @@ WARM_UP_STEPS = 3  # compilation, the allocator's growth, and the recording of C
 
 
 def main(argv: list[str]) -> None:
-    cfg = load_config(argv, __doc__, BenchSettings)
+    given = read_given(argv, __doc__, BenchSettings)
+    cfg = BenchSettings(**given)
     if cfg.dry_run or cfg.show:
         raise UserError("bench.py always runs. Use train.py for --dry_run and --show.")
     if cfg.plans:
         raise UserError("bench.py times a given model, and does not plan one. Give it the plan.py of a run.")
     with join_ranks(cfg) as device:
-        cfg = for_all_devices(cfg, device)
         # Several nodes need a folder that all of them see.
-        parent = cfg.out_dir if "out_dir" in cfg.flags else None
+        parent = given.flags.get("out_dir")
         if parent:
             Path(parent).mkdir(parents=True, exist_ok=True)
         scratch = Path(on_rank0(lambda: tempfile.mkdtemp(prefix="nanospark-bench-", dir=parent)))
         try:
-            result = time_the_loop(cfg, scratch, device)
+            result = time_the_loop(given, scratch, device)
         finally:
             if rank() == 0:
                 shutil.rmtree(scratch)
@@ -90,12 +90,13 @@ def main(argv: list[str]) -> None:
         print(json.dumps(result))
 
 
-def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> dict[str, Any]:
-    steps = cfg.max_steps if "max_steps" in cfg.flags else cfg.steps
+def time_the_loop(given: Given, scratch: Path, device: torch.device) -> dict[str, Any]:
+    cfg = BenchSettings(**given)
+    steps = given.flags.get("max_steps", cfg.steps)
     # Logging waits for the GPU, so we log only as often as a real run. A CPU has nothing to wait for.
     interval = 1 if device.type == "cpu" else max(1, min(cfg.log_every, steps // 4))
     warm_up = -(-WARM_UP_STEPS // interval) * interval
-    size = cfg.vocab_size if "vocab_size" in cfg.flags else vocab_size_without_download(cfg)
+    size = given.flags.get("vocab_size") or vocab_size_without_download(cfg)
     tokenizer = model_tokenizer(cfg.init_from) if cfg.init_from else size
     on_rank0(
         lambda: write_synthetic_data(
@@ -109,13 +110,14 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> di
     quiet |= {"max_steps": warm_up + steps * (1 + cfg.profile), "log_every": interval}
     quiet |= {"cuda_graphs": False} if cfg.profile else {}  # a graph hides which operation a kernel belongs to
     if device.type == "cpu" and not cfg.peak_tflops:
-        cfg = replace(cfg, peak_tflops=cpu_peak_flops() / 1e12)
-    run = with_base(
-        for_device(replace(cfg, data_dir=str(scratch / "data"), out_dir=str(scratch / "run"), **quiet), device)
-    )
-    objective = objective_for(as_config(with_enough_memory(run, objective_for(run).meta_model, device, world_size())))
+        quiet["peak_tflops"] = cpu_peak_flops() / 1e12
+    quiet |= {"data_dir": str(scratch / "data"), "out_dir": str(scratch / "run")}
+    dropped = (*DATA_KEYS, "steps", "profile")  # the data is synthetic, and the other two are not train.py's
+    in_file = {key: value for key, value in given.in_file.items() if key not in dropped}
+    flags = {key: value for key, value in given.flags.items() if key not in dropped}
+    run = resolve(Given(in_file, flags | quiet))
     with profiled(warm_up + steps, steps, device) if cfg.profile else nullcontext() as shares:
-        if start_or_resume(objective, device, time.monotonic()):
+        if start_or_resume(run, device, time.monotonic()):
             raise UserError("the benchmark was stopped before its end.")
 
     rows = [row for row in on_rank0(lambda: read_metrics(scratch / "run/metrics.jsonl")) if "loss" in row]
@@ -127,9 +129,9 @@ def time_the_loop(cfg: BenchSettings, scratch: Path, device: torch.device) -> di
         "mfu": statistics.median(row["mfu"] for row in timed) if "mfu" in warm else None,
         "peak_memory_mb": timed[-1]["peak_memory_mb"],
         "compile_s": max(0.0, warm["seconds"] - warm["tokens"] / speed),
-        "peak_tflops": cfg.peak_tflops,
+        "peak_tflops": run.peak_tflops,
         "device": device_name(device),
-        "precision": on_rank0(lambda: read_json(scratch / "run/run.json"))["route"]["precision"],
+        "precision": run.precision,
         "ranks": world_size(),
     } | ({"profile": shares} if shares else {})
 

@@ -1,6 +1,7 @@
 """Every setting of tokenizer.py, prepare.py, train.py and bench.py, with one line of help each."""
 
 import ast
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from os.path import expanduser
 from typing import Any, ClassVar, Literal
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from nanospark.common.cli import ROOT
 from nanospark.common.errors import UserError, run_script
 from nanospark.common.settings import OneOrMore, Settings, checked, read_config_file, setting, split_flags
+from nanospark.common.storage import differences
 
 CorpusFormat = Literal["auto", "file", "docu_text", "docu_json", "sent_text", "sent_json", "chat"]
 Quoting = Literal["auto", "csv", "none"]
@@ -33,11 +35,12 @@ def with_model_options(cls: Any) -> Any:
     from model import ModelConfig
 
     for option in (field for field in fields(ModelConfig) if field.name not in STOCK_FIELDS):
-        MODEL_OPTIONS[key := option.name] = option.default
-        if key not in cls.__annotations__:
-            cls.__annotations__[key], comment = option.type, source.split("\n")[lines[key] - 1].partition("  # ")[2]
-            section = "Options that this fork has added to model.py" * (len(MODEL_OPTIONS) == 1)
-            setattr(cls, key, setting(option.default, comment, section=section))
+        MODEL_OPTIONS[option.name] = option.default
+        if option.name not in cls.__annotations__:
+            comment = source.split("\n")[lines[option.name] - 1].partition("  # ")[2]
+            section = "Options that this fork has added to model.py" if len(MODEL_OPTIONS) == 1 else ""
+            cls.__annotations__[option.name] = option.type
+            setattr(cls, option.name, setting(option.default, comment, section=section))
     return cls
 
 
@@ -46,15 +49,6 @@ def with_model_options(cls: Any) -> Any:
 class Config(Settings):
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ("corpus", "budget_minutes", "data_dir", "out_dir", "init_from")
     MAIN_KEYS += ("max_steps", "batch_size", "lr", "dry_run", "show")
-    # These are not keys. training/resolve.py sets them.
-    device_memory: int = 0  # in bytes, of the smallest device of any rank
-    lacks_bf16: bool = False  # the GPU of some rank is slow at it
-    compile_validation: bool = False
-    new_rope_theta: float | None = None  # in place of the init_from model's
-    micro_batch: int = 1  # micro_batch_size if that is given, and otherwise what fits
-    inherited: dict[str, Any] | None = None  # the keys that come from the run that wrote init_from
-    plan_keys: frozenset[str] = frozenset()  # the keys that plan.py lists
-    time_limit: float | None = None  # if the clock ends the run, and not max_steps: in seconds from the command's start
 
     corpus: OneOrMore = setting(
         "",
@@ -277,6 +271,27 @@ class Config(Settings):
     sample_tokens: int = setting(0, "at each evaluation, and when the run ends, print a sample of this many tokens", 0)
     sample_prompt: str = setting("", "prompt of the sample that sample_tokens prints")
 
+    # These are not keys. resolve() works them out, in nanospark/training/resolve.py.
+    model_config: Any = None  # the ModelConfig of model.py
+    data_size: Any = None  # the vocabulary and the tokens of the data; in a dry run, perhaps an estimate
+    micro_batch: int = 1  # micro_batch_size if that is given, and otherwise what fits
+    asked: dict[str, Any] | None = None  # precision and cuda_graphs before they were settled, for the run's records
+    device_memory: int = 0  # in bytes, of the smallest device of any rank
+    lacks_bf16: bool = False  # the GPU of some rank is slow at it
+    compile_validation: bool = False
+    peak_tokens_per_s: float | None = None  # at an MFU of 100%
+    new_rope_theta: float | None = None  # in place of the init_from model's
+    inherited: dict[str, Any] | None = None  # the keys that come from the run that wrote init_from
+    plan_keys: frozenset[str] = frozenset()  # the keys that the run's plan.py lists
+    timing: Any = None  # how long each part of the run should take, where that is needed
+    budget: Any = None  # set if the clock ends the run, and not max_steps
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | (self.asked or {})
+
+    def values_of(self, keys: Iterable[str]) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in keys}
+
     def __post_init__(self) -> None:
         if self.keep_corpus and not isinstance(self.data_dir, str):
             raise UserError("keep_corpus can't be combined with a mixture of folders. Give a single --data_dir.")
@@ -316,7 +331,8 @@ class Config(Settings):
     def check_xla(self) -> None:
         unsupported = ["lora_rank", "activation_checkpointing", "adaptive_capacity", "cuda_graphs"]
         unsupported += ["sampled_softmax", "dropout"]
-        if found := [key for key in (*unsupported, "budget_minutes", "params") if getattr(self, key)]:
+        found = [key for key in (*unsupported, "budget_minutes", "params") if getattr(self, key)]
+        if found:
             raise UserError(f"{found[0]} does not work with device=xla. Leave it out.")
         if self.precision == "fp16":
             raise UserError("precision=fp16 does not work with device=xla. Use bf16.")
@@ -327,8 +343,9 @@ class Config(Settings):
 
     def check_denoising(self) -> None:
         unsupported = ["lora_rank", "n_experts", "qk_norm", "sampled_softmax", "dropout"]
-        unsupported += ["shift_windows"] + ["fsdp"] * (self.device != "xla")
-        if found := [key for key in unsupported if getattr(self, key)]:
+        unsupported += ["shift_windows"] if self.device == "xla" else ["shift_windows", "fsdp"]
+        found = [key for key in unsupported if getattr(self, key)]
+        if found:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
             raise UserError("ul2 has its own noise rates and span lengths: see UL2_MIXTURE in denoise/vocabulary.py.")
@@ -365,6 +382,10 @@ class Config(Settings):
         return not self.init_from and self.objective == "causal"
 
     @property
+    def is_model_planned(self) -> bool:
+        return self.plans and self.plans_model
+
+    @property
     def has_decoder(self) -> bool:
         return self.objective in ("causal", "bart", "t5", "ul2")
 
@@ -391,57 +412,68 @@ class Config(Settings):
 # The keys that decide a data folder's bytes: which text goes in, and how a tokenizer is trained on it.
 CORPUS_KEYS = ("val_fraction", "corpus_format", "text_field", "max_docs", "max_tokens", "max_doc_tokens", "split_seed")
 LATER_CORPUS_KEYS = ("separator", "quoting", "dedup")  # older data folders do not record these
-TOKENIZER_KEYS = (
-    "tokenizer_kind",
-    "vocab_size",
-    "min_frequency",
-    "special_tokens",
-    "lowercase",
-    "nfc",
-    "split_pattern",
-    "tokenizer_docs",
-    "tokenizer_mb",
-)
+TOKENIZER_KEYS: tuple[str, ...] = ("tokenizer_kind", "vocab_size", "min_frequency", "special_tokens", "lowercase")
+TOKENIZER_KEYS += ("nfc", "split_pattern", "tokenizer_docs", "tokenizer_mb")
 DATA_KEYS: tuple[str, ...] = ("corpus", "exclude", "val_corpus", "tokenizer", "eos_token")
 DATA_KEYS += CORPUS_KEYS + LATER_CORPUS_KEYS + TOKENIZER_KEYS
 # In a config file that names a corpus, these describe that corpus, and so they don't apply to another --corpus.
 LAYOUT_KEYS = ("corpus_format", "text_field", "separator", "quoting")
 OWN_CORPUS_KEYS = ("val_corpus", "val_fraction", "max_docs", "max_tokens", "corpus_tokens", *LAYOUT_KEYS)
 PLANNED_DATA_KEYS = ("vocab_size", "val_fraction", "max_tokens")
+TEXT_KEYS = CORPUS_KEYS + LATER_CORPUS_KEYS
 
 
-@dataclass(frozen=True)
-class Request(Config):
-    """A Config that still knows where each key came from. training/resolve.py turns it into the run's Config."""
-
-    given: frozenset[str] = frozenset()  # the keys that the file or a flag set
-    flags: frozenset[str] = frozenset()  # the keys that a flag set
-    corpus_in_file: OneOrMore = ""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if {"dim", "n_heads"} <= self.given:
-            self.check_shape()
+def changed_settings(recorded: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Compare with a data folder's or a tokenizer's settings. One from elsewhere records none, and matches any."""
+    unrecorded = Config().values_of(LATER_CORPUS_KEYS) | {"split_pattern": "gpt2"}  # what older releases did
+    return differences(unrecorded | recorded, wanted) if recorded else []
 
 
-def load_config(argv: list[str], usage: str | None = None, schema: Any = Request) -> Any:
-    """A Request from an optional config file, overridden by the flags. It looks at no other file."""
+class Given(dict[str, Any]):
+    """The keys that a command sets: those of its config file, overridden by its flags."""
+
+    def __init__(self, in_file: dict[str, Any], flags: dict[str, Any], argv: Sequence[str] = ()) -> None:
+        super().__init__(in_file | flags)
+        self.in_file, self.flags, self.argv = in_file, flags, list(argv)
+
+    def without_file_keys(self, *keys: str) -> "Given":
+        return Given({key: value for key, value in self.in_file.items() if key not in keys}, self.flags, self.argv)
+
+
+def read_given(argv: list[str], usage: str | None = None, schema: Any = Config) -> Given:
+    """Read an optional config file and the flags, and check their values. It looks at no other file."""
     files, flags = split_flags(schema, argv, usage)
     if len(files) > 1:
         raise UserError(f"expected one config file, but got also {files[1]!r}. Quote a glob or a path with spaces.")
-    from_file = read_config_file(schema, files[0]) if files else {}
-    keys = checked(schema, from_file | flags)
-    origin = {"given": frozenset(keys), "flags": frozenset(flags), "corpus_in_file": from_file.get("corpus", "")}
-    if "max_steps" in flags and keys.get("epochs"):
-        if "epochs" in flags:
-            raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
-        keys["epochs"] = None  # a flag overrides the config file
+    in_file = read_config_file(schema, files[0]) if files else {}
+    keys = checked(schema, in_file | flags)
     for key in keys.keys() & {"data_dir", "out_dir"}:  # a shell does not expand the ~ in --key=~/x
         path = keys[key]
         keys[key] = expanduser(path) if isinstance(path, str) else {expanduser(each): path[each] for each in path}
-    return schema(**keys, **origin)
+    in_file |= {key: keys[key] for key in keys if key not in flags}
+    given = Given(in_file, {key: keys[key] for key in flags}, argv)
+
+    # A flag also overrides what the config file says of the same thing in another key.
+    if "max_steps" in flags:
+        if flags.get("epochs"):
+            raise UserError("--epochs and --max_steps both set the length of the run. Leave one out.")
+        given = given.without_file_keys("epochs")
+    if flags.get("budget_minutes"):
+        given = given.without_file_keys("max_steps", "epochs")
+    if "corpus" in flags or "max_docs" in flags:
+        given = given.without_file_keys("corpus_tokens")
+
+    cfg = schema(**given)  # this checks that the keys go together
+    if "dim" in given and "n_heads" in given:  # which no plan can mend
+        cfg.check_shape()
+    return given
 
 
-def read_command_line(usage: str | None, schema: Any = Request) -> Any:
-    """`load_config` for a script, which exits with a short message on a mistake."""
-    return run_script(lambda argv: load_config(argv, usage, schema), exit_after=False)
+def load_config(argv: list[str], usage: str | None = None, schema: Any = Config) -> Any:
+    """The command's keys and the defaults of the others, with nothing resolved."""
+    return schema(**read_given(argv, usage, schema))
+
+
+def read_command_line(usage: str | None, schema: Any = Config) -> Given:
+    """`read_given` for a script, which exits with a short message on a mistake."""
+    return run_script(lambda argv: read_given(argv, usage, schema), exit_after=False)

@@ -8,9 +8,8 @@ import functools
 import itertools
 import math
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -19,9 +18,10 @@ import torch
 
 from config import Config
 from nanospark.common.errors import UserError
+from nanospark.common.prefetch import ahead, prefetch
 from nanospark.common.shuffle import shuffled
 from nanospark.devices.distributed import pin_memory, rank, start_sum_over_ranks, to_device, world_size
-from nanospark.token_files.data_folder import OFFSET, DataFolder
+from nanospark.token_files.data_folder import DataFolder
 
 Batch = dict[str, torch.Tensor]  # the keyword arguments of the model's forward
 Counts = dict[str, float]  # "tokens", and for a loss that is not summed over all tokens, the number of its terms
@@ -46,7 +46,8 @@ class Windows:
     def __init__(self, folder: DataFolder, split: str, seq_len: int, keep_tail: bool, overlap: int = 1) -> None:
         self.folder, self.split, self.seq_len, self.width = folder, split, seq_len, seq_len + overlap
         self.n_tokens: int = folder.meta[split]["tokens"]
-        self.count = (self.n_tokens - overlap + keep_tail * (seq_len - 1)) // seq_len
+        n_whole, n_left = divmod(self.n_tokens - overlap, seq_len)
+        self.count = n_whole + 1 if keep_tail and n_left else n_whole
         # We use pread, because the pages of a memmap would pile up in this process's resident memory.
         self.file = (folder.path / f"{split}.bin").open("rb", buffering=0)
 
@@ -72,6 +73,10 @@ class Windows:
         starts, lengths = self.locate(windows)
         return Rows(self.read_tokens(starts, lengths, self.width), lengths)
 
+    def n_scored_bytes(self) -> int | None:
+        """The size of the text that the targets encode."""
+        return self.folder.meta[self.split]["bytes"] if self.scores_all_text else None
+
 
 class ShiftedWindows(Windows):
     """For shift_windows: each epoch cuts the text at other places, so a token gets a different context each time."""
@@ -88,7 +93,7 @@ class DocumentWindows(Windows):
 
     def __init__(self, folder: DataFolder, split: str, seq_len: int, overlap: int = 1) -> None:
         super().__init__(folder, split, seq_len, True, overlap)
-        self.bounds = np.concatenate([[0], np.fromfile(folder.path / f"{split}.docs", OFFSET).astype(np.int64)])
+        self.bounds = np.concatenate([[0], folder.document_ends(split)])
         # A document's last token is only a target, so it never needs a row of its own.
         self.first_window = np.concatenate([[0], np.cumsum((np.diff(self.bounds) + seq_len - 2) // seq_len)])
         self.count = int(self.first_window[-1])
@@ -127,17 +132,28 @@ class Dataset:
     scores_every_token = True  # so with pack=True, all training rows have the same counts
     rows_are_padded = False  # if True, the data's size does not tell how many rows an epoch has
 
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, cfg: Config, to_score: DataFolder | None = None) -> None:
+        """score.py gives one folder `to_score`, of which only the validation split is read."""
         self.cfg = cfg
-        self.folders = [DataFolder(path) for path in cfg.data_dirs]
+        self.folders = [to_score] if to_score else [DataFolder(path) for path in cfg.data_dirs]
         first = max(self.folders, key=lambda folder: folder.is_chat)  # its tokenizer has the chat template, if any
         self.tokenizer = first.tokenizer
-        for folder in self.folders:
-            check_folder(folder, first, cfg.seq_len)
+        to_train_on = [] if to_score else self.folders
+        for folder in to_train_on:
+            check_trainable(folder, first, cfg.seq_len)
         self.mixture = Mixture(list(cfg.data_dirs.values()))
         self.shares: list[float] = (self.mixture.quotas / self.mixture.quotas.sum()).tolist()
-        self.train = [self.windows(folder, "train") for folder in self.folders]
+        self.train = [self.windows(folder, "train") for folder in to_train_on]
         self.val = [self.windows(folder, "val") for folder in self.folders]
+
+    @property
+    def lengths_vary(self) -> bool:
+        """This and the next tell the compiler which shapes are dynamic."""
+        return not self.cfg.pack
+
+    @property
+    def n_targets_vary(self) -> bool:
+        return self.lengths_vary
 
     def windows(self, folder: DataFolder, split: str) -> Windows:
         if split == "train" and not self.cfg.pack:
@@ -200,14 +216,15 @@ class Dataset:
         return [samples * share / windows.count for share, windows in zip(self.shares, self.train, strict=True)]
 
 
-def check_folder(folder: DataFolder, first: DataFolder, seq_len: int) -> None:
+def check_trainable(folder: DataFolder, first: DataFolder, seq_len: int) -> None:
     if folder.tokenizer.fingerprint != first.tokenizer.fingerprint:
         raise UserError(
             f"{folder.path} and {first.path} have different tokenizers, so they can't be mixed. "
             f"Prepare one again with --tokenizer={first.path}."
         )
     for split, name in (("val", "validation"), ("train", "training")):
-        if (found := folder.meta[split]["tokens"]) <= seq_len and not folder.is_chat:
+        found = folder.meta[split]["tokens"]
+        if found <= seq_len and not folder.is_chat:
             raise UserError(
                 f"the {name} split of {folder.path} has {found} tokens, and seq_len={seq_len} needs {seq_len + 1}. "
                 "Lower seq_len, or prepare more text (or another val_fraction) in a new --data_dir."
@@ -245,36 +262,29 @@ def load_batches(
             counts.update(data.count(batch))
         return [pin_memory(batch, device) for batch in batches], counts
 
-    def start_counting(loading: Future[Any]) -> tuple[list[Batch], Counter[str], Callable[[], list[float]]]:
-        with torch.profiler.record_function("data"):
-            batches, counts = loading.result()
+    def start_counting(batches: list[Batch], counts: Counter[str]) -> tuple[Any, Any, Callable[[], list[float]]]:
         if same_counts:
             return batches, counts, lambda: [count * world_size() for count in counts.values()]
         return batches, counts, start_sum_over_ranks(list(counts.values()))
 
     # A thread loads up to three steps ahead. The ranks add up their counts one step ahead, so no step waits for that.
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        counting = map(start_counting, ahead((thread.submit(load, samples) for samples in steps), 2))
-        for batches, counts, wait_for_totals in ahead(counting, 1):
-            with torch.profiler.record_function("data"):  # for bench.py --profile
-                batches = [to_device(batch, device) for batch in batches]
-                totals = dict(zip(counts, wait_for_totals(), strict=True))
-            yield batches, totals
+    loaded = prefetch(map(load, steps), n_ahead=2)
+    counting = ahead(itertools.starmap(start_counting, loaded), n_ahead=1)
+    while True:
+        with torch.profiler.record_function("data"):  # for bench.py --profile
+            step = next(counting, None)
+            if step is None:
+                return
+            batches, counts, wait_for_totals = step
+            batches = [to_device(batch, device) for batch in batches]
+            totals = dict(zip(counts, wait_for_totals(), strict=True))
+        yield batches, totals
 
 
-def ahead(items: Iterator[Any], n_ahead: int) -> Iterator[Any]:
-    """The same items, each of which is produced `n_ahead` items before it is yielded."""
-    pending = deque(itertools.islice(items, n_ahead))
-    while pending:
-        pending.extend(itertools.islice(items, 1))
-        yield pending.popleft()
-
-
-def training_batches(
-    data: Dataset, first_step: int, micro_batch_size: int, device: torch.device, few_shapes: bool = False
-) -> Iterator[tuple[list[Batch], Counts]]:
+def training_batches(data: Dataset, first_step: int, device: torch.device) -> Iterator[tuple[list[Batch], Counts]]:
     """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
-    samples = (step * data.cfg.batch_size + np.arange(data.cfg.batch_size) for step in itertools.count(first_step))
+    cfg = data.cfg
+    samples = (step * cfg.batch_size + np.arange(cfg.batch_size) for step in itertools.count(first_step))
     # If every rank has the same counts, a step needs no all-reduce for them.
-    same_counts = data.scores_every_token and data.cfg.pack and data.cfg.batch_size % world_size() == 0
-    return load_batches(data, data.read, samples, micro_batch_size, device, same_counts, few_shapes)
+    same_counts = data.scores_every_token and cfg.pack and cfg.batch_size % world_size() == 0
+    return load_batches(data, data.read, samples, cfg.micro_batch, device, same_counts, bool(cfg.cuda_graphs))

@@ -17,15 +17,24 @@ from typing import Literal
 from config import Config, CorpusFormat, Quoting
 from nanospark.common.errors import UserError, run_script, say
 from nanospark.common.model_folder import find_model, newest_model, without_local_paths
-from nanospark.common.ownership import move_in, record_in
 from nanospark.common.settings import OneOrMore, Settings, parse_arguments, setting
-from nanospark.common.storage import differences, draft_of, expand, locked, start_draft, sync, write_json
+from nanospark.common.storage import (
+    differences,
+    draft_of,
+    expand,
+    locked,
+    move_in,
+    record_in,
+    start_draft,
+    sync,
+    write_json,
+)
+from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
 from nanospark.text_readers.records import warn_of_markers
 from nanospark.text_readers.sources import batched, corpus_for
 from nanospark.text_readers.splits import SplitCorpus
-from nanospark.text_readers.tokenizer_training import sample_texts
 from nanospark.token_files.extension import check_extendable, extend_pieces, extend_tokenizer, has_merges
-from tokenizer import Tokenizer, cuts_at_marks, encode_sample, model_tokenizer
+from tokenizer import cuts_at_marks, encode_sample, sample_texts
 
 COMPLETE = ".model.complete"  # this file exists while the files of a complete draft are being moved into place
 
@@ -79,7 +88,8 @@ def check_is_free(out_dir: Path) -> None:
 
 def move_into_place(out_dir: Path) -> None:
     if (out_dir / COMPLETE).exists():
-        if (draft := draft_of(out_dir / "model")).exists():
+        draft = draft_of(out_dir / "model")
+        if draft.exists():
             move_in(draft, out_dir, last="config.json")
         (out_dir / COMPLETE).unlink()
 
@@ -100,13 +110,14 @@ def main(argv: list[str]) -> None:
     check_is_free(out_dir)
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     # Imported late, so that --help and a mistyped flag don't wait for torch.
-    from nanospark.model_files.hf_config import objective_of, read_denoiser_config, read_model_config
-    from nanospark.model_files.models import Inheritance, save_extended_model
-    from nanospark.objectives.denoise.folders import save_extended_denoiser
+    from nanospark.model_files.extending import Inheritance, save_extended_model
+    from nanospark.model_files.hf_config import objective_of, read_model_config
 
     name = str(newest_model(models[0]))
     read_config, save = read_model_config, save_extended_model
     if objective_of(name) != "causal":
+        from nanospark.objectives.denoise.folders import read_denoiser_config, save_extended_denoiser
+
         read_config, save = read_denoiser_config, save_extended_denoiser
         if cfg.new_rows == "random":
             raise UserError("new_rows=random needs a causal model, since other embeddings may be factorised. Omit it.")

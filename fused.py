@@ -20,7 +20,8 @@ FEW_TOKENS = 64
 QUERY_BLOCK = 64
 BLOCKWISE_LENGTHS = (256, 384, 512)  # shorter rows gain little, and longer ones would save too many attention weights
 MIN_SPLIT_LENGTH = 256  # shorter rows are not worth splitting into their sequences
-MOST_PIECES, BUSY_ELEMENTS = 8, 2**22  # of an expert's weight gradient; an output this large keeps a whole GPU busy
+MOST_PIECES = 8  # in which an expert's weight gradient is summed; 1 turns that off
+BUSY_ELEMENTS = 2**22  # an output this large keeps a whole GPU busy
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from config import Config
 from model import ModelConfig
+from optim import trainable
 
 
 class LoraLinear(nn.Module):
@@ -89,10 +90,6 @@ def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
 def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
     """A is random and the rest is zero, so the first step sees the base model exactly."""
     generator = torch.Generator().manual_seed(seed)
@@ -117,7 +114,8 @@ def token_rows(module: str, trained: dict[str, Tensor]) -> dict[int, Tensor]:
 
 def with_trained_rows(module: str, weight: Tensor, trained: dict[str, Tensor]) -> Tensor:
     weight = weight.to(torch.float32, copy=True)
-    if (update := trained.get(f"{module}.new_rows")) is not None:
+    update = trained.get(f"{module}.new_rows")
+    if update is not None:
         weight[-len(update) :] += update
     for token, row in token_rows(module, trained).items():
         weight[token] += row

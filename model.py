@@ -72,7 +72,8 @@ class ModelConfig:
 def rope_frequencies(config: ModelConfig) -> list[float]:
     """For each pair of channels in a head, the angle by which RoPE rotates it per position."""
     frequencies = [config.rope_theta ** (-pair / config.head_dim) for pair in range(0, config.head_dim, 2)]
-    if not (scaling := config.rope_scaling):
+    scaling = config.rope_scaling
+    if not scaling:
         return frequencies
     # Llama 3.1 extends its context: it divides low frequencies by a factor, keeps high ones, and interpolates between.
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]

@@ -43,6 +43,10 @@ def warm_up_again(step: int, extended_at: int, cfg: "Config") -> float:
     return min(1, (step + 1 - extended_at) / max(1, 0.1 * n_added)) if extended_at else 1
 
 
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def parameter_groups(model: nn.Module, cfg: "Config") -> dict[Tensor, str]:
     """Each trainable parameter's group. Muon suits the matrices inside blocks, but not embeddings, heads or routers.
 
@@ -68,8 +72,8 @@ class Optimizer(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True  # GradScaler then sets self.found_inf, instead of waiting for the GPU
 
-    def __init__(self, model: nn.Module, cfg: "Config", dim: int, precision: str = "fp32") -> None:
-        self.cfg, self.precision, self.lr_scale = cfg, precision, cfg.lr_scale
+    def __init__(self, model: nn.Module, cfg: "Config", dim: int) -> None:
+        self.cfg, self.lr_scale = cfg, cfg.lr_scale
         if cfg.lr_width and not cfg.lora_rank:  # a wider matrix adds up more updated weights in each output
             self.lr_scale *= min(1, cfg.lr_width / dim)
         lr_and_decay = {
@@ -78,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
             "norms": (cfg.lr, 0.0),
             "muon": (cfg.muon_lr, cfg.muon_weight_decay),
         }
-        self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.names = {parameter: name for name, parameter in trainable(model).items()}
         groups: dict[str, dict[str, Any]] = {}
         for parameter, kind in parameter_groups(model, cfg).items():
             lr, decay = lr_and_decay[kind]
@@ -91,8 +95,8 @@ class Optimizer(torch.optim.Optimizer):
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
                 self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
 
-    def state_tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint stores, by name."""
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a checkpoint stores. Unlike torch's, it is flat, and a resume copies into these very tensors."""
         return {f"{name}.{key}": value for p, name in self.names.items() for key, value in self.state[p].items()}
 
     @torch.no_grad()
@@ -100,7 +104,8 @@ class Optimizer(torch.optim.Optimizer):
         found_inf = getattr(self, "found_inf", None)  # in fp16: nonzero if the gradients overflowed
         assert getattr(self, "grad_scale", None) is None, "call scaler.unscale_ first"
         for group in self.param_groups:
-            if parameters := list(filter(self.has_gradient, group["params"])):
+            parameters = list(filter(self.has_gradient, group["params"]))
+            if parameters:
                 update = self.muon_step if group["kind"] == "muon" else self.adamw_step
                 update(group | {"params": parameters, "lr": as_device_scalar(group["lr"], parameters[0])}, found_inf)
 
@@ -148,8 +153,9 @@ class Optimizer(torch.optim.Optimizer):
         torch._foreach_lerp_(grads, momenta, self.cfg.muon_momentum)  # torch 2.11's DTensor has only the in-place op
         stacked = torch.stack([whole(grad) for grad in grads])
         rows, columns = stacked.shape[-2:]
-        dtype = torch.bfloat16 if self.cfg.muon_bf16 and self.precision == "bf16" else torch.float32
-        updates = orthogonalize_on_all_ranks(stacked.view(-1, rows, columns), dtype, tf32=self.precision != "fp32")
+        dtype = torch.bfloat16 if self.cfg.muon_bf16 and self.cfg.precision == "bf16" else torch.float32
+        tf32 = self.cfg.precision in ("bf16", "fp16")
+        updates = orthogonalize_on_all_ranks(stacked.view(-1, rows, columns), dtype, tf32)
         updates = updates.float().reshape(stacked.shape)
         weights = [local(parameter) for parameter in parameters]
         steps = [own_shard(update, parameter) for update, parameter in zip(updates, parameters, strict=True)]
@@ -179,7 +185,8 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype, tf32: bool = False) -> T
 
 def orthogonalize_on_all_ranks(matrices: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
     """Every rank has the same matrices, so each one orthogonalises a share of them and the results are gathered."""
-    if not dist.is_initialized() or (world_size := dist.get_world_size()) == 1:
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    if world_size == 1:
         return orthogonalize(matrices, dtype, tf32)
     shares = F.pad(matrices, (0, 0, 0, 0, 0, -len(matrices) % world_size)).chunk(world_size)
     mine = orthogonalize(shares[dist.get_rank()], dtype, tf32).contiguous()

@@ -14,9 +14,8 @@ from typing import Any, Literal
 import numpy as np
 
 from nanospark.common.errors import UserError, aligned, require_extra, run_script, say
-from nanospark.common.ownership import record_in
 from nanospark.common.settings import Settings, parse_arguments, repeatable, setting
-from nanospark.common.storage import expand, read_metrics, scalars
+from nanospark.common.storage import expand, read_metrics, record_in, scalars
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_s": "tokens per second"}
 MARK = "nanospark plot.py"  # goes into the image's metadata; we overwrite only images that have it
@@ -176,7 +175,8 @@ def draw_sweep(variants: dict[str, list[Run]], axis: str, chosen: tuple[str, ...
     for place, (key, title) in enumerate(titles.items(), 1):
         panel = figure.add_subplot(1, len(titles), place)
         for number, runs in enumerate(variants.values()):
-            if curves := [curve for run in runs if len((curve := run.curve(key, axis))[0])]:
+            curves = [curve for run in runs if len((curve := run.curve(key, axis))[0])]
+            if curves:
                 x = min((x for x, _ in curves), key=max)  # as far as every seed has come
                 losses, style = np.array([np.interp(x, *curve) for curve in curves]), style_of(number)
                 panel.plot(x, losses.mean(axis=0), **style, marker="." if len(x) < 9 else "", label=runs[0].label)
@@ -204,7 +204,8 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{names[0]} is a sweep, which is drawn by itself. Leave out the other folders.")
     runs = [run for seeds in variants.values() for run in seeds] if variants else open_runs(names)
     logged = {key for run in runs for row in run.rows for key in row if isinstance(row[key], int | float)}
-    if missing := [key for key in cfg.y if key not in logged]:
+    missing = [key for key in cfg.y if key not in logged]
+    if missing:
         raise UserError(f"no run has logged {missing[0]!r}. They have: {', '.join(sorted(logged)):.600}.")
     if not variants:
         print(comparison(runs))

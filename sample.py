@@ -11,6 +11,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from nanospark.common.errors import UserError, run_script, say
@@ -29,7 +30,7 @@ class SampleSettings(Settings):
     top_p: float = setting(1.0, "sample from the likeliest tokens that together reach this probability", 0, 1)
     seed: int = setting(0, "random seed", 0, 2**32 - 1)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
-    cuda_graphs: bool = setting(True, "on a GPU, replay each decoding step as a CUDA graph")
+    cuda_graphs: bool = setting(True, "on a GPU, replay each decoding step of a causal model as a CUDA graph")
 
 
 def main(argv: list[str]) -> None:
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> None:
     if cfg.system and not cfg.chat:
         raise UserError("--system works only in a chat. Add --chat.")
     # Imported late, so that --help and a mistyped key don't wait for torch.
-    from generate import open_sampler
+    from generate import load, print_samples
     from nanospark.devices.device import choose_device, inference_dtype
 
     device = choose_device(cfg.device)
@@ -54,7 +55,8 @@ def main(argv: list[str]) -> None:
         if cfg.interactive or not cfg.prompt:
             for_each_typed_line(lambda line: print_answer(chat, line, **sampling) if line.strip() else None)
         return
-    show, seeds = open_sampler(models[0], device, inference_dtype(device)), itertools.count(cfg.seed)
+    show = partial(print_samples, *load(models[0], device, inference_dtype(device)))
+    seeds = itertools.count(cfg.seed)
     if cfg.prompt or not cfg.interactive:
         show(list(cfg.prompt or [""]), seed=cfg.seed, **sampling)
     if cfg.interactive:  # the same prompt again gets another answer
@@ -65,7 +67,8 @@ def for_each_typed_line(answer: Callable[[str], object]) -> None:
     """Until Ctrl-D."""
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+        line = sys.stdin.buffer.readline().decode(errors="replace")
+        if not line:
             return
         try:
             answer(line.rstrip("\r\n"))

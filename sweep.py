@@ -16,25 +16,40 @@ import os
 import queue
 import re
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from config import DATA_KEYS, TOKENIZER_KEYS, Request, load_config
+from config import DATA_KEYS, TOKENIZER_KEYS, Config, load_config, read_given
 from nanospark.common.cli import PACKAGE, ROOT, commit, source_digests
-from nanospark.common.errors import AlreadyReported, Diverged, UserError, aligned, run_script, say
+from nanospark.common.errors import (
+    AlreadyReported,
+    Diverged,
+    UserError,
+    aligned,
+    catching_stop_signals,
+    run_script,
+    say,
+)
 from nanospark.common.model_folder import WEIGHT_FILES, find_model, weights_digest
-from nanospark.common.ownership import not_ours, record_in
 from nanospark.common.settings import read_arguments, repeatable, setting
-from nanospark.common.storage import draft_of, locked, publish_draft, read_metrics, scalars, start_draft, write_json
+from nanospark.common.storage import (
+    draft_of,
+    locked,
+    not_ours,
+    publish_draft,
+    read_metrics,
+    record_in,
+    scalars,
+    start_draft,
+    write_json,
+)
 from nanospark.text_readers.default_folders import with_folders
 from nanospark.token_files.data_check import is_made_from
 from nanospark.token_files.data_folder import DataFolder
@@ -45,7 +60,7 @@ SCRIPTS_IN = ROOT.relative_to(PACKAGE.parent)  # "." in a checkout, and "nanospa
 
 
 @dataclass(frozen=True)
-class SweepSettings(Request):
+class SweepSettings(Config):
     MAIN_KEYS = ("seeds", "vary", "against", "budget_minutes")
 
     seeds: int = setting(3, "number of runs of each variant; their seeds count up from --seed", 1, 1000)
@@ -105,7 +120,8 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
         if found.returncode or not (ROOT / ".git").exists():
             raise UserError(f"--against={revision} is not a revision of a git checkout in {ROOT}.")
         name = found.stdout.decode().strip()
-    if not (folder := out_dir / ".code" / name[:12]).exists():
+    folder = out_dir / ".code" / name[:12]
+    if not folder.exists():
         start_draft(folder)
         if revision:
             archive = subprocess.run([*git, "archive", name], capture_output=True, check=True).stdout
@@ -121,12 +137,15 @@ def freeze_code(out_dir: Path, revision: str) -> Path:
 
 def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: set[str]) -> dict[str, Any]:
     """Prepare the variant's data, unless `done` has its settings, and return its command and its folder."""
-    cfg = with_folders(load_config(argv))
-    if tokenizer := [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]:
+    cfg, given = with_folders(read_given(argv))
+    tokenizer = [flag for flag in name.split() if flag.partition("=")[0] in ("tokenizer", *TOKENIZER_KEYS)]
+    if tokenizer:
         argv = [*without(argv, ["data_dir"]), f"--data_dir={out_dir / 'data' / as_file_name(' '.join(tokenizer))}"]
-    prepared = with_folders(load_config(command := [*argv, f"--out_dir={out_dir}"]), is_made_from)
+    command = [*argv, f"--out_dir={out_dir}"]
+    prepared, _ = with_folders(read_given(command), is_made_from)
     keys = (*DATA_KEYS, "data_dirs", "init_from", "objective")
-    if (settings := repr([getattr(prepared, key) for key in keys])) not in done:
+    settings = repr([getattr(prepared, key) for key in keys])
+    if settings not in done:
         if subprocess.run([sys.executable, ROOT / "prepare.py", *command]).returncode:
             raise AlreadyReported()
         done.add(settings)
@@ -140,7 +159,7 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: se
     argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
     # Other code, settings, text or base weights get other folders, so an old result is never mistaken for a new one.
     folders = list(map(DataFolder, prepared.data_dirs))
-    origin: list[Any] = [code.name, [(key, getattr(cfg, key)) for key in sorted(cfg.given)]]
+    origin: list[Any] = [code.name, sorted(cfg.values_of(given).items())]
     origin += [(folder.identity(), folder.tokenizer.fingerprint) for folder in folders]
     origin += [weights_digest(find_model(cfg.init_from, WEIGHT_FILES))] if cfg.init_from else []
     digest = hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
@@ -148,10 +167,10 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: se
     return {"name": name, "folder": f"{as_file_name(name)}-{digest}", "code": code, "argv": argv, "text": text}
 
 
-def check_is_scored(task: str, cfg: Request) -> None:
-    from nanospark.training.eval_tasks import open_tasks
+def check_is_scored(task: str, cfg: Config) -> None:
+    from nanospark.training.validate import open_tasks
 
-    names = [each.name for each in open_tasks(cfg.eval_tasks, cfg.eval_task_items, cfg.objective)]
+    names = [each.name for each in open_tasks(cfg)]
     if not names or task not in (*names, "centered_mean"):
         raise UserError(f"judge_by={task} is not among --eval_tasks, which gives {', '.join(names) or 'no task'}.")
 
@@ -227,7 +246,8 @@ def summarise(
     rows: list[dict[str, Any]] = []
     for name, runs in zip(names, results, strict=True):
         row: dict[str, Any] = {"name": name} | dict.fromkeys(("mean", "difference", "interval", "tokens_per_s"))
-        if failure := next((run["failure"] for run in runs if "failure" in run), None):
+        failure = next((run["failure"] for run in runs if "failure" in run), None)
+        if failure:
             rows.append(row | {"verdict": failure})
             continue
         row["losses"] = [run["loss"] for run in runs]
@@ -244,21 +264,22 @@ def summarise(
 def main(argv: list[str]) -> int:
     load_config([flag for flag in argv if flag in ("-h", "--help", "--version")], __doc__, SweepSettings)
     files = [text for key, text, _ in read_arguments(SweepSettings, argv) if not key]
-    cfg = load_config(files[:1] + without(argv, [""]), __doc__, SweepSettings)
+    given = read_given(files[:1] + without(argv, [""]), __doc__, SweepSettings)
+    cfg = SweepSettings(**given)
     if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against or len(files) > 1):
         raise UserError("give several configs, --vary KEY=A,B or --against=REVISION. For --dry_run, use train.py.")
-    argv, out_dir = (
-        without(argv, ("", *OWN_KEYS)),
-        Path(cfg.out_dir + "_sweep" * ("out_dir" not in cfg.flags)).absolute(),
-    )
+    argv = without(argv, ("", *OWN_KEYS))
+    out_dir = Path(given.flags.get("out_dir", f"{cfg.out_dir}_sweep")).absolute()
     varied, commands = [text.partition("=")[0].replace("-", "_") for text in cfg.vary], {}
     for file in [[name] for name in files] or [[]]:
         for flags in variants_of(cfg, [*file, *argv]):
-            name = " ".join(file * (len(files) > 1) + [flag[2:] for flag in flags]) or "working tree"
+            words = [flag.removeprefix("--") for flag in flags]
+            name = " ".join(file + words if len(files) > 1 else words) or "working tree"
             commands[name] = [*file, *without(argv, varied), *flags]
     for command in commands.values() if cfg.judge_by else ():
         check_is_scored(cfg.judge_by, load_config(command))
-    if (record := out_dir / "sweep.json").exists() and "sweep_of" not in record_in(record):
+    record = out_dir / "sweep.json"
+    if record.exists() and "sweep_of" not in record_in(record):
         raise not_ours(record, "out_dir")
     with locked(out_dir, wait=False):
         code, seeds, done = freeze_code(out_dir, ""), range(cfg.seed, cfg.seed + cfg.seeds), set[str]()
@@ -275,9 +296,7 @@ def main(argv: list[str]) -> int:
         # Go seed by seed, so that a machine that slows down affects all variants alike.
         jobs = [(each, out_dir / runs[each["name"]][n], seed) for n, seed in enumerate(seeds) for each in variants]
         launcher = Launcher()
-        with ExitStack() as handlers, ThreadPoolExecutor(launcher.gpus.qsize()) as pool:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                handlers.callback(signal.signal, number, signal.signal(number, launcher.stop))
+        with catching_stop_signals(launcher.stop), ThreadPoolExecutor(launcher.gpus.qsize()) as pool:
             results = list(pool.map(lambda job: train_one(launcher, cfg.judge_by, *job), jobs))
     if launcher.signal:
         say("the sweep was stopped. Run the same command again to resume.")
@@ -293,7 +312,7 @@ def main(argv: list[str]) -> int:
         "tokens_per_s": "{:,.0f}",
     }
     for row in rows:
-        verdict = row["verdict"] + f" with {cfg.seeds} seed(s)" * (row["verdict"] == UNDECIDED)
+        verdict = f"{UNDECIDED} with {cfg.seeds} seed(s)" if row["verdict"] == UNDECIDED else row["verdict"]
         table.append(
             [row["name"], *("" if row[k] is None else text.format(row[k]) for k, text in formats.items()), verdict]
         )

@@ -6,259 +6,240 @@
 prepare.py does this step by itself; run it alone to compare tokenizers before encoding a corpus.
 """
 
-import copy
 import hashlib
+import heapq
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from config import TOKENIZER_KEYS, Config, Request, load_config
-from nanospark.common.errors import UserError, first_line, run_script, say, say_once
-from nanospark.common.foreign_tokenizers import (
-    OTHER_FILES,
-    TEMPLATES,
-    TokenSettings,
-    apply_token_settings,
-    from_tiktoken,
-    read_token_settings,
+from config import TOKENIZER_KEYS, Config, changed_settings, read_given
+from nanospark.common.errors import UserError, run_script, say
+from nanospark.common.storage import locked
+from nanospark.common.tokenizer_files import (
+    EOS_NAMES,
+    Tokenizer,
+    check_free_for_tokenizer,
+    keep_tokenizer,
+    named_tokenizer,
+    tokenizer_in,
 )
-from nanospark.common.hub import local_or_hub_folder
-from nanospark.common.model_folder import find_model, model_file
-from nanospark.common.ownership import not_ours, record_in
-from nanospark.common.storage import FORMAT_VERSIONS, differences, expand, locked, write_file, write_json
 from nanospark.text_readers.default_folders import with_folders
-from nanospark.text_readers.origin import changed_settings, recipe_of
-from nanospark.text_readers.records import warn_of_markers
-from nanospark.text_readers.splits import SplitCorpus
-from nanospark.text_readers.tokenizer_training import EOS_NAMES, in_pieces, sample_texts, train_pipeline
+from nanospark.text_readers.records import PIECE_CHARS, Document, piece_bounds, warn_of_markers
+from nanospark.text_readers.splits import SplitCorpus, draw
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-TOKENIZER_FILES += [*OTHER_FILES, f"{TEMPLATES}/*"]
-# The usual names of each role's token, for a tokenizer whose tokenizer_config.json doesn't name it.
-ROLE_NAMES = {
-    "eos_token": EOS_NAMES,
-    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>"),
-    "pad_token": ("<pad>", "[PAD]", "<|pad|>"),
-    "unk_token": ("<unk>", "[UNK]"),
-    "mask_token": ("<mask>", "[MASK]"),
-    "cls_token": ("[CLS]",),
-    "sep_token": ("[SEP]",),
-}
+MAX_WORD_CHARS = 128  # merging is quadratic in a word's length, so longer ones are cut for training
+HELD_OUT_BYTES = 2**20
+# GPT-2's pattern ends a word at each combining mark (\p{M}), such as a vowel sign of Hindi. This one, which is
+# Qwen 3.5's, does not. We can't write our own, since llama.cpp and gigatoken know only a few patterns.
+MARKS_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# As in BERT, WordPiece takes each Chinese character as a word. None of BERT's other normalisation is applied.
+SPACES_AROUND_CJK = normalizers.BertNormalizer(
+    clean_text=False, handle_chinese_chars=True, strip_accents=False, lowercase=False
+)
 
 
-class Tokenizer:
-    """Wraps a tokenizers.Tokenizer (`pipeline`), and knows which tokens begin and end a document."""
+def sample_texts(corpus: SplitCorpus) -> tuple[list[str], list[str]]:
+    """A sample of distinct training documents, within tokenizer_docs and tokenizer_mb, and some validation text.
 
-    def __init__(
-        self,
-        pipeline: tokenizers.Tokenizer,
-        roles: dict[str, str],
-        recipe: dict[str, Any] | None = None,
-        chat_template: Any = None,
-        settings: TokenSettings | None = None,
-    ) -> None:
-        pipeline.no_truncation()
-        pipeline.no_padding()
-        if getattr(pipeline.model, "dropout", None):  # BPE dropout would give different ids on each call
-            pipeline.model.dropout = None
-        self.pipeline, self.settings = pipeline, settings or TokenSettings()
-        self.from_json_alone: Tokenizer | None = None  # how the first release read these files, if that differs
-        self.recipe = recipe or {}  # the settings that it was trained with, if it was trained here
-        self.chat_template = chat_template  # one template, or a list of named templates
-        self.vocab: dict[str, int] = pipeline.get_vocab()
-        self.vocab_size = max(self.vocab.values()) + 1  # ids may have gaps
-        added = {token.content: token.special for token in pipeline.get_added_tokens_decoder().values()}
-        guessed = {role: name for role, names in ROLE_NAMES.items() for name in reversed(names) if name in added}
-        by_id = {self.vocab[token]: token for token, special in added.items() if special}
-        if self.settings.ours is None:
-            guessed = {role: by_id[n] for role, n in self.settings.role_ids.items() if n in by_id} | guessed
-        self.roles = guessed | {role: token for role, token in roles.items() if token in self.vocab}
-        if "eos_token" not in self.roles or roles.get("eos_token", self.roles["eos_token"]) not in self.vocab:
-            raise UserError("can't find this tokenizer's EOS token. Name one of its tokens with --eos_token.")
-        self.eos_id = self.vocab[self.roles["eos_token"]]
-        stops = [*self.settings.stop_ids, *(n for n in self.settings.other_stop_ids if n in by_id)]
-        stops += [self.vocab.get(self.settings.named.get("eos_token", ""), -1), self.eos_id]
-        self.stop_ids = [token_id for token_id in dict.fromkeys(stops) if 0 <= token_id < self.vocab_size]
-        self.special_tokens = {token for token, special in added.items() if special} | {self.roles["eos_token"]}
-
-        # Llama's tokenizers put a BOS before a text. BERT's [CLS] ... [SEP] around a text is not a BOS.
-        probe = pipeline.encode("a")
-        wrapping = [part is None for part in probe.sequence_ids]
-        self.appends_tokens = bool(wrapping) and wrapping[-1]
-        self.bos_id: int | None = probe.ids[0] if any(wrapping[:1]) and not self.appends_tokens else None
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the vocabulary, the EOS and the BOS. It doesn't depend on how the files are laid out."""
-        meaning = json.dumps([sorted(self.vocab.items()), self.eos_id, self.bos_id])
-        return hashlib.sha256(meaning.encode()).hexdigest()[:16]
-
-    def has_ids_of(self, other: "Tokenizer") -> bool:
-        """Whether the two have the same vocabulary and BOS. Their EOS may differ."""
-        return (self.vocab, self.bos_id) == (other.vocab, other.bos_id)
-
-    def as_read_for(self, folder: "Tokenizer") -> "Tokenizer":
-        """This tokenizer, or the first release's version of it if a data folder was encoded with that version."""
-        if (first := self.from_json_alone) and first.has_ids_of(folder) and not self.has_ids_of(folder):
-            say_once("warning: this data folder is from an older release. A new one would get other ids, or a BOS.")
-            return first
-        return self
-
-    @cached_property
-    def text_pipeline(self) -> tokenizers.Tokenizer:
-        """The pipeline without its special tokens, so that their names in a text are encoded as ordinary text."""
-        spec = json.loads(self.pipeline.to_str())
-        model, hidden = spec["model"], self.special_tokens
-        # After pre-tokenizing no word contains a space, so a token with a space in its name never matches.
-        rename = lambda token: f"\0 {token}" if token in hidden else token  # noqa: E731
-        # Added tokens join the model's vocabulary, so that dropping the special ones renumbers none.
-        if model["type"] == "Unigram":
-            added = [[token["content"], 0.0] for token in spec["added_tokens"] if token["id"] >= len(model["vocab"])]
-            model["vocab"] = [[rename(token), score] for token, score in model["vocab"] + added]
-        else:
-            model["vocab"] = {rename(token): token_id for token, token_id in self.vocab.items()}
-            model["unk_token"] = rename(model.get("unk_token"))
-            if "merges" in model:
-                model["merges"] = [pair for pair in model["merges"] if hidden.isdisjoint([*pair, "".join(pair)])]
-        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in hidden]
-        return tokenizers.Tokenizer.from_str(json.dumps(spec | {"post_processor": None}))
-
-    @cached_property
-    def token_bytes(self) -> np.ndarray:
-        """(vocab_size,) the bytes of text that each id stands for: exact for byte-level BPE, else close."""
-        byte_level = isinstance(self.pipeline.decoder, tokenizers.decoders.ByteLevel)
-        lengths = np.zeros(self.vocab_size, dtype=np.int64)
-        for token, token_id in self.vocab.items():
-            if token not in self.special_tokens:
-                lengths[token_id] = (
-                    len(token) if byte_level else len(token.replace("▁", " ").removeprefix("##").encode())
-                )
-        return lengths
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of the text alone, with no BOS or EOS."""
-        return list(self.text_pipeline.encode(text, add_special_tokens=False).ids)
-
-    def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [each.ids for each in self.text_pipeline.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def encode_prompt(self, text: str) -> list[int]:
-        """Encode the text as the start of a document. If there is no BOS, an empty prompt becomes an EOS."""
-        return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text) or [self.eos_id]
-
-    def document_marks(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and ids with which np.insert adds a BOS and an EOS to each of some concatenated texts."""
-        ends = np.cumsum(lengths)
-        if self.bos_id is None:
-            return ends, np.full(len(ends), self.eos_id)
-        # np.insert keeps the given order at equal positions, so an EOS stays before the next document's BOS.
-        return np.stack([ends - lengths, ends], axis=1).ravel(), np.tile([self.bos_id, self.eos_id], len(ends))
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.pipeline.decode(list(ids)))
-
-    def for_generation(self) -> "Tokenizer":
-        """A copy that doesn't append [SEP] or </s> to a prompt."""
-        generative = copy.copy(self)
-        if self.appends_tokens:
-            spec = json.loads(self.pipeline.to_str()) | {"post_processor": None}
-            generative.pipeline, generative.appends_tokens = tokenizers.Tokenizer.from_str(json.dumps(spec)), False
-        if self.bos_id is None and self.recipe and "bos_token" in self.roles:
-            # lm-eval starts an empty context with bos_token, but the model has never seen that token.
-            generative.roles = self.roles | {"bos_token": self.roles["eos_token"]}
-        return generative
-
-    def save(self, folder: Path, context: int | None = None) -> None:
-        """`context` is the model's context length, at which transformers truncates."""
-        settings = {
-            # A model's own class would rebuild the pipeline; this one takes tokenizer.json as it is.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **self.roles,
-            **self.settings.passed_on,
-            # transformers 5 knows the list by this name too.
-            **({"additional_special_tokens": self.settings.listed} if self.settings.listed else {}),
-            **({"chat_template": self.chat_template} if self.chat_template else {}),
-            **({"model_max_length": context} if context else {}),
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "nanospark": {"format_version": FORMAT_VERSIONS["tokenizer"], "recipe": self.recipe}
-            | ({"stop_ids": self.stop_ids} if len(self.stop_ids) > 1 else {}),
-        }
-        write_json(folder / "tokenizer_config.json", settings)
-        write_file(folder / "tokenizer.json", self.pipeline.to_str().encode())  # last: it marks the save as complete
+    Each document gets a seeded random number, and those with the lowest numbers are kept.
+    """
+    cfg, budget = corpus.cfg, int(corpus.cfg.tokenizer_mb * 1e6)
+    kept: list[tuple[float, int, str]] = []  # a heap of (-random number, cost, text)
+    draws_kept: set[float] = set()
+    held_out: list[str] = []
+    cost = bytes_read = held_out_bytes = 0
+    cutoff = 2.0
+    for batch in corpus.training_batches():
+        draws = draw(batch.documents, cfg.split_seed, 1)
+        for document, is_val, drawn in zip(batch.documents, batch.held_out, draws, strict=True):
+            if is_val and held_out_bytes < HELD_OUT_BYTES:
+                held_out.append(document.text[:HELD_OUT_BYTES])
+                held_out_bytes += document.n_bytes
+            if not is_val and drawn < cutoff and drawn not in draws_kept:
+                size = memory_cost(document)
+                heapq.heappush(kept, (-drawn, size, document.text[:budget]))
+                draws_kept.add(drawn)
+                cost += size
+            while len(kept) > 1 and (len(kept) > cfg.tokenizer_docs or cost > budget):
+                negated, size, _ = heapq.heappop(kept)
+                cutoff, cost = -negated, cost - size
+                draws_kept.remove(cutoff)
+            bytes_read += document.n_bytes
+        # Stop early where reading everything would download a data set twice, or go far past max_tokens.
+        if (corpus.train.streams and cutoff <= 1) or (cfg.max_tokens and bytes_read > 4 * cfg.max_tokens):
+            break
+    if not kept:
+        raise corpus.empty_split_error("train", len(held_out))
+    for batch in corpus.val_batches():
+        held_out = [document.text[:HELD_OUT_BYTES] for document in batch.documents]
+        break
+    return [text for _, _, text in sorted(kept)], held_out
 
 
-def load_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
-    """Load a tokenizer.json, a folder, a hub id or `tiktoken:NAME`."""
-    name, roles = str(name), {"eos_token": eos_token} if eos_token else {}
-    if name.startswith("tiktoken:"):
-        return Tokenizer(from_tiktoken(name.removeprefix("tiktoken:")), roles)
-    path = expand(name)
-    if not path.is_file():
-        path = local_or_hub_folder(name, "tokenizer", TOKENIZER_FILES) / "tokenizer.json"
-    if not path.is_file():
-        raise UserError(f"{name} has no tokenizer.json. Save it with a fast tokenizer, or name another.")
-    settings = read_token_settings(path.parent) if path.name == "tokenizer.json" else TokenSettings()
-    try:
-        pipeline = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:
-        raise UserError(f"{path} is not a tokenizer.json: {first_line(error)}") from None
+def memory_cost(document: Document) -> int:
+    """A trainer stores each distinct word once. Without spaces no word repeats, so such text counts 20-fold."""
+    n_words = document.text.count(" ") + document.text.count("\n") + 1
+    bytes_in_long_words = document.n_bytes - 20 * n_words
+    return max(document.n_bytes, 20 * bytes_in_long_words)
 
-    def with_pipeline(pipeline: tokenizers.Tokenizer) -> Tokenizer:
-        recipe = (settings.ours or {}).get("recipe")
-        return Tokenizer(pipeline, settings.named | roles, recipe, settings.chat_template, settings)
 
-    pipeline.no_truncation()
-    pipeline.no_padding()
-    # A tokenizer.json that nanospark saved already has its settings applied.
-    if settings.ours is not None or (full := apply_token_settings(pipeline, settings, name)) is pipeline:
-        return with_pipeline(pipeline)
-    tokenizer = with_pipeline(full)
-    with suppress(UserError):
-        tokenizer.from_json_alone = with_pipeline(pipeline)
+def in_pieces(texts: list[str]) -> Iterator[str]:
+    """Cut long texts, because tokenizers needs many bytes of memory per character of the text that it is splitting."""
+    return (text[start:end] for text in texts for start, end in piece_bounds(text, PIECE_CHARS))
+
+
+def recipe_of(cfg: Config, texts: list[str]) -> dict[str, Any]:
+    """What a tokenizer is made from: its settings, and a hash of its training text."""
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text.encode())
+    return cfg.values_of(TOKENIZER_KEYS) | {"text": f"sha256:{digest.hexdigest()[:16]}"}
+
+
+def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
+    warn_about_gguf(cfg)
+    say(f"training a {cfg.tokenizer_kind} tokenizer of {cfg.vocab_size:,} tokens on {len(texts):,} documents")
+    roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
+    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, recipe_of(cfg, texts))
+    if cuts_at_marks(tokenizer, texts):
+        say("warning: split_pattern=gpt2 cuts this script's words at each combining mark. Use --split_pattern=marks.")
+    elif tokenizer.vocab_size < cfg.vocab_size:
+        say(f"warning: the text is only enough for {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens")
     return tokenizer
 
 
-def model_tokenizer(name: str | Path, eos_token: str = "") -> Tokenizer:
-    """The tokenizer of a model folder, a hub id, a checkpoint or a run's out_dir."""
-    return load_tokenizer(model_file(find_model(name, TOKENIZER_FILES), "tokenizer.json").parent, eos_token)
+def special_tokens_for(cfg: Config) -> list[str]:
+    """The user's special tokens in their order, followed by an EOS and an unknown token if those are missing."""
+    defaults = {
+        "bpe": ["<|endoftext|>"],
+        "wordpiece": ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+        "unigram": ["<pad>", "</s>", "<unk>"],
+    }[cfg.tokenizer_kind]
+    tokens = [*(cfg.special_tokens or defaults), *filter(None, [cfg.eos_token])]
+    if not cfg.eos_token and not set(tokens) & set(EOS_NAMES):
+        tokens += [token for token in defaults if token in EOS_NAMES]
+    tokens += [token for token in defaults if "unk" in token.lower()]
+    short = [token for token in tokens if len(token) < 2]
+    if short:
+        raise UserError(f"the special token {short[0]!r} would replace an ordinary character. Give it a longer name.")
+    return list(dict.fromkeys(tokens))
 
 
-def named_tokenizer(cfg: Config) -> Tokenizer | None:
-    if cfg.init_from:
-        return model_tokenizer(cfg.init_from, cfg.eos_token)
-    return load_tokenizer(cfg.tokenizer, cfg.eos_token) if cfg.tokenizer else None
+def train_pipeline(texts: list[str], cfg: Config) -> tokenizers.Tokenizer:
+    specials = special_tokens_for(cfg)
+    smallest = len(specials) + (256 if cfg.tokenizer_kind == "bpe" else 32)
+    if cfg.vocab_size < smallest:
+        raise UserError(
+            f"vocab_size={cfg.vocab_size} can't hold the alphabet and the special tokens. Use at least {smallest}."
+        )
+    steps = []
+    if cfg.nfc:
+        steps.append(normalizers.NFC())
+    if cfg.lowercase:
+        steps.append(normalizers.Lowercase())
+    if cfg.tokenizer_kind == "wordpiece":
+        steps.append(SPACES_AROUND_CJK)
+    normalizer = normalizers.Sequence(steps) if steps else None
+    pieces = [normalizer.normalize_str(piece) if normalizer else piece for piece in in_pieces(texts)]
+    train = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}[cfg.tokenizer_kind]
+    pipeline = train(pieces, specials, cfg)
+    if normalizer:
+        pipeline.normalizer = normalizer
+    pipeline.add_special_tokens(specials)
+    return pipeline
 
 
-def tokenizer_for_folder(
-    cfg: Request, folder: Path, named: Tokenizer | None, sample: Callable[[], list[str]] = list
-) -> Tokenizer:
-    """The tokenizer that `folder` has, which is never overwritten. Otherwise we save the named one, or train one."""
-    if (folder / "tokenizer.json").exists():
-        existing = load_tokenizer(folder, cfg.eos_token)
-        if named and named.as_read_for(existing).fingerprint != existing.fingerprint:
-            raise UserError(f"{folder} already has a different tokenizer. Choose another --data_dir.")
-        if differing := changed_settings(existing.recipe, cfg, cfg.flags & set(TOKENIZER_KEYS)):
-            raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
-        say(f"using the tokenizer that is already in {folder}, of {existing.vocab_size:,} tokens")
-        return existing
-    check_free_for_tokenizer(folder)
-    tokenizer = named or train_tokenizer(cfg, sample())
-    tokenizer.save(folder)
-    return tokenizer
+def fit(
+    model: models.Model, splitter: pre_tokenizers.PreTokenizer, trainer: trainers.Trainer, texts: list[str]
+) -> tokenizers.Tokenizer:
+    pipeline = tokenizers.Tokenizer(model)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([splitter, pre_tokenizers.FixedLength(MAX_WORD_CHARS)])
+    pipeline.train_from_iterator(texts, trainer)
+    pipeline.pre_tokenizer = splitter
+    return pipeline
 
 
-def check_free_for_tokenizer(folder: Path) -> None:
-    if (settings := folder / "tokenizer_config.json").exists() and "nanospark" not in record_in(settings):
-        raise not_ours(settings, "data_dir")
+def train_bpe(texts: list[str], specials: list[str], cfg: Config) -> tokenizers.Tokenizer:
+    trainer = trainers.BpeTrainer(
+        vocab_size=cfg.vocab_size,
+        min_frequency=cfg.min_frequency,
+        special_tokens=specials,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=cfg.split_pattern == "gpt2")
+    if cfg.split_pattern == "marks":
+        splitter = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(MARKS_PATTERN), "isolated"), splitter])
+    pipeline = fit(models.BPE(), splitter, trainer, texts)
+    pipeline.decoder = decoders.ByteLevel()
+    return pipeline
+
+
+def train_wordpiece(texts: list[str], specials: list[str], cfg: Config) -> tokenizers.Tokenizer:
+    # A quarter of the vocabulary is left for tokens of several characters.
+    texts, alphabet = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4, wordpiece_cost)
+    # The trainer would number the "##a" in hash order, and its merges would then differ from run to run.
+    letters = [char for char in alphabet if not char.isspace() and wordpiece_cost(char) == 2]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=cfg.vocab_size,
+        min_frequency=cfg.min_frequency,
+        special_tokens=specials + [f"##{char}" for char in letters],
+        show_progress=False,
+    )
+    vocab = fit(models.WordPiece(), pre_tokenizers.BertPreTokenizer(), trainer, texts).get_vocab()
+    pipeline = tokenizers.Tokenizer(models.WordPiece(vocab, unk_token="[UNK]"))
+    pipeline.pre_tokenizer, pipeline.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    if "[CLS]" in specials and "[SEP]" in specials:
+        pipeline.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
+    return pipeline
+
+
+def wordpiece_cost(char: str) -> int:
+    """A character takes two tokens, "a" and "##a", unless it is Chinese and so never inside a word."""
+    return 2 if SPACES_AROUND_CJK.normalize_str(char) == char else 1
+
+
+def train_unigram(texts: list[str], specials: list[str], cfg: Config) -> tokenizers.Tokenizer:
+    texts, _ = with_common_characters(texts, (cfg.vocab_size - len(specials)) * 3 // 4, lambda char: 1)
+    trainer = trainers.UnigramTrainer(
+        vocab_size=cfg.vocab_size, special_tokens=specials, unk_token="<unk>", show_progress=False
+    )
+    # Split at line breaks, or a token such as ".\nThe" would hide where a word and a sentence begin.
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex("\n+"), "isolated")])
+    pieces = json.loads(fit(models.Unigram(), splitter, trainer, texts).to_str())["model"]["vocab"]
+    # The trainer's scores depend on hash order: in their last digits, and for the rarest characters.
+    # Rounding and clamping them makes training reproducible.
+    scores = {piece: score for piece, score in pieces if piece not in specials}
+    floor = min(scores.values()) + 1e-4 * sum(len(piece) == 1 for piece in scores)
+    scored = sorted(
+        ((piece, round(max(score, floor), 3)) for piece, score in scores.items()), key=lambda p: (-p[1], p[0])
+    )
+    pipeline = tokenizers.Tokenizer(
+        models.Unigram([(token, 0.0) for token in specials] + scored, specials.index("<unk>"), False)
+    )
+    pipeline.pre_tokenizer, pipeline.decoder = splitter, decoders.Metaspace()
+    return pipeline
+
+
+def with_common_characters(texts: list[str], n_tokens: int, cost: Callable[[str], int]) -> tuple[list[str], list[str]]:
+    """Keep the most frequent characters that fit in `n_tokens`. Return the texts without the rest, and those kept."""
+    counts = np.zeros(0x110000, dtype=np.int64)
+    for text in texts:
+        np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32), 1)
+    by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    limit = np.count_nonzero(np.cumsum([cost(chr(code)) for code in by_count]) <= n_tokens)
+    rare = dict.fromkeys(by_count[limit:], " ")
+    return [text.translate(rare) if rare else text for text in texts], sorted(map(chr, by_count[:limit]))
 
 
 def warn_about_gguf(cfg: Config) -> None:
@@ -274,18 +255,6 @@ def warn_about_gguf(cfg: Config) -> None:
         )
 
 
-def train_tokenizer(cfg: Config, texts: list[str]) -> Tokenizer:
-    warn_about_gguf(cfg)
-    say(f"training a {cfg.tokenizer_kind} tokenizer of {cfg.vocab_size:,} tokens on {len(texts):,} documents")
-    roles = {"eos_token": cfg.eos_token} if cfg.eos_token else {}
-    tokenizer = Tokenizer(train_pipeline(texts, cfg), roles, recipe_of(cfg, texts))
-    if cuts_at_marks(tokenizer, texts):
-        say("warning: split_pattern=gpt2 cuts this script's words at each combining mark. Use --split_pattern=marks.")
-    elif tokenizer.vocab_size < cfg.vocab_size:
-        say(f"warning: the text is only enough for {tokenizer.vocab_size:,} of the {cfg.vocab_size:,} tokens")
-    return tokenizer
-
-
 def cuts_at_marks(tokenizer: Tokenizer, texts: list[str]) -> bool:
     """Whether the texts have many combining marks, and the tokenizer lets no token span a letter and its mark."""
     sample, splitter = "".join(excerpts(texts)), tokenizer.pipeline.pre_tokenizer
@@ -297,6 +266,12 @@ def excerpts(texts: list[str]) -> list[str]:
     """The starts of up to 256 of the texts, with about 65,000 characters in all."""
     some = texts[:: len(texts) // 256 + 1]
     return [text[: 2**16 // len(some)] for text in some]
+
+
+def limit_threads(workers: int | None) -> None:
+    """tokenizers and gigatoken read this variable when they first encode."""
+    if workers:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)
 
 
 def lost_text(tokenizer: Tokenizer, texts: list[str]) -> tuple[float, list[str]]:
@@ -314,7 +289,7 @@ def lost_text(tokenizer: Tokenizer, texts: list[str]) -> tuple[float, list[str]]
         f"{len(set(whole) & set(''.join(tokenizer.vocab))):,} of them. "
         "Train a tokenizer with a larger --vocab_size, or with --tokenizer_kind=bpe, which loses nothing."
     )
-    return len(lost.encode()) / len(whole.encode()), [warning] * (len(lost) > 0.01 * len(whole))
+    return len(lost.encode()) / len(whole.encode()), [warning] if len(lost) > 0.01 * len(whole) else []
 
 
 def encode_sample(tokenizer: Tokenizer, texts: list[str]) -> tuple[list[int], float]:
@@ -323,40 +298,39 @@ def encode_sample(tokenizer: Tokenizer, texts: list[str]) -> tuple[list[int], fl
     return ids, len(ids) / max(sum(len(text.split()) for text in texts), 1)
 
 
-def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (left, right) in pairs if left != right), min(len(one), len(other)))
-
-
-def limit_threads(workers: int | None) -> None:
-    """tokenizers and gigatoken read this variable when they first encode."""
-    if workers:
-        os.environ["RAYON_NUM_THREADS"] = str(workers)
+def check_recipe(tokenizer: Tokenizer | None, wanted: dict[str, Any], folder: Path) -> None:
+    """Refuse a folder whose tokenizer we trained with other settings, or on other text."""
+    differing = changed_settings(tokenizer.recipe, wanted) if tokenizer else []
+    if differing:
+        raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
 
 
 def main(argv: list[str]) -> None:
-    cfg = with_folders(load_config(argv, __doc__))
+    cfg, given = with_folders(read_given(argv, __doc__))
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         raise UserError("give some text with --corpus, and one folder with --data_dir.")
     limit_threads(cfg.workers)
     named = named_tokenizer(cfg)
     texts, held_out = sample_texts(SplitCorpus(cfg))
     if cfg.dry_run:
-        return print(
-            f"would train on {len(texts):,} documents, {sum(map(len, texts)):,} characters; nothing was written"
-        )
-    with locked(folder := Path(cfg.data_dir), wait=True):
-        asked = {key: value for key, value in recipe_of(cfg, texts).items() if key == "text" or key in cfg.given}
-        recorded = read_token_settings(folder).ours if (folder / "tokenizer.json").exists() and not named else None
-        if differing := differences((recorded or {}).get("recipe", {}), asked):
-            raise UserError(f"{folder} already has a tokenizer: {'; '.join(differing)}. Choose another --data_dir.")
-        tokenizer = tokenizer_for_folder(cfg, folder, named, lambda: texts)
+        n_characters = sum(map(len, texts))
+        return print(f"would train on {len(texts):,} documents, {n_characters:,} characters; nothing was written")
+
+    folder = Path(cfg.data_dir)
+    with locked(folder, wait=True):
+        check_free_for_tokenizer(folder)
+        existing = tokenizer_in(folder, cfg.eos_token)
+        if not named:
+            wanted = {key: value for key, value in recipe_of(cfg, texts).items() if key == "text" or key in given}
+            check_recipe(existing, wanted, folder)
+        tokenizer = keep_tokenizer(named or existing or train_tokenizer(cfg, texts), folder, cfg.eos_token)
+
     warn_of_markers(texts, tokenizer.special_tokens)
     ids, per_word = encode_sample(tokenizer, held_out)
     lost, warnings = lost_text(tokenizer, held_out)
     bytes_per_token = (1 - lost) * len("".join(held_out).encode()) / max(len(ids), 1)
     say("\nwarning: ".join([f"{cfg.data_dir}/tokenizer.json has {tokenizer.vocab_size:,} tokens", *warnings]))
-    without = f", not counting the {lost:.0%} of its bytes that are lost" * bool(warnings)
+    without = f", not counting the {lost:.0%} of its bytes that are lost" if warnings else ""
     print(f"held-out text: {bytes_per_token:.3f} bytes per token, {per_word:.3f} tokens per word{without}")
 
 

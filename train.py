@@ -7,10 +7,10 @@ python train.py configs/spark_v4.py --device=xla               every chip of a T
 python train.py --corpus=books/ --budget_minutes=20            your own text; the model is sized to fit the time
 """
 
-from config import Request, load_config, read_command_line
+from config import Config, Given, read_command_line, read_given
 
 if __name__ == "__main__":  # answer --help and mistyped keys before the slow import of torch
-    request = read_command_line(__doc__)
+    given = read_command_line(__doc__)
 
 import math
 import time
@@ -23,50 +23,62 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from data import Dataset, training_batches
 from model import Llama
-from nanospark.devices.device import DTYPES, choose_precision, compile_or_eager, launch_if_lazy, training_backends
-from nanospark.devices.distributed import join_ranks, on_rank0, run_on_all_gpus, shard, with_ddp, world_size
-from nanospark.devices.graphs import GraphedStep, own_stream, uses_graphs
-from nanospark.model_files.meta_init import weights_on_meta
-from nanospark.objectives.causal import Objective, adapt_capacity, allocate, batches_from, blocks_of
-from nanospark.training.checkpointer import Checkpointer
-from nanospark.training.eval_tasks import score_and_sample
-from nanospark.training.logger import Logger
-from nanospark.training.progress import Clock, command_start
-from nanospark.training.resolve import resolved_objective
-from nanospark.training.summary import announce, dry_run, print_sample, show_rows
-from nanospark.training.validate import validation_row
+from nanospark.common.errors import diverged
+from nanospark.common.shuffle import hash64
+from nanospark.devices.device import DTYPES, compile_or_eager, launch_if_lazy, training_backends
+from nanospark.devices.distributed import (
+    join_ranks,
+    means_over_ranks,
+    rank,
+    run_on_all_gpus,
+    shard,
+    with_ddp,
+    world_size,
+)
+from nanospark.devices.graphs import GraphedStep, own_stream
+from nanospark.model_files.weights import materialize
+from nanospark.objectives.causal import Objective, adapt_capacity, blocks_of, n_skipped_logits
+from nanospark.objectives.choose import objective_for
+from nanospark.training.clock import Clock, command_start
+from nanospark.training.logger import Logger, step_statistics
+from nanospark.training.resolve import resolve
+from nanospark.training.run_folder import RunFolder
+from nanospark.training.summary import announce
+from nanospark.training.validate import comparable_loss, evaluate, print_final_sample, score_and_sample
 from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
 
 
-def build_model(objective: Objective, device: torch.device, precision: str) -> Llama:
+def build_model(cfg: Config, objective: Objective, device: torch.device) -> Any:
     """We build on the meta device, then shard, then allocate, so that under FSDP no GPU holds the whole model."""
-    cfg = objective.cfg
-    with weights_on_meta():
-        model: Llama = objective.model_class(objective.model_config)  # Llama itself; chat, for one, has a subclass
-        objective.adapt(model)  # dropout, LoRA and the experts' losses
-    is_dense_pretraining = cfg.objective == "causal" and not (cfg.init_from or cfg.n_experts)
-    if cfg.bf16_residual and is_dense_pretraining and device.type == "cuda" and precision == "bf16":
-        model.residual_dtype = torch.bfloat16  # less memory traffic, at the same loss
+    model = objective.model(cfg, cfg.model_config)  # the Llama of model.py; chat, for one, has a subclass
+    is_dense_pretraining = objective.allows_bf16_residual and not (cfg.init_from or cfg.n_experts)
+    if cfg.bf16_residual and is_dense_pretraining and device.type == "cuda" and cfg.precision == "bf16":
+        model.residual_dtype = torch.bfloat16  # less memory traffic; in three seeds, the loss moved by under 0.01
     if cfg.fsdp:
-        shard(model, blocks_of(model), device, precision)
-    allocate(model, device, precision)
-    objective.init_weights(model)  # every rank gets the same: `initial_weights` in model.py, or those of init_from
+        shard(model, blocks_of(model), device, cfg.precision)
+    if cfg.lora_rank:
+        from lora import store_frozen_as
+
+        store_frozen_as(model, DTYPES[cfg.precision])
+    materialize(model, device)  # allocates the weights
+    objective.init_weights(cfg, model)  # every rank gets the same: `initial_weights` in model.py, or those of init_from
     return model
 
 
-def compile_model(model: Any, objective: Objective, device: torch.device) -> None:
+def compile_model(model: Any, data: Dataset, device: torch.device) -> None:
     """Compile in place. We compile methods, not modules, so that parameter names get no `_orig_mod.` prefix."""
     options = {"online_softmax": False} if device.type == "cuda" else None  # two passes over the logits are faster
-    model.loss = compile_or_eager(model.loss, dynamic=objective.n_targets_vary, options=options)
+    model.loss = compile_or_eager(model.loss, dynamic=data.n_targets_vary, options=options)
     if hasattr(model, "validation_loss"):  # an encoder-decoder has none
-        model.validation_loss = compile_or_eager(model.validation_loss, dynamic=objective.n_targets_vary)
+        model.validation_loss = compile_or_eager(model.validation_loss, dynamic=data.n_targets_vary)
     # Block by block is quick, because all blocks share one compilation, and it lets DDP all-reduce one block's
     # gradients while the next block computes. The embedding stays eager: compiled, its gradient is not deterministic.
     for block in blocks_of(model):
-        block.forward = compile_or_eager(block.forward, dynamic=objective.lengths_vary)
+        block.forward = compile_or_eager(block.forward, dynamic=data.lengths_vary)
     if device.type == "cuda" and isinstance(model, Llama):
-        model.norm.forward = compile_or_eager(model.norm.forward, dynamic=objective.lengths_vary)  # type: ignore[method-assign]
+        model.norm.forward = compile_or_eager(model.norm.forward, dynamic=data.lengths_vary)  # type: ignore[method-assign]
 
 
 def train_step(
@@ -91,7 +103,7 @@ def train_step(
                 loss = loss + sums[name] * as_device_scalar(scale, sums[name])
             scaler.scale(loss).backward()
         totals = {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
-        launch_if_lazy(device)
+        launch_if_lazy(device)  # only XLA needs this
 
     scaler.unscale_(optimizer)
     grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), optimizer.cfg.grad_clip or math.inf)
@@ -102,119 +114,134 @@ def train_step(
     return totals, grad_norm
 
 
+def check_finite(losses: dict[str, Any], scaler: GradScaler, step: int) -> None:
+    """Stop a run that has diverged, before it is saved."""
+    for name, loss in losses.items():
+        if name.endswith("loss") and not math.isfinite(loss or 0):
+            raise diverged(f"the {name}", step)
+    if scaler.get_scale() < 1:  # fp16's scaler halves the scale at each overflow, and that did not help
+        raise diverged("the gradient, at any loss scale,", step)
+
+
 def train(
-    objective: Objective, checkpointer: Checkpointer, device: torch.device, precision: str, started: float
+    cfg: Config, objective: Objective, data: Dataset, run: RunFolder, device: torch.device, started: float
 ) -> int:
     """The training loop. Every rank runs all of it, but only rank 0 prints and writes. Returns the exit status."""
-    cfg, model = objective.cfg, build_model(objective, device, precision)
-    optimizer = Optimizer(model, cfg, model.config.dim, precision)
+    model = build_model(cfg, objective, device)
+    optimizer = Optimizer(model, cfg, model.config.dim)
     # Small gradients underflow in fp16, so the scaler scales the loss up. In other precisions it does nothing.
-    scaler = GradScaler(device.type, enabled=precision == "fp16")
+    scaler = GradScaler(device.type, enabled=cfg.precision == "fp16")
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler}  # what a checkpoint stores; a fork adds its own
+    progress = run.resume(state)  # loads the newest checkpoint, if there is one
+    announce(cfg, model, optimizer, data, device)
+
     if cfg.compile:
-        compile_model(model, objective, device)
+        compile_model(model, data, device)
     # With DDP every rank holds the whole model, and their gradients are averaged during the backward pass.
-    wrapped = with_ddp(model, device) if world_size() > 1 and not cfg.fsdp else model
-    run_step: Any = partial(train_step, wrapped, optimizer, scaler, precision)
-    if is_graphed := uses_graphs(cfg, device):  # record the step's kernels once, and replay them without Python
-        run_step = GraphedStep(run_step, model, optimizer, scaler, device)
+    ddp = with_ddp(model, device) if world_size() > 1 and not cfg.fsdp else model
+    plain_step = partial(train_step, ddp, optimizer, scaler, cfg.precision)
+    # A CUDA graph records the step's kernels once, and replays them without Python.
+    step = GraphedStep(plain_step, model, optimizer, scaler, enabled=bool(cfg.cuda_graphs))
 
-    progress = checkpointer.resume(model, optimizer, scaler, precision)  # from the newest checkpoint, or from step 0
-    batches = batches_from(progress.step, objective, device)
-    announce(objective, optimizer, device, precision)
-    clock, logger = Clock(objective, progress, device, started), Logger(objective, model, progress, precision)
+    batches = training_batches(data, progress.step, device)  # random windows of train.bin, and their next tokens
+    if n_skipped_logits(cfg, model.config):  # only for sampled_softmax
+        from nanospark.objectives.sampled_softmax import with_candidates
 
-    def evaluate() -> float:
-        if is_graphed:
-            run_step.make_room()
-        with clock.paused("evaluation"):
-            return logger.log_validation(validation_row(objective, model, progress, precision))
+        batches = with_candidates(batches, data, progress.step, device)
 
-    def score_tasks_and_sample() -> None:
-        should_sample = cfg.sample_tokens > 0 and progress.done < 1  # the last sample comes from final/
-        if cfg.eval_tasks or should_sample:
+    with Clock(cfg, progress, device, started) as clock, Logger(cfg, data, progress.step) as log, closing(step):
+        if progress.step == 0 and cfg.init_from:  # measure the pretrained model, as a baseline
+            with clock.paused("evaluation"):
+                log.validation(0, evaluate(model, data, progress))
+        if progress.step == 0:
             with clock.paused("tasks"):
-                logger.log_tasks(score_and_sample(checkpointer, precision, should_sample))
+                log.tasks(0, score_and_sample(model, run))  # only with eval_tasks or sample_tokens
 
-    def is_due(every: int) -> bool:
-        return progress.done == 1 or (every > 0 and progress.step % every == 0)
-
-    with clock, logger, closing(run_step) if is_graphed else nullcontext():
-        if cfg.init_from and progress.step == 0:  # measure the pretrained model, as a baseline
-            evaluate()
-        if progress.step == 0:  # this also tells a budget how long it takes
-            score_tasks_and_sample()
         while progress.done < 1:
-            micro_batches, counts = next(batches)
-            factor = lr_factor(progress.done, cfg) * warm_up_again(progress.step, progress.extended_at, cfg)
+            lr_share = lr_factor(progress.done, cfg) * warm_up_again(progress.step, progress.extended_at, cfg)
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
+                group["lr"] = group["peak_lr"] * lr_share
 
-            sums, grad_norm = run_step(micro_batches, {name: max(count, 1) for name, count in counts.items()})
+            micro_batches, counts = next(batches)
+            # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
+            torch.manual_seed(hash64(cfg.seed, progress.step, rank()).item())
+            divisors = {name: max(count, 1) for name, count in counts.items()}
+            sums, grad_norm = step(micro_batches, divisors)
 
-            progress.step, progress.val_loss = progress.step + 1, None
+            progress.step += 1
             progress.tokens += int(counts["tokens"])
-            clock.tick()  # sets progress.done: steps over max_steps, or the share of the time budget
-            logger.show_step()
-            stop_reason = clock.stop_reason or ("stop_at_step" if progress.step == cfg.stop_at_step else "")
-            should_save = stop_reason or clock.save_is_due or is_due(cfg.save_every) or is_due(cfg.keep_every)
-            should_log, should_evaluate = is_due(cfg.log_every), is_due(cfg.eval_every)
-            # read_losses raises an error if the loss is not finite, so a diverged run is never saved.
-            # It has to wait for the GPU, so we skip it on most steps.
-            if should_log or should_evaluate or should_save or (device.type == "cpu" and world_size() == 1):
-                losses = logger.read_losses(sums, counts, scaler)
-            if should_log:
-                clock.count_seconds()
-                logger.log_training(losses, grad_norm, optimizer, factor)
-                if cfg.adaptive_capacity and model.config.n_experts:
-                    adapt_capacity(model, logger.recent_rows[-1], cfg)
-            if should_evaluate:
-                progress.val_loss = evaluate()
-                progress.best_val_loss = min(progress.val_loss, progress.best_val_loss or math.inf)
-            if should_save or progress.is_best:
-                with clock.paused("save"):
-                    checkpointer.save(progress)
-            if should_evaluate and progress.done < 1 and not stop_reason:  # after saving, in case it runs out of memory
-                score_tasks_and_sample()
-            if stop_reason and progress.done < 1:
-                logger.report_stop(stop_reason)
-                return clock.exit_status
-        score_tasks_and_sample()
+            progress.done = clock.share_done(progress.step)  # of max_steps, or of the time budget
+            progress.val_loss = None
+            log.show_progress(progress)
+            due = clock.whats_due(progress)  # the same on every rank
 
-    checkpointer.write_final(progress)
-    print_sample(cfg, device)
+            if due.read_losses:  # this waits for the GPU, so we do it only to log, evaluate or save
+                with torch.profiler.record_function("logging"):
+                    losses = means_over_ranks(sums, counts)
+                check_finite(losses, scaler, progress.step)
+            if due.log:
+                speed = clock.speed(progress.tokens)
+                log.training(progress, losses | speed | step_statistics(model, optimizer, lr_share, grad_norm))
+                if cfg.adaptive_capacity and model.config.n_experts:
+                    adapt_capacity(model, losses, progress.step, cfg)
+            if due.evaluate:
+                step.make_room()  # frees the CUDA graphs if memory is short
+                with clock.paused("evaluation"):
+                    scores = evaluate(model, data, progress)
+                log.validation(progress.step, scores)
+                progress.val_loss = comparable_loss(scores)
+                progress.best_val_loss = min(progress.val_loss, progress.best_val_loss or math.inf)
+            if due.save or progress.is_best:
+                with clock.paused("save"):
+                    progress.times = clock.times()
+                    run.save(state, progress)
+            if due.tasks:  # after saving, in case it runs out of memory
+                with clock.paused("tasks"):
+                    log.tasks(progress.step, score_and_sample(model, run))
+            if due.stop:  # by Ctrl-C, another signal, max_minutes or stop_at_step
+                log.stopped(progress.step, due.stop)
+                return due.exit_status
+
+        log.tasks(progress.step, score_and_sample(model, run, should_sample=False))
+
+    run.write_final(model, progress)  # out_dir/final, which Hugging Face loads
+    print_final_sample(cfg, device)
     return 0
 
 
-def start_or_resume(objective: Objective, device: torch.device, started: float) -> int:
-    """Lock out_dir, choose the precision, and train unless the run is already finished."""
-    with Checkpointer(objective) as checkpointer:
-        if checkpointer.is_finished:
+def start_or_resume(cfg: Config, device: torch.device, started: float) -> int:
+    """Open the data, lock out_dir, and train unless the run in it is already finished."""
+    objective = objective_for(cfg)  # next-token prediction, chat or denoising
+    data = objective.dataset(cfg)
+    with RunFolder(cfg, objective, data, device) as run:
+        if run.is_finished:
             return 0
-        cfg, dim = objective.cfg, objective.model_config.dim
-        precision = on_rank0(lambda: choose_precision(cfg, device, dim, checkpointer.run.newest_state()))
-        with (
-            training_backends(device, precision, dim, objective.lengths_vary),
-            own_stream(device, uses_graphs(cfg, device)),
-        ):
-            return train(objective, checkpointer, device, precision, started)
+        with training_backends(cfg, device, data.lengths_vary), own_stream(device, bool(cfg.cuda_graphs)):
+            return train(cfg, objective, data, run, device, started)
 
 
-def run(request: Request, argv: list[str], started: float) -> int:
-    if request.dry_run:
-        dry_run(request)
+def run_command(given: Given, started: float) -> int:
+    """`given` has the keys of the config file and the flags. A time budget counts from `started`."""
+    if given.get("dry_run"):
+        from nanospark.training.dry_run import print_estimates
+
+        print_estimates(resolve(given))
         return 0
-    with join_ranks(request) as device:  # under torchrun, this calls init_process_group
-        # Choose the folders, prepare the data and plan the run. From here on, objective.cfg never changes.
-        objective = resolved_objective(request, argv, device)  # next-token prediction, chat or denoising
-        if request.show:
-            show_rows(objective)
+    with join_ranks(Config(**given)) as device:  # under torchrun, this calls init_process_group
+        # Choose the folders, run prepare.py if the data is missing, and plan the run. After this, cfg never changes.
+        cfg = resolve(given)
+        if cfg.show:
+            from nanospark.training.show_rows import show_rows
+
+            show_rows(objective_for(cfg).dataset(cfg))
             return 0
-        return start_or_resume(objective, device, started)
+        return start_or_resume(cfg, device, started)
 
 
 def main(argv: list[str]) -> int:
-    return run(load_config(argv, __doc__), argv, time.monotonic())
+    """For calling from Python."""
+    return run_command(read_given(argv, __doc__), time.monotonic())
 
 
-if __name__ == "__main__":
-    run_on_all_gpus(lambda argv: run(request, argv, command_start()), request, __file__)
+if __name__ == "__main__":  # with several GPUs and no torchrun, this starts one
+    run_on_all_gpus(lambda argv: run_command(given, command_start()), Config(**given), __file__)

@@ -15,6 +15,13 @@ from nanospark.common.storage import read_metrics
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def answer_help(usage: str | None) -> None:
+    """For a benchmark that has no argparse."""
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(usage)
+        sys.exit(0)
+
+
 def overridden(arguments: Iterable[object]) -> list[str]:
     """Of several --key=value with one key, keep the last. Our commands refuse a key that is given twice."""
     texts = list(map(str, arguments))

@@ -26,14 +26,14 @@ from pathlib import Path
 import torch
 
 from benchmarks import memory
-from benchmarks.common import ROOT, overridden, print_table, python, rows_of
+from benchmarks.common import ROOT, answer_help, overridden, print_table, python, rows_of
 from benchmarks.gradients import PLAIN, train_with, worst_gradient
-from generate import generate
 from nanospark.devices.device import choose_device, device_name, has_native_bf16, inference_dtype
-from nanospark.inference.tasks.likelihood import score_corpus
+from nanospark.inference.decoding import generate
 from nanospark.model_files.models import load_model
 from nanospark.text_readers.sources import Corpus
 from nanospark.training.estimates import USABLE_MEMORY
+from score import as_validation_split, score_folder
 
 ON_GPU = torch.cuda.is_available()
 TOY = ["--dim=32", "--ffn_dim=64", "--n_layers=2", "--n_heads=2", "--seq_len=32", "--batch_size=4", "--compile=False"]
@@ -191,9 +191,11 @@ def other_checks(scratch: Path) -> Iterator[Check]:
         return max(gaps), f"{len(gaps)} tokens"
 
     def scoring() -> tuple[float, str]:
-        documents = [list(Corpus(__file__).documents())]
-        found = score_corpus(*load_model(base, device, inference_dtype(device)), documents, 32)["loss"]
-        expected = score_corpus(*load_model(base), documents, 32)["loss"]
+        with tempfile.TemporaryDirectory() as temporary:
+            plain, tokenizer = load_model(base)
+            text = as_validation_split(iter([list(Corpus(__file__).documents())]), "", tokenizer, Path(temporary))
+            found = score_folder(load_model(base, device, inference_dtype(device))[0], "causal", text, 32)["loss"]
+            expected = score_folder(plain, "causal", text, 32)["loss"]
         return abs(found - expected), f"{found:.3f} against {expected:.3f}"
 
     def estimate(flags: list[str]) -> tuple[float, str]:
@@ -312,4 +314,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    answer_help(__doc__)
     raise SystemExit(main())

@@ -21,8 +21,8 @@ from torch import Tensor
 import train
 from benchmarks.common import overridden, python
 from nanospark.common.model_folder import checkpoints_in
-from nanospark.model_files.tensor_files import read_tensors
-from nanospark.training.checkpointer import distributed_checkpoint
+from nanospark.model_files.weights import read_tensors
+from nanospark.training.named_state import distributed_checkpoint
 
 # Several steps, so that CUDA graphs are replayed and fp16's scale has settled. Large weights sharpen attention.
 NO_UPDATES = ["--optimizer=adamw", "--lr=0", "--embedding_lr=0", "--betas=(0,0.9)", "--grad_clip=0", "--max_steps=14"]

@@ -20,13 +20,13 @@ from unittest.mock import patch
 import torch
 
 import train
-from benchmarks.common import overridden
+from benchmarks.common import answer_help, overridden
 from benchmarks.stand_in import cuda_graphs_on_the_cpu
 from nanospark.common.model_folder import checkpoints_in
 from nanospark.devices.graphs import GraphedStep
-from nanospark.model_files.tensor_files import read_tensors
+from nanospark.model_files.weights import read_tensors
+from nanospark.training.clock import Progress
 from nanospark.training.logger import Logger
-from nanospark.training.progress import Progress
 
 ON_GPU = torch.cuda.is_available()
 WARM_UP, TIMED, PROFILED = (40, 30, 5) if ON_GPU else (12, 1, 1)  # steps; chat meets its shapes in the warm-up
@@ -36,8 +36,9 @@ WARM_UP, TIMED, PROFILED = (40, 30, 5) if ON_GPU else (12, 1, 1)  # steps; chat 
 def running(fork: str, after_step: Callable[[Progress], None] = lambda progress: None) -> Iterator[list[int]]:
     """Applies the fork, whose number changes after steps 4 and 5. Yields each graphed run's number of graphs."""
     n_graphs: list[int] = []
+    models: list[Any] = []
     optimizers: list[Any] = []
-    real_optimizer, real_show, real_close = train.Optimizer, Logger.show_step, GraphedStep.close
+    real_optimizer, real_show, real_close = train.Optimizer, Logger.show_progress, GraphedStep.close
 
     def change(model: Any, step: int) -> None:
         if fork == "momentum":
@@ -46,6 +47,7 @@ def running(fork: str, after_step: Callable[[Progress], None] = lambda progress:
             model.norm.eps = 0.1 ** (5 - 2 * min(max(step - 3, 0), 2))
 
     def new_optimizer(model: Any, *arguments: Any) -> Any:
+        models[:] = [model]
         optimizers[:] = [real_optimizer(model, *arguments)]
         change(model, 5 if checkpoints_in(Path(optimizers[-1].cfg.out_dir)) else 0)
         return optimizers[-1]
@@ -54,15 +56,15 @@ def running(fork: str, after_step: Callable[[Progress], None] = lambda progress:
         n_graphs.append(len(step.graphs))
         real_close(step)
 
-    def show_step(logger: Logger) -> None:
-        change(logger.model, logger.progress.step)
-        real_show(logger)
-        after_step(logger.progress)
+    def show_progress(logger: Logger, progress: Progress) -> None:
+        change(models[-1], progress.step)
+        real_show(logger, progress)
+        after_step(progress)
 
     with (
         patch.object(train, "Optimizer", new_optimizer),
         patch.object(GraphedStep, "close", close),
-        patch.object(Logger, "show_step", show_step),
+        patch.object(Logger, "show_progress", show_progress),
         nullcontext() if ON_GPU else cuda_graphs_on_the_cpu(),
     ):
         yield n_graphs
@@ -116,5 +118,6 @@ def speed(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    answer_help(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({"weights": weights, "speed": speed}[sys.argv[1]](sys.argv[2], sys.argv[3:], Path(folder))))

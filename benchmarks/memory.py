@@ -7,7 +7,7 @@ import json
 import re
 import sys
 
-from benchmarks.common import print_table, python
+from benchmarks.common import answer_help, print_table, python
 
 SHAPES = {
     "Spark v4, micro-batch 16": "configs/spark_v4.py --batch_size=16 --micro_batch_size=16",
@@ -29,5 +29,6 @@ def compare(flags: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
+    answer_help(__doc__)
     rows = [[name, *compare([*flags.split(), *sys.argv[1:]])] for name, flags in SHAPES.items()]
     print_table(["Shape", "Predicted MB", "Measured MB", "Error"], rows)

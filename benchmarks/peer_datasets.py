@@ -11,6 +11,8 @@ from pathlib import Path
 from datasets import load_dataset
 from transformers import AutoTokenizer
 
+from benchmarks.common import answer_help
+
 BLOCK = 512
 
 
@@ -33,4 +35,5 @@ def main(corpus: str, tokenizer_folder: str, out: str) -> None:
 
 
 if __name__ == "__main__":
+    answer_help(__doc__)
     main(*sys.argv[1:])

@@ -3,6 +3,11 @@
 python -m benchmarks.peer_litgpt CONFIG --data_dir=DIR --out_dir=DIR
 """
 
+from benchmarks.common import answer_help
+
+if __name__ == "__main__":  # litgpt may not be installed
+    answer_help(__doc__)
+
 import itertools
 import json
 import sys

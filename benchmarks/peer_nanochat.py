@@ -4,16 +4,17 @@ As in our own validation, documents are joined by a separator and scored in cons
 loss counts. Each window also starts with a BOS, because every row that nanochat trains on does.
 """
 
+import argparse
 import math
-import sys
 
 import torch
-from nanochat.checkpoint_manager import load_model
-from nanochat.dataset import parquets_iter_batched
 
 
 @torch.no_grad()
 def main(model_tag: str) -> None:
+    from nanochat.checkpoint_manager import load_model
+    from nanochat.dataset import parquets_iter_batched
+
     model, tokenizer, _ = load_model("base", torch.device("cpu"), "eval", model_tag)
     texts, bos = [text for batch in parquets_iter_batched("val") for text in batch], tokenizer.get_bos_token_id()
     stream, nats = torch.tensor([token for ids in tokenizer.encode(texts, append=bos) for token in ids]), 0.0
@@ -24,4 +25,6 @@ def main(model_tag: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_tag")
+    main(parser.parse_args().model_tag)

@@ -19,13 +19,13 @@ import numpy as np
 
 import bench
 import train
-from benchmarks.common import ROOT, overridden, print_table, rows_of
+from benchmarks.common import ROOT, answer_help, overridden, print_table, rows_of
 from benchmarks.gpu import TEXT, TOY, cause_of
 from config import FRAMING_TOKENS
 from nanospark.devices import xla
 from nanospark.devices.device import choose_device, device_name
-from nanospark.training.checkpointer import Checkpointer
 from nanospark.training.logger import Logger
+from nanospark.training.run_folder import RunFolder
 
 # Each of these could cause a late compilation: the last evaluation is larger than the others, the first learning rate
 # is zero, and the first save and the first log line come after the first evaluation.
@@ -76,9 +76,9 @@ def compare(flags: list[str], precision: str, scratch: Path) -> Report:
     metrics.clear_all()
     with (
         patch.object(xla, "wait", wraps=xla.wait) as wait,
-        patch.object(Logger, "show_step", noted("step", Logger.show_step)),
-        patch.object(Logger, "log_validation", noted("evaluation", Logger.log_validation)),
-        patch.object(Checkpointer, "save", noted("save", Checkpointer.save)),
+        patch.object(Logger, "show_progress", noted("step", Logger.show_progress)),
+        patch.object(Logger, "validation", noted("evaluation", Logger.validation)),
+        patch.object(RunFolder, "save", noted("save", RunFolder.save)),
     ):
         train.main(overridden([*flags, "--device=xla", f"--precision={precision}", f"--out_dir={scratch / 'xla'}"]))
 
@@ -134,4 +134,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    answer_help(__doc__)
     raise SystemExit(main())

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import warm_process
 from safetensors.numpy import load_file
 
 import prepare
@@ -77,21 +79,37 @@ def train_tiny(data_dir, out_dir, **settings):
     return out_dir
 
 
+def meta_model(cfg, vocab_size):
+    from nanospark.training import resolve
+
+    return resolve.meta_model(cfg, vocab_size)
+
+
+def built_model(cfg, vocab_size=None):
+    """On the CPU, with its first weights. The vocabulary is by default that of the config's data."""
+    import torch
+
+    import train
+    from nanospark.objectives.choose import objective_for
+
+    objective = objective_for(cfg)
+    config = objective.model_config(cfg, vocab_size or objective.dataset(cfg).tokenizer.vocab_size)
+    return train.build_model(replace(cfg, model_config=config), objective, torch.device("cpu"))
+
+
 def command(script, *arguments, ranks=0, launcher=()):
     torchrun = ["-m", "torch.distributed.run", *(launcher or ["--standalone", "--local-addr=127.0.0.1"])]
     before = [*torchrun, f"--nproc_per_node={ranks}"] if ranks else []
     return [sys.executable, *before, str(ROOT / script), *map(str, arguments)]
 
 
-def run(script, *arguments, ranks=0, env=None, status=0, **options):
-    done = subprocess.run(
-        command(script, *arguments, ranks=ranks),
-        env=os.environ | (env or {}),
-        capture_output=True,
-        encoding="utf-8",
-        timeout=400,
-        **options,
-    )
+def run(script, *arguments, ranks=0, env=None, status=0, cold=False, **options):
+    """Run a command to its end. With `cold` or `env`, it gets a new interpreter, which is seconds slower."""
+    if cold or env:
+        options |= {"env": os.environ | (env or {}), "capture_output": True, "encoding": "utf-8", "timeout": 400}
+        done = subprocess.run(command(script, *arguments, ranks=ranks), **options)
+    else:
+        done = warm_process.run(str(ROOT / script), list(map(str, arguments)), ranks, **options)
     assert done.returncode == status, done.stderr
     return done
 

@@ -10,6 +10,7 @@ from helpers import (
     ROOT,
     assert_chunked_loss_equals_autograd,
     assert_same_run,
+    built_model,
     column,
     flags,
     prepared,
@@ -22,13 +23,11 @@ from safetensors.torch import load_file
 import extend
 import train
 from config import load_config
-from lora import trainable
 from nanospark.common.errors import UserError
 from nanospark.model_files.models import load_model
 from nanospark.model_files.weights import fill
-from nanospark.objectives.choose import objective_for
-from nanospark.training.checkpointer import Checkpointer
-from train import build_model
+from nanospark.training.run_folder import RunFolder
+from optim import trainable
 
 IDS = torch.arange(330).flip(0).view(6, 55)  # old and new tokens
 SMALL = dict(seq_len=32, batch_size=4, max_steps=6, log_every=1, lr=0.01, lora_rank=4, lora_alpha=12)
@@ -57,8 +56,7 @@ def adapt(bases, out_dir, **settings):
 
 
 def model_for(arguments):
-    cfg = load_config(arguments)
-    return build_model(objective_for(cfg), torch.device("cpu"), cfg.precision)
+    return built_model(load_config(arguments))
 
 
 @pytest.mark.parametrize("base", ["untied", "tied"])
@@ -117,13 +115,13 @@ def test_a_base_that_changes_during_the_run_is_not_merged(bases, tmp_path, monke
     home = shutil.copytree(bases, tmp_path / "home")
     weights = home / "tied/model.safetensors"
     original = weights.read_bytes()
-    save = Checkpointer.save
+    save = RunFolder.save
 
-    def save_and_change_the_base(self, progress):
-        save(self, progress)
+    def save_and_change_the_base(self, state, progress):
+        save(self, state, progress)
         weights.write_bytes(original[:-4] + bytes(4))
 
-    monkeypatch.setattr(Checkpointer, "save", save_and_change_the_base)
+    monkeypatch.setattr(RunFolder, "save", save_and_change_the_base)
     with pytest.raises(UserError, match="changed since this run began"):
         adapt(home, home / "run", save_every=2)
     weights.write_bytes(original)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT
+from helpers import ROOT, meta_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import fused
@@ -16,11 +16,10 @@ from config import Config, load_config
 from fused import BlockwiseAttention
 from model import IGNORE, Block, KVCache, Llama, ModelConfig, attention
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.model_files.models import load_model, save_model
-from nanospark.objectives.causal import Objective
 from nanospark.training.estimates import count_parameters
 from optim import Optimizer
-from tokenizer import load_tokenizer
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -96,7 +95,7 @@ def test_the_cache_changes_nothing(finished_run):
 )
 def test_parameter_counts(name, count):
     cfg = load_config([f"configs/{name}.py"])
-    assert count_parameters(Objective(cfg, cfg.vocab_size).meta_model)[0] == count
+    assert count_parameters(meta_model(cfg, cfg.vocab_size))[0] == count
 
 
 def assert_same_with_gradients(ours, theirs, inputs):

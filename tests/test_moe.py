@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_run, column, rows, run, tiny_flags, train_tiny
+from helpers import assert_same_run, column, meta_model, rows, run, tiny_flags, train_tiny
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from config import Config, load_config
-from generate import generate
 from model import FeedForward
 from moe import MoE
 from nanospark.common.errors import UserError
+from nanospark.inference.decoding import generate
 from nanospark.model_files.models import load_model
 from nanospark.objectives.causal import Objective
 from nanospark.training.estimates import count_parameters
@@ -25,7 +25,7 @@ MOE = {"n_experts": 4, "expert_dim": 16}
 def random_layer(capacity_percent=0, **changes):
     torch.manual_seed(0)
     cfg = Config(dim=16, n_heads=2, **{"n_experts": 8, "expert_dim": 24} | changes)
-    layer = MoE(Objective(cfg, 8).model_config, FeedForward)
+    layer = MoE(Objective().model_config(cfg, 8), FeedForward)
     layer.capacity_percent = capacity_percent
     for parameter in layer.parameters():
         parameter.data.normal_(std=0.3)
@@ -187,7 +187,7 @@ def test_two_ranks_with_idle_experts_equal_one(tmp_path, data_dir, engine):
 
 @pytest.mark.parametrize("capacity_percent", [0, 125])
 def test_a_block_is_one_graph_and_a_pass_has_no_host_sync(capacity_percent):
-    model = Objective(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).meta_model.to("meta")
+    model = meta_model(Config(dim=32, n_layers=1, seq_len=16, **MOE), 64).to("meta")
     (block,) = model.layers
     block.mlp.capacity_percent = capacity_percent
     block.forward = torch.compile(block.forward, fullgraph=True, backend="aot_eager", dynamic=False)
@@ -198,7 +198,7 @@ def test_a_block_is_one_graph_and_a_pass_has_no_host_sync(capacity_percent):
 
 
 def test_spark_moe_has_spark_v4s_active_width():
-    total, _, active = count_parameters(Objective(load_config(["configs/spark_moe.py"]), 4096).meta_model)
+    total, _, active = count_parameters(meta_model(load_config(["configs/spark_moe.py"]), 4096))
     assert active == 4_984_064 + 6 * 8 * 256
     assert total == 12_074_240
 

@@ -69,13 +69,13 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(kind):
     model, scaler = toy_model(), torch.amp.GradScaler("cpu")
     optimizer = at_peak_lr(Optimizer(model, Config(optimizer=kind, muon_weight_decay=0.1), dim=16))
     for overflow in (False, True):
-        before = copy.deepcopy(model.state_dict() | optimizer.state_tensors())
+        before = copy.deepcopy(model.state_dict() | optimizer.state_dict())
         scaler.scale(torch.ones(()))
         give_gradients(model, 0)
         model["layers"][0].weight.grad[0, 0] = torch.inf if overflow else 1
         scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
-        after = model.state_dict() | optimizer.state_tensors()
+        after = model.state_dict() | optimizer.state_dict()
         assert all(torch.equal(before[name], after[name]) == overflow for name in before if not name.endswith(".step"))
     assert scaler.get_scale() == 2**15

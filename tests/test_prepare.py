@@ -9,10 +9,10 @@ from helpers import documents_in, make_documents, meta_of, prepared, run, snapsh
 
 import prepare
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import Tokenizer, load_tokenizer
 from nanospark.model_files.models import load_model
 from nanospark.token_files import writer as bin_writer
 from nanospark.token_files.data_folder import DataFolder
-from tokenizer import Tokenizer, load_tokenizer
 
 
 def texts_of(folder, split):

@@ -7,8 +7,7 @@ from helpers import run
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import sample
-from generate import generate
-from nanospark.inference.decoding import pick, text_stream
+from nanospark.inference.decoding import generate, pick, text_stream
 from nanospark.model_files.models import load_model
 
 PROMPTS = ["No 5. The cat", "Öğrenci çalışıyor the moon. My", "No"]

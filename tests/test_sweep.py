@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from helpers import column, command, fork_with, run, snapshot, tiny_flags, train_tiny, wait_until, worked_fork
+from helpers import (
+    column,
+    command,
+    fork_with,
+    meta_model,
+    run,
+    snapshot,
+    tiny_flags,
+    train_tiny,
+    wait_until,
+    worked_fork,
+)
 
 import model
 import plot
@@ -16,7 +27,6 @@ import sweep
 from config import Config, load_config
 from generate import load
 from nanospark.common.errors import UserError
-from nanospark.objectives.choose import objective_for
 from nanospark.training.estimates import flops_per_token
 from optim import parameter_groups
 
@@ -66,7 +76,7 @@ def test_each_gpu_takes_a_run(monkeypatch):
 def test_a_second_embedding_is_trained_as_one_and_adds_no_flops(monkeypatch):
     cfg = Config(dim=32, n_heads=2, n_layers=1, ffn_dim=48, seq_len=16, optimizer="muon")
     stock, init, forward = (
-        flops_per_token(cfg, objective_for(cfg, 100).meta_model),
+        flops_per_token(cfg, meta_model(cfg, 100)),
         model.Llama.__init__,
         model.Llama.hidden_states,
     )
@@ -79,10 +89,10 @@ def test_a_second_embedding_is_trained_as_one_and_adds_no_flops(monkeypatch):
 
     monkeypatch.setattr(model.Llama, "__init__", with_table)
     monkeypatch.setattr(model.Llama, "hidden_states", lambda self, x: forward(self, x) + self.layers[0].bigram_proj(x))
-    objective = objective_for(cfg, 100)
-    groups, block = parameter_groups(objective.meta_model, cfg), objective.meta_model.layers[0]
+    forked = meta_model(cfg, 100)
+    groups, block = parameter_groups(forked, cfg), forked.layers[0]
     assert (groups[block.bigram_proj.weight], groups[block.mixer.weight]) == ("embedding", "muon")
-    assert flops_per_token(cfg, objective.meta_model) == stock
+    assert flops_per_token(cfg, forked) == stock
 
 
 def test_the_manuals_idea_from_the_edit_to_the_verdict(tmp_path, data_dir, finished_run):

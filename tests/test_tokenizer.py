@@ -13,12 +13,12 @@ from transformers import AutoTokenizer
 
 import tokenizer as tokenizer_script
 from config import Config, load_config
+from nanospark.common.byte_level_bpe import to_bytes
 from nanospark.common.errors import UserError
-from nanospark.common.foreign_tokenizers import to_bytes
+from nanospark.common.tokenizer_files import Tokenizer, load_tokenizer
 from nanospark.text_readers.splits import SplitCorpus
-from nanospark.text_readers.tokenizer_training import sample_texts
 from nanospark.token_files.engines import KNOWN_PATTERNS, choose_engine
-from tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from tokenizer import sample_texts, train_tokenizer
 
 FRAGMENTS = [
     *" \t\n\r\x0b\x0c\x00\x1c\x1f\x85\xa0\u1680\u180e\u2003\u200b\u200d\u2028\u3000\ufeff\u0301\ufffd",

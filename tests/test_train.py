@@ -12,6 +12,7 @@ from helpers import (
     column,
     documents_in,
     make_documents,
+    meta_model,
     meta_of,
     prepared,
     rows,
@@ -27,7 +28,6 @@ from config import Config, load_config
 from data import Dataset
 from nanospark.common.errors import UserError
 from nanospark.devices.device import choose_precision, peak_flops
-from nanospark.objectives.causal import Objective
 from nanospark.training.estimates import choose_micro_batch
 
 
@@ -142,10 +142,8 @@ def test_dry_run_writes_nothing(tmp_path, monkeypatch, capsys):
 def test_the_micro_batch_shrinks_to_fit():
     sizes = []
     for gpu in ("H100", "T4"):
-        objective = Objective(load_config(["configs/gpt2_small.py", f"--hardware={gpu}"]), 50_257)
-        sizes.append(
-            choose_micro_batch(objective.cfg, objective.meta_model, torch.device("cuda"), "bf16", world_size=2)
-        )
+        cfg = load_config(["configs/gpt2_small.py", f"--hardware={gpu}"])
+        sizes.append(choose_micro_batch(cfg, meta_model(cfg, 50_257), torch.device("cuda"), "bf16", world_size=2))
     assert 256 > sizes[0] > sizes[1] > 1
     assert not any(256 % size for size in sizes)
 

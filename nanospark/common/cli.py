@@ -24,6 +24,8 @@ def main() -> None:
         print(usage)
     elif script == "--version":
         print(describe_version())
+    elif script in SCRIPTS and not (ROOT / f"{script}.py").exists():
+        sys.exit(f"error: {script}.py was deleted from this copy of nanospark.")
     elif script in SCRIPTS:
         # Run it as a file, not with -m, so that modules in the user's working directory can't shadow ours.
         os.execv(sys.executable, [sys.executable, str(ROOT / f"{script}.py"), *arguments])

@@ -4,14 +4,17 @@ import errno
 import functools
 import importlib.util
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
 STARTED = time.monotonic()  # roughly when the command started, since every script imports this file first
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class UserError(Exception):
@@ -22,6 +25,13 @@ class UserError(Exception):
 
 class Diverged(UserError):
     status = 3
+
+
+def diverged(what: str, step: int) -> Diverged:
+    return Diverged(
+        f"{what} is not finite at step {step}, so the run stops. Its checkpoints are intact.\n"
+        "Run again with a lower --lr (or --muon_lr) to continue from the last one."
+    )
 
 
 class AlreadyReported(UserError):
@@ -54,6 +64,22 @@ def require_extra(package: str, extra: str) -> None:
         raise UserError(f'{package} is not installed. Run pip install {package}, or pip install ".[{extra}]".')
 
 
+def ignores_hang_up() -> bool:
+    """True under nohup."""
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+@contextmanager
+def catching_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Call `handler` instead of dying at one of STOP_SIGNALS, so that the caller can save first."""
+    with ExitStack() as restore:
+        for number in STOP_SIGNALS:
+            if number == signal.SIGHUP and ignores_hang_up():
+                continue
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
 def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> Any:
     """Call `main` with the command line. An integer that it returns is the exit status."""
     for stream in (sys.stdout, sys.stderr):
@@ -69,6 +95,12 @@ def run_script(main: Callable[[list[str]], object], exit_after: bool = True) -> 
         status = 130
     except BrokenPipeError:  # our output was piped into something like `head`, which has exited
         os._exit(141)
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("nanospark."):
+            raise
+        part = str(error.name).replace(".", "/")  # an optional one: see docs/code.md
+        print(f"error: this needs {part}, which was deleted from this copy of nanospark.", file=sys.stderr)
+        status = 1
     except (UserError, OSError) as error:
         disk_full = getattr(error, "errno", None) == errno.ENOSPC
         remedy = ". Free some space and run the same command again." if disk_full else ""

@@ -6,7 +6,6 @@ A wheel's files are rewritten when it is built, and an editable install's as the
 
 import ast
 import re
-import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -35,19 +34,10 @@ class PrefixingLoader(SourceFileLoader):
 
 
 class PrefixingFinder:
+    """For sys.meta_path."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.startswith("nanospark.") else None
         if spec and spec.origin:
             spec.loader = PrefixingLoader(name, spec.origin)
         return spec
-
-
-def find_top_level_files(package_path: Any) -> str:
-    """Returns what goes before a name such as `train` to import it."""
-    if Path(package_path[0], "train.py").exists():  # a wheel
-        return "nanospark."
-    package_path.append(str(CHECKOUT))
-    if CHECKOUT in (Path(entry).resolve() for entry in sys.path):
-        return ""
-    sys.meta_path.insert(0, PrefixingFinder())  # an editable install, used from another folder
-    return "nanospark."

@@ -1,8 +1,7 @@
-"""Read tokenizers that were made elsewhere: a Hugging Face model's, or one of tiktoken's.
+"""Read what a Hugging Face model's files say about its tokens.
 
 A model folder describes its tokens in several files, of which transformers and llama.cpp each read only some.
 `read_token_settings` reads them all, and `apply_token_settings` writes what they say into the tokenizer itself.
-`from_tiktoken` converts a tiktoken encoding.
 """
 
 import json
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 from nanospark.common.errors import UserError, first_line, say_once
 from nanospark.common.model_folder import model_file
@@ -54,7 +53,8 @@ def read_token_settings(folder: Path) -> TokenSettings:
 def parse_token_settings(folder: Path, *files: dict[str, Any]) -> TokenSettings:
     token_map, settings, model, generation, old_added, old_template = files
     settings = token_map | {key: value for key, value in settings.items() if value is not None}
-    check_version(ours := settings.get("nanospark", {}), "tokenizer", folder / "tokenizer.json")
+    ours = settings.get("nanospark", {})
+    check_version(ours, "tokenizer", folder / "tokenizer.json")
     found = TokenSettings(ours=ours if "nanospark" in settings else None, adds_bos=settings.get("add_bos_token"))
     is_role = lambda key, value: key.endswith("_token") and value and not isinstance(value, bool)  # noqa: E731
     found.named = {key: content_of(value) for key, value in settings.items() if is_role(key, value)}
@@ -71,7 +71,9 @@ def parse_token_settings(folder: Path, *files: dict[str, Any]) -> TokenSettings:
         }
     for role in ("bos_token", "eos_token", "pad_token"):
         ids_of(generation, f"{role}_id")  # only to check the type
-        found.role_ids |= {role: ids[0]} if (ids := ids_of(model, f"{role}_id")) else {}
+        ids = ids_of(model, f"{role}_id")
+        if ids:
+            found.role_ids[role] = ids[0]
     found.other_stop_ids = ids_of(model, "eos_token_id")
     found.stop_ids = ids_of(generation, "eos_token_id") or found.other_stop_ids or ours.get("stop_ids", [])
     found.is_causal = "ForCausalLM" in str(model.get("architectures"))
@@ -81,7 +83,8 @@ def parse_token_settings(folder: Path, *files: dict[str, Any]) -> TokenSettings:
 
 
 def content_of(token: Any) -> str:
-    if not isinstance(content := token.get("content") if isinstance(token, dict) else token, str):
+    content = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(content, str):
         raise TypeError(f"{token!r:.60} is not a token")
     return content
 
@@ -129,7 +132,8 @@ def apply_token_settings(pipeline: Tokenizer, settings: TokenSettings, source: o
     # A pad token may be ordinary text, such as "!". It becomes special only if it is an added token, or new.
     controls = [*settings.named.values(), *settings.listed]
     for token_id, token in sorted(settings.added.items()):
-        if (content := token["content"]) not in vocab:
+        content = token["content"]
+        if content not in vocab:
             if token_id != max(vocab.values()) + 1:
                 raise UserError(
                     f"the files of {source} add {content!r} as id {token_id}, which is not the next free one."
@@ -176,11 +180,13 @@ def apply_bos_setting(pipeline: Tokenizer, settings: TokenSettings, source: obje
         raise UserError(f"{source} starts each text with {probe.tokens[:2]}, and nanospark adds one BOS at most.")
     if settings.adds_bos is False and bos and not is_added[-1]:
         say_once(f"warning: {source} sets add_bos_token to false, but its tokenizer.json adds {bos}. Adding it.")
-    if closes_prompts := is_added[-1] and (settings.is_causal or settings.adds_bos):
+    closes_prompts = is_added[-1] and (settings.is_causal or settings.adds_bos)
+    if closes_prompts:
         say_once(f"warning: {source} ends each text with {probe.tokens[-1]}. We add an EOS to documents, not prompts.")
     if settings.adds_bos and not bos:
         by_id = {token_id: token for token, token_id in pipeline.get_vocab().items()}
-        if not (bos := settings.named.get("bos_token") or by_id.get(settings.role_ids.get("bos_token", -1))):
+        bos = settings.named.get("bos_token") or by_id.get(settings.role_ids.get("bos_token", -1))
+        if not bos:
             raise UserError(f"{source} sets add_bos_token, but names no bos_token.")
     elif not closes_prompts:
         return pipeline
@@ -192,70 +198,3 @@ def apply_bos_setting(pipeline: Tokenizer, settings: TokenSettings, source: obje
         "special_tokens": {bos: {"id": bos, "ids": [pipeline.token_to_id(bos)], "tokens": [bos]}},
     }
     return Tokenizer.from_str(json.dumps(json.loads(pipeline.to_str()) | {"post_processor": template}))
-
-
-# tiktoken stores a byte-level BPE as ranked byte strings, and tokenizers as merges. The rest of this file converts.
-
-GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-# An equivalent regex, which is faster in tiktoken.
-FAST_GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
-
-# A token is stored as printable characters: a printable byte stands for itself, and the rest move above 255.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_TO_CHAR = {byte: 256 + n for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-_CHAR_TO_BYTE = {char: byte for byte, char in _BYTE_TO_CHAR.items()}
-
-
-def to_token(content: bytes) -> str:
-    """Bytes as the printable string that tokenizers stores.
-
-    >>> to_token(b" a")
-    'Ġa'
-    """
-    return content.decode("latin-1").translate(_BYTE_TO_CHAR)
-
-
-def to_bytes(token: str) -> bytes:
-    return token.translate(_CHAR_TO_BYTE).encode("latin-1")
-
-
-def every_merge(vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """All pairs of tokens that concatenate to a third token, lowest rank first. tiktoken merges any such pair."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(vocab, key=vocab.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
-
-
-def from_tiktoken(name: str) -> Tokenizer:
-    """A tokenizers pipeline that gives the ids of the tiktoken encoding `name`."""
-    import tiktoken
-
-    if name not in tiktoken.list_encoding_names():
-        raise UserError(f"tiktoken has no encoding {name!r}. It has {', '.join(tiktoken.list_encoding_names())}.")
-    try:
-        encoding = tiktoken.get_encoding(name)
-    except Exception as error:
-        raise UserError(
-            f"tiktoken could not download {name} ({first_line(error)[:80]}). Check the network, "
-            "or name a tokenizer.json."
-        ) from None
-    vocab = {to_token(content): rank for content, rank in encoding._mergeable_ranks.items()}
-    specials = {rank: token for token, rank in reversed(encoding._special_tokens.items())}  # some ids have two names
-    # Special tokens go into the vocabulary too, or tokenizers would renumber those that follow a gap.
-    model = models.BPE(
-        vocab | {token: rank for rank, token in specials.items()}, every_merge(vocab), ignore_merges=True
-    )
-    pipeline = Tokenizer(model)
-    if encoding._pat_str in (GPT2_PATTERN, FAST_GPT2_PATTERN):
-        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:
-        # In tokenizers' regex dialect {1,3}+ repeats instead of being possessive, and $ ends a line.
-        pattern = encoding._pat_str.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")
-        split = pre_tokenizers.Split(Regex(pattern), behavior="isolated")
-        pipeline.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    pipeline.decoder = decoders.ByteLevel()
-    pipeline.add_special_tokens([AddedToken(specials[rank], special=True) for rank in sorted(specials)])
-    return pipeline

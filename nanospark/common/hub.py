@@ -3,8 +3,10 @@
 huggingface_hub retries only some of its requests, and those for under half a minute. `ask_hub` gives its backoff more.
 """
 
+import itertools
 import logging
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -18,6 +20,7 @@ TIMEOUT_SECONDS = 10
 BUSY = (408, 429, 500, 502, 503, 504)  # HTTP statuses
 MAX_RETRIES = 60  # about eight minutes, which is longer than the hub's rate limit lasts
 RATE_LIMIT_REMEDY = "The hub allows more requests with an account: set HF_TOKEN, or run `hf auth login`."
+HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
 
 
 def could_be_hub_id(name: str) -> bool:
@@ -42,7 +45,8 @@ def download(name: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     with hub_request(name, progress_bars="*.safetensors" in "".join(patterns)):
-        if error := hub_error(name):
+        error = hub_error(name)
+        if error:
             with suppress(OSError):  # they are not in the cache either
                 return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=True))
             if getattr(getattr(error, "response", None), "status_code", None) not in BUSY:
@@ -63,14 +67,28 @@ def hub_error(name: str) -> Exception | None:
     return None
 
 
-def ask_hub(url: str, headers: dict[str, str] | None = None, **options: Any) -> Any:
-    """GET a URL, or a path on the hub. It waits for a busy hub, and repeats a request whose connection drops."""
+def ask_hub(url: str, headers: dict[str, str] | None = None, reconnect: bool = True) -> Any:
+    """GET a URL, or a path on the hub. It waits for a busy hub, and repeats a request whose connection fails.
+
+    We repeat those ourselves. After a refused connection http_backoff closes the client that all threads share.
+    """
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-    url, headers = constants.ENDPOINT * url.startswith("/") + url, build_hf_headers() | (headers or {})
-    options |= {"max_retries": MAX_RETRIES, "retry_on_status_codes": BUSY, "timeout": 2 * TIMEOUT_SECONDS}
-    hf_raise_for_status(response := http_backoff("GET", url, headers=headers, **options))
+    url = constants.ENDPOINT + url if url.startswith("/") else url
+    options: dict[str, Any] = {"headers": build_hf_headers() | (headers or {}), "timeout": 2 * TIMEOUT_SECONDS}
+    options |= {"max_retries": MAX_RETRIES, "retry_on_status_codes": BUSY, "retry_on_exceptions": ()}
+    for attempt in itertools.count():
+        try:
+            response = http_backoff("GET", url, **options)
+            break
+        except Exception as error:
+            has_answered = getattr(error, "response", None) is not None
+            if has_answered or not reconnect or attempt == MAX_RETRIES:
+                raise
+            say_once(f"the connection to the hub failed, so we try again ({first_line(error)[:80]})")
+            time.sleep(min(2**attempt, 8))
+    hf_raise_for_status(response)
     return response
 
 
@@ -88,7 +106,8 @@ def hub_request(name: str, progress_bars: bool = True) -> Iterator[None]:
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     with ExitStack() as undo:
-        (logger := logging.getLogger("huggingface_hub")).addHandler(advice := RateLimitAdvice())
+        logger, advice = logging.getLogger("huggingface_hub"), RateLimitAdvice()
+        logger.addHandler(advice)
         undo.callback(logger.removeHandler, advice)
         if not progress_bars and not are_progress_bars_disabled():
             undo.callback(enable_progress_bars)

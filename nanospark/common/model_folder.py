@@ -3,14 +3,13 @@
 import hashlib
 import os
 import re
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nanospark.common.errors import UserError, first_line, say, say_once
 from nanospark.common.hub import could_be_hub_id, local_or_hub_folder
-from nanospark.common.storage import check_version, expand, quick_digest, read_json
+from nanospark.common.storage import check_version, checksum, expand, quick_digest, read_json
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 TRAINED = "trained.safetensors"  # a checkpoint's trainable tensors, where they differ from its model files
@@ -23,25 +22,26 @@ PATH_KEYS |= {"init_from", "branch_from", "base", "eval_tasks"}
 
 def find_model(name: str | Path, files: list[str]) -> Path:
     """`name` is a model folder, an adapter, a checkpoint, a run's out_dir, RUN/best, or a hub id with these `files`."""
-    if (path := expand(name)).name == "best" and not path.exists() and checkpoints_in(path.parent):
-        if not (best := best_checkpoint(path.parent)) or not read_checkpoint_state(best):
+    path = expand(name)
+    if path.name == "best" and not path.exists() and checkpoints_in(path.parent):
+        best = best_checkpoint(path.parent)
+        if not best or not read_checkpoint_state(best):
             raise UserError(f"{path.parent} has no best checkpoint, because none is both intact and evaluated.")
         return self_contained(best)
     folder = local_or_hub_folder(str(name), "model", ["config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files])
     if is_adapter(folder) and (folder / "config.json").is_file():  # on the hub, it may also have the merged weights
         folder = local_or_hub_folder(str(name), "model", WEIGHT_FILES)
     if is_adapter(folder):
-        if (
-            folder.resolve().name == "adapter"
-            and ((final := folder.resolve().with_name("final")) / "run.json").is_file()
-        ):
+        final = folder.resolve().parent / "final"
+        if folder.resolve().name == "adapter" and (final / "run.json").is_file():
             return find_model(final, files)  # the same model, with the adapter merged in
         adapter_base(self_contained(folder), files)
         return folder
     if (folder / "config.json").is_file():
         return self_contained(folder)
     if (folder / "final/config.json").is_file():
-        if later := checkpoints_after_final(folder):
+        later = checkpoints_after_final(folder)
+        if later:
             say_once(f"using the finished model {folder / 'final'}, and not the later checkpoint {later[0]}")
         return self_contained(folder / "final")
     for checkpoint in checkpoints_in(folder):
@@ -86,9 +86,11 @@ def self_contained(folder: Path) -> Path:
 def check_inside(folder: Path, file: Path) -> None:
     """Refuse links and paths that leave the folder, or a downloaded model could make us republish private files."""
     roots = [folder.resolve()]
-    if snapshots := [up for up in roots[0].parents if up.name == "snapshots" and up.parent.name.startswith("models--")]:
+    snapshots = [up for up in roots[0].parents if up.name == "snapshots" and up.parent.name.startswith("models--")]
+    if snapshots:
         roots += [snapshots[0].parent / "blobs", snapshots[0].parent.parent / "blobs"]  # the hub cache links to these
-    if not any(map((real := Path(os.path.realpath(file))).is_relative_to, roots)):
+    real = Path(os.path.realpath(file))
+    if not any(real.is_relative_to(root) for root in roots):
         raise UserError(f"{file} leads outside the model's folder, to {real}. If you trust that file, copy it in.")
 
 
@@ -100,7 +102,8 @@ def needs_merging(folder: Path) -> bool:
 def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
-    if not (index := folder / WEIGHT_FILES[1]).is_file():
+    index = folder / WEIGHT_FILES[1]
+    if not index.is_file():
         raise UserError(f"{folder} has no model.safetensors. Save the model again with save_pretrained.")
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) and "\0" not in name for name in names.values()):
@@ -115,7 +118,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def checkpoints_after_final(out_dir: Path) -> list[Path]:
     """A finished run that is being extended keeps its old final/ until it finishes again."""
-    if not checkpoints_in(out_dir) or not (record := out_dir / "final/run.json").is_file():
+    record = out_dir / "final/run.json"
+    if not checkpoints_in(out_dir) or not record.is_file():
         return []
     last = checkpoint_path(out_dir, read_json(record)["progress"]["step"])
     return [path for path in checkpoints_in(out_dir) if path > last]
@@ -127,7 +131,8 @@ def newest_model(name: str | Path) -> str | Path:
     Call this once and pass the result on, since finding an intact checkpoint reads all of it. A hub id stays as it is.
     init_from does not call this: old checkpoints get deleted, and a LoRA run needs its base to stay the same.
     """
-    if not (folder := expand(name)).is_dir():
+    folder = expand(name)
+    if not folder.is_dir():
         return name
     return next(filter(read_checkpoint_state, checkpoints_after_final(folder)), None) or find_model(name, [])
 
@@ -164,7 +169,8 @@ def find_lora_base(checkpoint: Path) -> Path:
     relative, named = record["base"]
     for place in (checkpoint / relative, named):
         with suppress(UserError):
-            if weights_digest(base := find_model(place, WEIGHT_FILES)) == record["base_digest"]:
+            base = find_model(place, WEIGHT_FILES)
+            if weights_digest(base) == record["base_digest"]:
                 return base
     raise UserError(f"{checkpoint} holds only adapters for {named}, which has moved or changed. Put that model back.")
 
@@ -183,17 +189,10 @@ def best_checkpoint(out_dir: Path) -> Path | None:
     losses = {}
     for path in checkpoints_in(out_dir):
         with suppress(UserError, OSError, KeyError, TypeError):  # a damaged one is not the best
-            if (loss := read_json(path / "state.json")["progress"]["val_loss"]) is not None:
+            loss = read_json(path / "state.json")["progress"]["val_loss"]
+            if loss is not None:
                 losses[path] = loss
     return min(losses, key=losses.__getitem__, default=None)
-
-
-def checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            crc = zlib.crc32(block, crc)
-    return crc
 
 
 def read_checkpoint_state(checkpoint: Path) -> dict[str, Any] | None:

@@ -103,7 +103,7 @@ def read_value(text: str, kind: Any) -> Any:
     try:
         return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text, text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text  # `build` reports the wrong type
+        return text  # `checked` reports the wrong type
 
 
 def read_config_file(schema: type[S], path: str) -> dict[str, Any]:
@@ -191,9 +191,12 @@ def help_text(schema: type[S], usage: str | None) -> str:
         return f"  {f'--{field.name}={field.default!r}':<38} {field.metadata['help']}{choices}"
 
     lines = [textwrap.dedent(usage or "").strip(), "", "Keys, with their defaults:"]
-    lines += ["\nMost runs need only these"] * bool(schema.MAIN_KEYS)
+    if schema.MAIN_KEYS:
+        lines.append("\nMost runs need only these")
     lines += [line(schema.keys()[key]) for key in schema.MAIN_KEYS]
     for key, field in schema.keys().items():
-        lines += [f"\n{section}"] if (section := field.metadata.get("section")) else []
-        lines += [] if key in schema.MAIN_KEYS else [line(field)]
+        if field.metadata.get("section"):
+            lines.append(f"\n{field.metadata['section']}")
+        if key not in schema.MAIN_KEYS:
+            lines.append(line(field))
     return "\n".join(lines)

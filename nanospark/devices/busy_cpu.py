@@ -57,7 +57,8 @@ def watch(is_over: Event) -> None:
     while not is_over.is_set():
         if is_busy(is_over):
             with ThreadPoolExecutor(n_holders) as threads:
-                threads.map(hold_idle_threads, [is_quiet := Event()] * n_holders)
+                is_quiet = Event()
+                threads.map(hold_idle_threads, [is_quiet] * n_holders)
                 while is_busy(is_over):
                     pass
                 is_quiet.set()

@@ -7,10 +7,13 @@ MKL may run at a third of oneDNN's speed. So we time a CPU's matmuls once, and c
 import ctypes
 import functools
 import hashlib
+import importlib
 import os
 import platform
 import re
 import resource
+import shutil
+import subprocess
 import sys
 import time
 import warnings
@@ -20,14 +23,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from config import Config
 from nanospark.common.errors import UserError, first_line, say
 from nanospark.common.storage import cache_folder, read_json, write_json
-from nanospark.devices import xla
 from nanospark.devices.busy_cpu import share_cpu_when_busy
-from nanospark.devices.nvidia import check_nvidia_gpus
-from nanospark.devices.xla import chip_name, n_chips
 
 # How many times faster a matmul must be before we switch. bf16 needs more, because it adds casts and rounding.
 ONEDNN_MARGIN, BF16_MARGIN = 1.3, 1.5
@@ -68,9 +69,10 @@ TPUS = {
 }
 
 
-def choose_device(wanted: str, index: int = 0) -> torch.device:
+def choose_device(wanted: str) -> torch.device:
+    """Under torchrun, each rank gets a GPU of its own."""
     if wanted == "xla":
-        return xla.import_xla().device()
+        return xla().import_xla().device()
     check_nvidia_gpus(wanted)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(name for name in available if available[name]) if wanted == "auto" else wanted
@@ -78,12 +80,59 @@ def choose_device(wanted: str, index: int = 0) -> torch.device:
         raise UserError(f"torch finds no {kind} device here. Leave out --device, or install a build of torch for it.")
     if kind != "cuda":
         return torch.device(kind)
+    index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(
             f"more processes were launched than the {torch.cuda.device_count()} GPUs here. Use --nproc_per_node=gpu."
         )
     torch.cuda.set_device(index)
     return torch.device(kind, index)
+
+
+def check_nvidia_gpus(wanted: str) -> None:
+    """Refuse to fall back to the CPU beside an NVIDIA GPU that this build of torch can't use."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if wanted not in ("auto", "cuda") or is_hidden or not shutil.which("nvidia-smi") or torch_has_kernels():
+        return
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True, check=False)
+    if "No devices" in done.stdout or (done.returncode and not os.path.exists("/dev/nvidia0")):
+        return  # the driver's tools are installed, but there is no GPU
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    gpu = (done.stdout or done.stderr).strip().partition("\n")[0]  # or why nvidia-smi failed
+    raise UserError(
+        f"torch {torch.__version__}, {build}, can't use this GPU (name, driver, compute capability: {gpu}).\n"
+        "Install a build for it from https://pytorch.org/get-started/locally, or pass --device=cpu. "
+        "CUDA_VISIBLE_DEVICES=-1 also hides the GPU."
+    )
+
+
+def torch_has_kernels() -> bool:
+    """torch counts a GPU as available even if it was not compiled for that architecture."""
+    with warnings.catch_warnings(action="ignore"):  # our message replaces torch's
+        if not torch.cuda.is_available():
+            return False
+        built = torch.cuda.get_arch_list()  # such as sm_75, or compute_90 for PTX, which any later GPU can run too
+        numbers = [int(re.sub(r"\D", "", arch)) for arch in built if not torch.version.hip] or [0, 999]
+        newest = 999 if "compute" in "".join(built) else max(numbers) // 10
+        found = (torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count()))
+        return all(min(numbers) <= 10 * major + minor and major <= newest for major, minor in found)
+
+
+def xla() -> Any:
+    """xla.py, which is imported only for device=xla."""
+    return importlib.import_module("nanospark.devices.xla")
+
+
+def n_chips(device: torch.device) -> int:
+    """How many chips this process drives: 1, except on XLA."""
+    return xla().count_chips() if device.type == "xla" else 1
+
+
+def to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copy XLA tensors to the host, where using them compiles nothing. Other tensors are returned as they are."""
+    on_xla = any(tensor.device.type == "xla" for tensor in tensors.values())
+    return xla().to_host(tensors) if on_xla else tensors
 
 
 def named_gpus(cfg: Config) -> tuple[int, str]:
@@ -102,6 +151,10 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     return device.type == "xla" or bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
 
 
 def inference_dtype(device: torch.device) -> torch.dtype:
@@ -125,7 +178,7 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type == "xla":
-        return f"XLA, {n_chips(device)} x {chip_name()}"
+        return f"XLA, {n_chips(device)} x {xla().chip_name()}"
     return "MPS" if device.type == "mps" else f"CPU, {torch.get_num_threads()} threads"
 
 
@@ -133,8 +186,8 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     """None for a device that we don't know, since a wrong MFU is worse than none."""
     words = set(device_name(device).replace("-", " ").split())
     known: list[float] = [tflops for name, tflops in PEAK_TFLOPS.items() if words >= set(name.split())]
-    if device.type == "xla" and chip_name() in TPUS:
-        known = [TPUS[chip_name()][0] * n_chips(device)]
+    if device.type == "xla" and xla().chip_name() in TPUS:
+        known = [TPUS[xla().chip_name()][0] * n_chips(device)]
     return known[0] * 1e12 if known and precision != "fp32" and not words & SLOWER_VARIANTS else None
 
 
@@ -147,8 +200,8 @@ def total_memory(cfg: Config, device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    if device.type == "xla" and chip_name() != "CPU":  # under SPMD, XLA does not say
-        return TPUS.get(chip_name(), (0, 16))[1] * 10**9
+    if device.type == "xla" and xla().chip_name() != "CPU":  # under SPMD, XLA does not say
+        return TPUS.get(xla().chip_name(), (0, 16))[1] * 10**9
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // n_chips(device)
 
 
@@ -190,7 +243,7 @@ def keep_freed_memory() -> None:
 
 def synchronize(device: torch.device) -> None:
     if device.type == "xla":
-        xla.wait()
+        xla().wait()
     else:
         torch.accelerator.synchronize()
 
@@ -198,7 +251,7 @@ def synchronize(device: torch.device) -> None:
 def launch_if_lazy(device: torch.device) -> None:
     """XLA records operations, and runs none until it is told to. Other devices have started them already."""
     if device.type == "xla":
-        xla.launch()
+        xla().launch()
 
 
 def compile_or_eager(function: Callable[..., Any], **options: Any) -> Any:
@@ -234,14 +287,15 @@ def choose_precision(cfg: Config, device: torch.device, dim: int, resumed: dict[
     fastest = "bf16" if speeds.get("bf16", 0) > BF16_MARGIN * fp32_speed else "fp32"
     if not resumed or (resumed["route"]["device"], resumed["route"]["asked"]) != ("cpu", "auto"):
         return fastest
-    if (kept := resumed["route"]["precision"]) != fastest:
+    kept = resumed["route"]["precision"]
+    if kept != fastest:
         say(f"this run keeps {kept}, though --precision={fastest} is faster on this CPU")
     return str(kept)
 
 
 def describe_precision(precision: str) -> str:
     uses_onednn = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
-    return precision + " through oneDNN" * (uses_onednn and precision == "fp32")
+    return "fp32 through oneDNN" if uses_onednn and precision == "fp32" else precision
 
 
 def matmul_flops(cfg: Config, device: torch.device) -> float:
@@ -318,15 +372,15 @@ def fastest_backends(device: torch.device, dim: int, lengths_vary: bool = True) 
 
 
 @contextmanager
-def training_backends(device: torch.device, precision: str, dim: int, lengths_vary: bool) -> Iterator[None]:
+def training_backends(cfg: Config, device: torch.device, lengths_vary: bool) -> Iterator[None]:
     """All of torch's global settings that a training run changes."""
     if device.type == "xla":
-        xla.set_precision(precision)
+        xla().set_precision(cfg.precision)
     if device.type != "cuda":
         keep_freed_memory()
     autograd, compile_early = torch._functorch.config, "force_non_lazy_backward_lowering"
     with (
-        fastest_backends(device, dim, lengths_vary),
+        fastest_backends(device, cfg.model_config.dim, lengths_vary),
         share_cpu_when_busy(device.type == "cpu"),
         torch.compiler.set_stance("default"),  # a failure to compile changes the stance, and this restores it
         # Compile the backward pass together with the forward pass, where we can catch a failure. Not in torch 2.9.
@@ -359,11 +413,13 @@ def measure_matmul_speeds(dim: int, rounds: int = 12) -> dict[str, float]:
 
 def cached_matmul_speeds(dim: int, save: bool = True) -> dict[str, float]:
     """The first measurement is cached on disk, so that a noisy machine makes the same choice every time."""
-    if not (dim := max((timed for timed in TIMED_DIMS if timed <= dim), default=0)):
+    dim = max((timed for timed in TIMED_DIMS if timed <= dim), default=0)
+    if not dim:
         return {}
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("MKL_", "ONEDNN_", "DNNL_")))
     machine = f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}, width {dim}, {variables}"
-    file = (cache := cache_folder()) / f"rates_{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
+    cache = cache_folder()
+    file = cache / f"rates_{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
     with suppress(OSError, UserError, KeyError):
         return dict(read_json(file)["rates"])
     speeds = measure_matmul_speeds(dim)

@@ -20,10 +20,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from config import Config
-from nanospark.common.errors import UserError, first_line, run_script, say
-from nanospark.devices import xla
-from nanospark.devices.device import DTYPES, choose_device, named_gpus
-from nanospark.devices.nvidia import check_nvidia_gpus
+from nanospark.common.errors import UserError, first_line, ignores_hang_up, run_script, say
+from nanospark.devices.device import DTYPES, check_nvidia_gpus, choose_device, named_gpus, to_host, xla
 
 T = TypeVar("T")
 host_groups: dict[str, Any] = {}  # gloo process groups, whose messages never wait for the GPU
@@ -61,21 +59,22 @@ def torchrun(cfg: Config, script: str, argv: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import api, errors
 
     check_nvidia_gpus(cfg.device)
-    say(f"starting torchrun on {(n_gpus := torch.cuda.device_count())} GPUs; set CUDA_VISIBLE_DEVICES to use fewer")
+    n_gpus = torch.cuda.device_count()
+    say(f"starting torchrun on {n_gpus} GPUs; set CUDA_VISIBLE_DEVICES to use fewer")
     # The address is given because this machine's own name may not resolve.
     options = run.parse_args(["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={n_gpus}", script, *argv])
     # A signalled run gets this long to save before it is killed. Older versions of torch always allow 30 seconds.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(60 * cfg.timeout_minutes)))
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # by nohup, which torchrun would override
-        options.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
-        stop = api._terminate_process_handler  # torch 2.9 lacks that option, and has this handler for every signal
+    if ignores_hang_up():  # torchrun would override nohup, and in torch 2.9 it has no option against that
+        stop = api._terminate_process_handler
         api._terminate_process_handler = lambda signum, frame: None if signum == signal.SIGHUP else stop(signum, frame)
     try:
         run.run(options)
     except api.SignalException as error:
         return 128 + error.sigval
     except errors.ChildFailedError as error:  # that rank has printed why
-        return status if (status := error.get_first_failure()[1].exitcode) > 0 else 128 - status
+        status = error.get_first_failure()[1].exitcode
+        return status if status > 0 else 128 - status
     return 0
 
 
@@ -84,13 +83,15 @@ def join_ranks(cfg: Config) -> Iterator[torch.device]:
     """Connect to the other ranks, and yield this rank's device."""
     if cfg.hardware:
         raise UserError("hardware is for --dry_run and prepare.py. To train on this machine, leave it out.")
-    device = choose_device(cfg.device, int(os.environ.get("LOCAL_RANK", 0)))
+    device = choose_device(cfg.device)
     if device.type == "mps" and (world_size() > 1 or cfg.fsdp):
         raise UserError("MPS supports only one process, and no fsdp. Launch one process, or use --device=cpu.")
-    if device.type == "cuda" and world_size() == 1 and (n_gpus := torch.cuda.device_count()) > 1:
+    n_gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    if n_gpus > 1 and world_size() == 1:
         say(f"warning: {n_gpus - 1} of {n_gpus} GPUs sit idle. Launch with torchrun --nproc_per_node=gpu to use them.")
     timeout = timedelta(minutes=cfg.timeout_minutes)
-    if starts_group := (world_size() > 1 or cfg.fsdp) and device.type != "xla" and not dist.is_initialized():
+    starts_group = (world_size() > 1 or cfg.fsdp) and device.type != "xla" and not dist.is_initialized()
+    if starts_group:
         store = dist.HashStore() if world_size() == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
         # torchrun keeps its store across restarts, and with it the addresses of the ranks that died.
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -123,8 +124,9 @@ def join_ranks(cfg: Config) -> Iterator[torch.device]:
 def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, precision: str) -> None:
     """FSDP: each rank holds a part of every weight, and gathers one block's weights at a time."""
     if device.type == "xla":  # there the compiler shards the weights, once they are loaded
-        return xla.shard_activations(blocks)
-    if scalar := next((name for name, parameter in model.named_parameters() if not parameter.ndim), None):
+        return xla().shard_activations(blocks)
+    scalar = next((name for name, parameter in model.named_parameters() if not parameter.ndim), None)
+    if scalar:
         raise UserError(f"FSDP can't shard the scalar {scalar}. Give it a shape of (1,), as torch.tensor([0.5]) has.")
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -153,7 +155,7 @@ def on_rank0(work: Callable[[], T]) -> T:
     if rank() == 0:
         try:
             outcome[0] = work()
-        except (UserError, OSError) as error:
+        except (UserError, OSError, ModuleNotFoundError) as error:
             outcome[1] = error
     if world_size() > 1:
         dist.broadcast_object_list(outcome, src=0, group=host_groups["slow"])
@@ -189,12 +191,10 @@ def sum_over_ranks(numbers: list[float]) -> list[float]:
 
 def means_over_ranks(sums: dict[str, Tensor], counts: dict[str, float]) -> dict[str, Any]:
     """Add each sum up over the ranks, and divide it by its count. This waits for the GPU."""
-    values = list((xla.to_host(sums) if sums["loss"].device.type == "xla" else sums).values())
-    flat = sum_over_ranks(torch.cat([value.flatten().float() for value in values]).tolist())
+    values = [value.flatten().float() for value in to_host(sums).values()]
+    totals = torch.tensor(sum_over_ranks(torch.cat(values).tolist()), dtype=torch.float64)
     means = {}
-    for name, total in zip(
-        sums, torch.tensor(flat, dtype=torch.float64).split([v.numel() for v in values]), strict=True
-    ):
+    for name, total in zip(sums, totals.split([len(value) for value in values]), strict=True):
         count = counts.get(name, counts["tokens"])
         means[name] = (total.view(sums[name].shape) / max(count, 1)).tolist() if count or name == "loss" else None
     return means
@@ -211,5 +211,5 @@ def pin_memory(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tens
 def to_device(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """The copy is non-blocking only on CUDA. MPS could free the source before it has been copied."""
     if device.type == "xla":
-        return xla.shard_batch(batch)
+        return xla().shard_batch(batch)
     return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in batch.items()}

@@ -45,7 +45,8 @@ def own_stream(device: torch.device, enabled: bool) -> AbstractContextManager[An
     """The default stream can't be captured, so all the work moves to one other stream. That selects its GPU too."""
     if not enabled:
         return nullcontext()
-    (stream := torch.cuda.Stream(device)).wait_stream(torch.cuda.current_stream(device))
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
     return torch.cuda.stream(stream)
 
 
@@ -110,11 +111,14 @@ class Graphed:
 
 
 class GraphedStep(Graphed):
-    """train_step(micro_batches, counts). It also feeds in the learning rates, and watches the step's Python values."""
+    """train_step(micro_batches, counts). It also feeds in the learning rates, and watches the step's Python values.
 
-    def __init__(self, step: Any, model: nn.Module, optimizer: Any, scaler: Any, device: torch.device) -> None:
-        super().__init__(self.step_with_rates, device)
-        self.step, self.optimizer, self.scaler = step, optimizer, scaler
+    Unless it is `enabled`, it only calls the step.
+    """
+
+    def __init__(self, step: Any, model: Any, optimizer: Any, scaler: Any, enabled: bool = True) -> None:
+        super().__init__(self.step_with_rates, model.frequencies.device)
+        self.step, self.optimizer, self.scaler, self.enabled = step, optimizer, scaler, enabled
         self.n_warm_up = DDP_WARM_UP_CALLS if world_size() > 1 else WARM_UP_CALLS
         classes = {kind for owner in (*model.modules(), optimizer) for kind in type(owner).__mro__}
         classes = {kind for kind in classes if kind.__module__.partition(".")[0] not in ("torch", "builtins")}
@@ -125,6 +129,8 @@ class GraphedStep(Graphed):
         self.values: PythonValues | None = None
 
     def __call__(self, micro_batches: list[dict[str, Tensor]], counts: dict[str, float]) -> Any:  # type: ignore[override]
+        if not self.enabled:
+            return self.step(micro_batches, counts)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         if self.n_calls and not self.has_failed:  # the first step may set things up
             self.set_rates([None] * len(rates))  # they may change
@@ -134,7 +140,8 @@ class GraphedStep(Graphed):
 
     def close(self) -> None:
         """Free the graphs now. NCCL can't shut down while a graph still holds its kernels."""
-        torch.cuda.current_stream().synchronize()
+        if self.enabled:
+            torch.cuda.current_stream().synchronize()
         self.graphs = {}
 
     def set_rates(self, rates: list[Any]) -> None:
@@ -153,7 +160,8 @@ class GraphedStep(Graphed):
         if self.values and self.values.are_untouched():
             return
         before, self.values = self.values, PythonValues(self.roots, self.device)
-        if before and (changed := before.first_difference(self.values)):
+        changed = before and before.first_difference(self.values)
+        if changed:
             say_once(f"{changed} changes between steps, so they run without a CUDA graph until it is steady")
             self.n_warm_up *= 2 if self.graphs else 1  # capturing is slow, so don't do it after every few steps
             self.graphs, self.n_calls = {}, Counter(dict.fromkeys(self.n_calls, 0))

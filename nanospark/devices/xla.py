@@ -50,9 +50,8 @@ def set_precision(precision: str) -> None:
     import_xla().backends.set_mat_mul_precision("highest" if precision == "fp32" else "high")
 
 
-def n_chips(device: torch.device) -> int:
-    """How many chips this process drives: 1, except on XLA."""
-    return import_xla().runtime.global_runtime_device_count() if device.type == "xla" else 1
+def count_chips() -> int:
+    return import_xla().runtime.global_runtime_device_count()
 
 
 @cache
@@ -73,7 +72,7 @@ def wait() -> None:
 
 def sharding(tensor: Tensor, split: bool) -> tuple[Any, tuple[str | None, ...]]:
     """With `split`, shard along the first axis that divides evenly by the number of chips. Otherwise replicate."""
-    count = n_chips(torch.device("xla"))
+    count = count_chips()
     axis = next((axis for axis, size in enumerate(tensor.shape) if split and size % count == 0), None)
     mesh = import_xla().distributed.spmd.Mesh(list(range(count)), (count,), ("chips",))
     return mesh, tuple("chips" if each == axis else None for each in range(tensor.ndim))
@@ -118,17 +117,12 @@ def fetch(tensor: Tensor) -> Tensor:
 
 
 def to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copy XLA tensors to the host, where using them compiles nothing. Other tensors are returned as they are."""
-    if all(value.device.type != "xla" for value in tensors.values()):
-        return tensors
     launch()
     return {name: fetch(value) for name, value in tensors.items()}
 
 
 def on_host(model: Model) -> Model:
-    """A host copy of an XLA model for saving, since every op on the chips is compiled. Other models are not copied."""
-    if next(model.parameters()).device.type != "xla":
-        return model
+    """A host copy of an XLA model for saving, since every op on the chips is compiled."""
     copies: dict[int, Tensor] = {id(buffer): buffer.cpu() for buffer in model.buffers()}
     copies |= {id(weight): nn.Parameter(fetch(weight)) for weight in model.parameters()}
     return copy.deepcopy(model, copies)

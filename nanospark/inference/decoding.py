@@ -14,11 +14,16 @@ from torch import Tensor
 
 from config import MODEL_OPTIONS
 from model import KVCache, Llama
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.devices import graphs
 from nanospark.devices.device import fastest_backends, rows_per_batch, without_cudnn_attention
 from nanospark.model_files.forks import fingerprint
 from nanospark.model_files.weights import check_outputs
-from tokenizer import Tokenizer
+
+
+def is_denoiser(model: Any) -> bool:
+    """Such a model fills masks, and does not continue a prompt."""
+    return hasattr(model, "encode")
 
 
 def sample_ids(logits: Tensor, draws: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:

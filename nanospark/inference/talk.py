@@ -9,10 +9,10 @@ import torch
 
 from model import KVCache, Llama
 from nanospark.common.errors import UserError, say
+from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length
 from nanospark.inference.decoding import decode, text_stream
 from nanospark.text_readers.conversations import Message
 from nanospark.token_files.chat_template import Template
-from tokenizer import Tokenizer, common_prefix_length
 
 MAX_CONTEXT = 8192  # the KV cache is allocated up front, and a model's own context may be 131,072 tokens
 

@@ -73,11 +73,13 @@ def run_probe(model_class: type, config: ModelConfig) -> list[float]:
         outputs = model(tokens, lengths, tokens)
     elif hasattr(model, "encode"):
         outputs = model.encode(tokens, lengths)
-    elif not torch.allclose(outputs := model(tokens), model.logits(model.hidden_states(tokens)), equal_nan=True):
-        raise UserError(
-            "Llama.forward was edited, but sampling and scoring don't call it, so they would miss the edit.\n"
-            "Move that change into Llama.hidden_states or Llama.logits."
-        )
+    else:
+        outputs = model(tokens)
+        if not torch.allclose(outputs, model.logits(model.hidden_states(tokens)), equal_nan=True):
+            raise UserError(
+                "Llama.forward was edited, but sampling and scoring don't call it, so they would miss the edit.\n"
+                "Move that change into Llama.hidden_states or Llama.logits."
+            )
     sums = (noise("sums", 2, outputs.numel()).double() @ outputs.flatten().double()) / outputs.numel() ** 0.5
     return [sum(parameter.numel() for parameter in model.parameters()), *sums.round(decimals=4).tolist()]
 
@@ -85,13 +87,16 @@ def run_probe(model_class: type, config: ModelConfig) -> list[float]:
 def fingerprint(model_class: type, config: ModelConfig) -> list[float] | None:
     """This code's fingerprint for such a model, or None if it equals the stock code's."""
     family = "seq2seq" if hasattr(model_class, "decode") else "encoder" if hasattr(model_class, "encode") else "causal"
-    stock = STOCK.get(family + " experts" * bool(config.n_experts) + " tied" * config.tie_embeddings, [])
+    family += " experts" if config.n_experts else ""
+    family += " tied" if config.tie_embeddings else ""
+    stock = STOCK.get(family, [])
     tiny = replace(config, **TINY | (TINY_MOE if config.n_experts else {}))
     probes = [replace(tiny, n_layers=n_layers, seq_len=n_tokens) for n_layers, n_tokens in PROBES]
     if config.qk_norm or config.qkv_bias or config.no_rope_layers:
         probes.append(replace(tiny, n_experts=0, tie_embeddings=True, qk_norm=True, qkv_bias=True, no_rope_layers=(1,)))
         stock = stock + STOCK_VARIANT
-    if (key := f"{model_class.__name__} {probes}") not in FINGERPRINTS:
+    key = f"{model_class.__name__} {probes}"
+    if key not in FINGERPRINTS:
         try:
             FINGERPRINTS[key] = [number for probe in probes for number in run_probe(model_class, probe)]
         except (RuntimeError, IndexError, AssertionError) as error:  # the stock code runs at any size
@@ -133,7 +138,8 @@ def is_close(one: list[float], other: list[float]) -> bool:
 
 def marked_if_forked(hf: dict[str, Any], model_class: type, config: ModelConfig) -> dict[str, Any]:
     """The config.json to save. A fork's gets an unknown model_type, so that transformers' Auto classes refuse it."""
-    if (found := fingerprint(model_class, config)) is None:
+    found = fingerprint(model_class, config)
+    if found is None:
         return hf
     say_once(
         f"this fork's model is no longer a stock {hf['architectures'][0]}, so only this fork can open its folders, "

@@ -12,15 +12,15 @@ from tokenizers import models
 from torch import Tensor
 
 from model import Llama, ModelConfig, rope_frequencies
+from nanospark.common.byte_level_bpe import FAST_GPT2_PATTERN
 from nanospark.common.errors import UserError, say
-from nanospark.common.foreign_tokenizers import FAST_GPT2_PATTERN, named_templates
+from nanospark.common.foreign_tokenizers import named_templates
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.model_files.forks import is_forked
 from nanospark.model_files.meta_init import weights_on_meta
-from nanospark.model_files.tensor_files import NamedTensors
-from nanospark.model_files.weights import checked
-from nanospark.text_readers.tokenizer_training import MARKS_PATTERN
+from nanospark.model_files.weights import NamedTensors, checked
 from nanospark.token_files.engines import LLAMA3_PATTERN, QWEN2_PATTERN, split_pattern
-from tokenizer import Tokenizer
+from tokenizer import MARKS_PATTERN
 
 GGUF_NAMES = {
     "embed_tokens": "token_embd",
@@ -65,7 +65,8 @@ def check_exportable(folder: Path, config: ModelConfig) -> None:
         "a head_dim other than dim / n_heads": config.qkv_bias and config.n_heads * config.head_dim != config.dim,
         "Llama 3's RoPE scaling": config.rope_scaling and architecture != "llama",
     }
-    if found := [name for name, present in unsupported.items() if present]:
+    found = [name for name, present in unsupported.items() if present]
+    if found:
         raise UserError(f"can't export: llama.cpp's {architecture} architecture does not support {' or '.join(found)}.")
     with weights_on_meta():
         for name, _ in Llama(config).state_dict().items():
@@ -141,7 +142,8 @@ def cannot_express(what: str) -> UserError:
 
 
 def normalizer_steps(spec: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(normalizer.get("normalizers", [normalizer])) if (normalizer := spec["normalizer"]) else []
+    normalizer = spec["normalizer"]
+    return list(normalizer.get("normalizers", [normalizer])) if normalizer else []
 
 
 def pre_tokenizer_name(spec: dict[str, Any]) -> str:
@@ -151,7 +153,8 @@ def pre_tokenizer_name(spec: dict[str, Any]) -> str:
     if model["type"] != "BPE" or not any(step.get("type") == "ByteLevel" for step in steps):
         kind = "a character BPE without byte fallback" if model["type"] == "BPE" else model["type"]
         raise UserError(f"this model's tokenizer is {kind}, and only a BPE that covers every byte exports to GGUF.")
-    if (names := " and ".join(step["type"] for step in normalizer_steps(spec))) == "NFC":
+    names = " and ".join(step["type"] for step in normalizer_steps(spec))
+    if names == "NFC":
         say("warning: llama.cpp does not normalise text, so it gives the same ids only for text that is already NFC")
     elif names:
         raise cannot_express(f"the {names} normalizer")
@@ -159,7 +162,8 @@ def pre_tokenizer_name(spec: dict[str, Any]) -> str:
     bare: dict[str, Any] = spec | {"added_tokens": [], "normalizer": None}
     bare["pre_tokenizer"] = {"pretokenizers": steps[splits_digits:]}
     names_by_regex = {FAST_GPT2_PATTERN: "smollm"} if splits_digits else PRE_TOKENIZERS
-    if (pattern := split_pattern(bare)) not in names_by_regex:
+    pattern = split_pattern(bare)
+    if pattern not in names_by_regex:
         raise cannot_express("a pre-tokenizer other than GPT-2's, SmolLM's, Llama 3's or Qwen's")
     return names_by_regex[pattern]
 
@@ -177,7 +181,8 @@ def adds_prefix_space(spec: dict[str, Any]) -> bool:
 def check_merges(model: dict[str, Any], tokens: list[str]) -> None:
     """llama.cpp and tokenizers reach these tokens by different rules, so the merges alone must build each one."""
     by_merges = models.BPE(model["vocab"], list(map(tuple, model["merges"])))
-    if token := next((token for token in tokens if len(by_merges.tokenize(token)) != 1), None):
+    token = next((token for token in tokens if len(by_merges.tokenize(token)) != 1), None)
+    if token:
         raise cannot_express(f"how the merges and ignore_merges treat {token!r}")
 
 
@@ -239,7 +244,8 @@ def add_tokenizer(
         writer.add_token_scores([float(scores.get(token, 0)) for token in tokens])
         writer.add_add_space_prefix(adds_space)
     else:
-        writer.add_tokenizer_pre(name := pre_tokenizer_name(spec))
+        name = pre_tokenizer_name(spec)
+        writer.add_tokenizer_pre(name)
         if bool(model.get("ignore_merges")) != (name == "llama-bpe"):  # only llama-bpe looks up whole words first
             check_merges(model, ordinary)
         if not model["merges"]:
@@ -251,7 +257,8 @@ def add_tokenizer(
     add_special_ids(writer, tokenizer, n_tokens)
     writer.add_add_bos_token(prompt[0] == tokenizer.bos_id if prompt else tokenizer.bos_id is not None)
     writer.add_add_eos_token(False)
-    if templates := named_templates(tokenizer.chat_template).items():
+    templates = named_templates(tokenizer.chat_template).items()
+    if templates:
         writer.add_chat_template([{"name": name, "template": template_prefix + text} for name, text in templates])
 
 

@@ -10,7 +10,6 @@ from nanospark.common.errors import UserError
 from nanospark.common.model_folder import find_model, is_adapter, model_file
 from nanospark.common.settings import conform
 from nanospark.common.storage import FORMAT_VERSIONS, check_version, read_json
-from nanospark.model_files.peft_adapters import config_with_adapter
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -117,10 +116,12 @@ def options_in(hf: dict[str, Any]) -> dict[str, Any]:
 def read_config(folder: Path) -> tuple[dict[str, Any], str]:
     """A model's config.json, and the objective that it was pretrained with."""
     hf = read_json(model_file(folder, "config.json"))
-    if not isinstance(ours := hf.get("nanospark", {}), dict):
+    ours = hf.get("nanospark", {})
+    if not isinstance(ours, dict):
         raise UserError(f"{folder}/config.json has nanospark={ours!r:.60}, which must be an object.")
     check_version(ours, "model folder", folder / "config.json")
-    if fork := ours.get("fork"):  # forks.py checks that this code is that fork
+    fork = ours.get("fork")
+    if fork:  # forks.py checks that this code is that fork
         hf |= fork["was"] | {"hidden_act": "silu"}
     return hf, ours.get("objective", "causal")
 
@@ -140,30 +141,22 @@ def read_model_config(folder: Path) -> ModelConfig:
     try:
         hf = DEFAULTS.get(hf.get("model_type", ""), {}) | hf
         check_implemented(hf, folder)
-        return config_with_adapter(from_hf_config(hf), folder) if is_adapter(folder) else from_hf_config(hf)
+        if not is_adapter(folder):
+            return from_hf_config(hf)
+        from nanospark.model_files.peft_adapters import config_with_adapter
+
+        return config_with_adapter(from_hf_config(hf), folder)
     except KeyError as key:
         raise UserError(f"{folder}/config.json lacks the key {key}.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{folder}/config.json describes no model: {error}.") from None
 
 
-def read_denoiser_config(folder: Path) -> ModelConfig:
-    """The config of an encoder, or of each half of an encoder-decoder."""
-    hf = read_config(folder)[0]
-    try:
-        stack = hf.get("decoder", hf)
-        stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": hf.get("tie_word_embeddings", True)}
-        return ModelConfig(
-            **{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()} | options_in(hf)
-        )
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{folder}/config.json describes no model: {error}.") from None
-
-
 def rope_of(hf: dict[str, Any]) -> dict[str, Any]:
     rope = {"rope_theta": hf.get("rope_theta") or 10_000.0}
     for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(given := hf.get(key) or {}, dict) or dict in map(type, given.values()):
+        given = hf.get(key) or {}
+        if not isinstance(given, dict) or dict in map(type, given.values()):
             raise ValueError(f"{key} must be one object for all layers, not {given!r:.60}")
         rope |= given
     return rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
@@ -229,7 +222,8 @@ def from_hf_config(hf: dict[str, Any]) -> ModelConfig:
         fields["seq_len"] = min(fields["seq_len"], get("sliding_window"))  # up to here, the window has no effect
     if rope["rope_type"] == "llama3":
         fields["rope_scaling"] = {key: checked_value(key, rope[key]) for key in LLAMA3_ROPE_KEYS}
-    if (first_new := hf.get("nanospark", {}).get("first_new_token")) is not None:
+    first_new = hf.get("nanospark", {}).get("first_new_token")
+    if first_new is not None:
         fields["first_new_token"] = checked_value("first_new_token", first_new)
     has_bias = kind == "qwen2" or (kind == "qwen2_moe" and get("qkv_bias"))
     config = ModelConfig(**fields, qk_norm=kind == "qwen3", qkv_bias=has_bias, **options_in(hf))

@@ -6,16 +6,16 @@ from pathlib import Path
 from torch import Tensor
 
 from config import Config
-from lora import merged, merged_config, token_rows, trainable, with_trained_rows
+from lora import merged, merged_config, token_rows, with_trained_rows
 from model import Llama, ModelConfig
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import LORA_RECORD, WEIGHT_FILES, find_model, needs_merging, weights_digest
 from nanospark.common.storage import draft_of, expand, write_json
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.model_files.hf_config import read_model_config
 from nanospark.model_files.models import save_model, stored_name, stored_weights, write_configs
-from nanospark.model_files.tensor_files import NamedTensors, write_tensors
-from nanospark.model_files.weights import persistent_buffers
-from tokenizer import Tokenizer
+from nanospark.model_files.weights import NamedTensors, persistent_buffers, write_tensors
+from optim import trainable
 
 
 class Base:
@@ -76,7 +76,8 @@ def save_peft_adapter(model: Llama, tokenizer: Tokenizer, cfg: Config, base: Bas
     is_whole = model.config.n_new_tokens or (tokens and "embed_tokens" in cfg.lora_targets)
     tables = ["embed_tokens", "lm_head"] if is_whole else []
     for name, weight in base.weights(model.config) if tables or tokens else ():  # this reads all of the base
-        if (stored := name.removesuffix(".weight")) in tables:
+        stored = name.removesuffix(".weight")
+        if stored in tables:
             for module in tables if model.config.tie_embeddings else [stored]:
                 key = f"{module}.base_layer.weight" if module in cfg.lora_targets else f"{module}.weight"
                 tensors[key] = with_trained_rows(stored, weight, trained)

@@ -12,7 +12,7 @@ from model import ModelConfig
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nanospark.common.storage import read_json
-from nanospark.model_files.tensor_files import NamedTensors, read_headers, read_tensors
+from nanospark.model_files.weights import NamedTensors, read_headers, read_tensors
 
 TABLES = ("embed_tokens", "lm_head")
 # With these an adapter is not a fixed update of its base's weights. Other variants have tensors that we then refuse.
@@ -27,10 +27,12 @@ def renamed(tensors: NamedTensors) -> dict[str, Tensor]:
 def config_with_adapter(base: ModelConfig, folder: Path) -> ModelConfig:
     """An adapter may hold a resized embedding. If it has tensors for a tied embedding or head, we untie the two."""
     settings = read_json(folder / ADAPTER_CONFIG)
-    unsupported = [key for key in UNMERGEABLE if settings.get(key)] + ["peft_type"] * (settings["peft_type"] != "LORA")
-    if unsupported := unsupported + ["init_lora_weights"] * (
-        settings.get("init_lora_weights", True) not in PLAIN_INITS
-    ):
+    unsupported = [key for key in UNMERGEABLE if settings.get(key)]
+    if settings["peft_type"] != "LORA":
+        unsupported.append("peft_type")
+    if settings.get("init_lora_weights", True) not in PLAIN_INITS:
+        unsupported.append("init_lora_weights")
+    if unsupported:
         raise cannot_merge(folder, f"{unsupported[0]}={settings[unsupported[0]]!r:.40}")
     shapes = renamed(read_headers(folder / ADAPTER_WEIGHTS))
     whole = (shapes.get(f"{table}{layer}.weight") for table in TABLES for layer in ("", ".base_layer"))
@@ -47,17 +49,17 @@ def with_adapter(weights: NamedTensors, base: ModelConfig, folder: Path) -> Iter
     """The merged weights, in fp32, one at a time."""
     settings, unused = read_json(folder / ADAPTER_CONFIG), renamed(read_tensors(folder / ADAPTER_WEIGHTS))
     unties = base.tie_embeddings and any(name.startswith(TABLES) for name in unused)
-    try:
-        for name, weight in weights:
-            module, _, part = name.rpartition(".")
-            modules = TABLES if unties and module == TABLES[0] else (module,)  # all that read this stored tensor
+    for name, weight in weights:
+        module, _, part = name.rpartition(".")
+        modules = TABLES if unties and module == TABLES[0] else (module,)  # all that read this stored tensor
+        try:
             for each in modules:
                 weight = with_trained_values(weight.float(), each, part, unused, settings)
             for each in modules:
                 own = unused.pop(f"{each}.{part}", weight).float()  # from modules_to_save
                 yield f"{each}.{part}", with_update(own, each, unused, settings) if part == "weight" else own
-    except (KeyError, TypeError, IndexError, RuntimeError):
-        raise UserError(f"the adapter {folder} does not fit its base model or its own config, at {name}.") from None
+        except (KeyError, TypeError, IndexError, RuntimeError):
+            raise UserError(f"the adapter {folder} does not fit its base model or its config, at {name}.") from None
     if unused:
         raise cannot_merge(folder, f"the tensor {next(iter(unused))}")
 
@@ -66,7 +68,8 @@ def with_trained_values(weight: Tensor, module: str, part: str, unused: dict[str
     """An adapter may replace a whole tensor of the base, or some tokens' rows."""
     for layer in ("base_layer", "token_adapter.base_layer", "original_module"):
         weight = unused.pop(f"{module}.{layer}.{part}", weight).float()
-    if (rows := unused.pop(f"{module}.token_adapter.trainable_tokens_delta", None)) is not None:
+    rows = unused.pop(f"{module}.token_adapter.trainable_tokens_delta", None)
+    if rows is not None:
         tokens, weight = settings["trainable_token_indices"], weight.clone()
         if isinstance(tokens, dict):
             tokens = next((ids for key, ids in tokens.items() if key.endswith(module)), next(iter(tokens.values())))
@@ -84,6 +87,7 @@ def with_update(weight: Tensor, module: str, unused: dict[str, Tensor], settings
     alpha = next((patterns[key] for key in patterns if re.match(rf"(.*\.)?({key})$", path)), settings["lora_alpha"])
     scale = alpha / len(a) ** (0.5 if settings.get("use_rslora") else 1)
     weight = (weight.T if is_embedding else weight).addmm(b, a, alpha=scale)
-    if (magnitudes := unused.pop(f"{module}.lora_magnitude_vector", None)) is not None:  # DoRA learns each row's norm
+    magnitudes = unused.pop(f"{module}.lora_magnitude_vector", None)
+    if magnitudes is not None:  # DoRA learns each row's norm
         weight = weight * (magnitudes.float() / weight.norm(dim=1))[:, None]
     return weight.T.contiguous() if is_embedding else weight

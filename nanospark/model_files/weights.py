@@ -3,20 +3,66 @@
 Our experts are stacked into one tensor, and transformers stores each separately, so this file also converts those.
 """
 
+import errno
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from model import ModelConfig
-from nanospark.common.errors import UserError
+from nanospark.common.errors import UserError, first_line
 from nanospark.model_files.hf_config import model_type_of
-from nanospark.model_files.tensor_files import NamedTensors
 from optim import local, own_shard
 
+NamedTensors = Iterable[tuple[str, Tensor]]
+STORED_DTYPES = ("F64", "F32", "F16", "BF16", "BOOL", "I64")
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from None
+
+
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    with open_tensors(path) as file:
+        names = file.keys()
+    for name in names:
+        with open_tensors(path) as file:  # mmap it again each time, or its pages would pile up in resident memory
+            yield name, file.get_tensor(name)
+
+
+def read_headers(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Like `read_tensors`, but only names and shapes, as tensors on the meta device."""
+    with open_tensors(path) as file:
+        for name in file.keys():  # noqa: SIM118
+            header = file.get_slice(name)
+            dtype = header.get_dtype()
+            if dtype not in STORED_DTYPES:
+                raise UserError(f"{path} stores {name} as {dtype}. Use the unquantised model, in 16 or 32 bits.")
+            yield name, torch.empty(header.get_shape(), device="meta")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave the file readable only by its owner
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(on_cpu, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, first_line(error), str(path)) from None
+    path.chmod(mode)
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
@@ -122,7 +168,8 @@ def from_stored(tensors: NamedTensors, config: ModelConfig) -> Iterator[tuple[st
     gathered: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
         name = name.replace(".block_sparse_moe.", ".mlp.").replace(".mlp.gate.", ".mlp.router.")
-        if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)\.weight", name):
+        expert = re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)\.weight", name)
+        if expert:
             stack = f"{expert[1]}.{ours.get(expert[3], expert[3])}"
             gathered[stack][int(expert[2])] = tensor
             if len(gathered[stack]) == config.n_experts:

@@ -1,193 +1,150 @@
-"""An objective is a dataset, a model, and how that model is initialised and saved.
+"""An objective supplies a run's dataset, its model, the model's first weights, and a way to save it. It has no state.
 
-This class is next-token prediction on plain text. chat/ and denoise/ subclass it, and training/setup.py picks one.
+This one is next-token prediction on plain text. chat.py and denoise/ subclass it, and choose.py picks one.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from config import MODEL_OPTIONS, Config
-from data import Batch, Counts, Dataset, training_batches
-from lora import add_adapters, initial_adapters, store_frozen_as, trainable
-from model import IGNORE, Llama, ModelConfig, initial_weights
-from moe import next_capacity, set_capacity_factor
+from data import Batch, Dataset
+from model import Llama, ModelConfig, initial_weights
+from moe import capacity_factor, next_capacity, set_capacity_factor
 from nanospark.common.errors import UserError, say
-from nanospark.common.model_folder import TRAINED, checkpoints_in, find_model
-from nanospark.common.ownership import record_in
-from nanospark.common.shuffle import hash64
-from nanospark.common.storage import expand
-from nanospark.devices.device import DTYPES
-from nanospark.devices.distributed import pin_memory, rank, to_device
-from nanospark.devices.graphs import uses_graphs
+from nanospark.common.model_folder import checkpoints_in, find_model
+from nanospark.common.storage import expand, record_in
+from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
+from nanospark.model_files.forks import check_is_causal, fingerprint
 from nanospark.model_files.hf_config import read_model_config
-from nanospark.model_files.lora_folders import Base, describe_merge, save_merged
 from nanospark.model_files.meta_init import constructed_weights, weights_on_meta
-from nanospark.model_files.models import check_rows, open_model, save_model, stored_weights
-from nanospark.model_files.tensor_files import NamedTensors, write_tensors
-from nanospark.model_files.weights import fill, loading_buffers, materialize, persistent_buffers, upcycled
-from nanospark.objectives.sampled_softmax import Candidates, SampledLlama
+from nanospark.model_files.models import load_model, open_model, save_model, stored_weights
+from nanospark.model_files.weights import (
+    NamedTensors,
+    fill,
+    loading_buffers,
+    upcycled,
+)
 from optim import whole
-from tokenizer import Tokenizer, model_tokenizer
 
 # The keys of Config that are also fields of ModelConfig.
-MODEL_KEYS = (
-    "dim",
-    "n_layers",
-    "n_heads",
-    "n_kv_heads",
-    "ffn_dim",
-    "tie_embeddings",
-    "rope_theta",
-    "norm_eps",
-    "qk_norm",
-)
+MODEL_KEYS: tuple[str, ...] = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "tie_embeddings")
+MODEL_KEYS += ("rope_theta", "norm_eps", "qk_norm")
 MOE_KEYS = ("n_experts", "experts_per_token", "expert_dim", "dense_layers", "renormalize")
+DENOISING_KEYS = ("noise_rate", "mean_span", "embedding_dim", "generator_fraction", "detection_weight")
 INIT_KEYS = ("init_std", "embedding_std", "zero_init_outputs", "alternate_signs")
-# If one of these differs, a checkpoint belongs to another run. Other keys may change on a resume.
-IDENTITY_KEYS = ("objective", "optimizer", "seed", "batch_size", "seq_len", "pack", "lora_rank")
-COUNTED_TOKENS = 2**20  # for sampled_softmax
 
 
 class Objective:
-    dataset_class: type[Dataset] = Dataset
-    model_classes: tuple[Any, ...] = (Llama, SampledLlama)  # without and with sampled_softmax
-    saved_class: type = Llama  # what a saved folder opens as
+    dataset: type[Dataset] = Dataset  # dataset(cfg) opens the run's data folders
+    model_class: Any = Llama
+    allows_bf16_residual = True
+    trains_as_saved = True  # so the model that is being trained can also sample, and be scored on tasks
     tuning_note = "It was not tuned to follow instructions by this run"  # for the model card
 
-    def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
-        """Pass the tokenizer's `vocab_size` to get the model's size before there is any data."""
-        self.cfg, self.vocab_size = cfg, vocab_size
-        self.lengths_vary = self.n_targets_vary = not cfg.pack  # tells the compiler which shapes are dynamic
+    # The model
 
-    @cached_property
-    def data(self) -> Any:
-        return self.dataset_class(self.cfg)
+    def model_config(self, cfg: Config, vocab_size: int) -> ModelConfig:
+        if cfg.init_from:
+            return adapted_config(cfg, self.read_base_config(cfg, find_model(cfg.init_from, [])))
+        return new_config(cfg, vocab_size)
 
-    @cached_property
-    def model_config(self) -> ModelConfig:
-        if self.cfg.init_from:
-            return adapted_config(self.cfg, self.read_base_config(find_model(self.cfg.init_from, [])))
-        return new_config(self.cfg, self.vocab_size or self.data.tokenizer.vocab_size)
+    def model(self, cfg: Config, config: ModelConfig) -> Any:
+        """On the meta device: it has shapes but no memory, which is enough to count parameters, FLOPs and bytes."""
+        with weights_on_meta():
+            return self.construct(cfg, config)
 
-    @property
-    def model_class(self) -> type[Llama]:
-        return self.model_classes[n_skipped_logits(self.cfg, self.model_config) > 0]
+    def construct(self, cfg: Config, config: ModelConfig) -> Any:
+        """Call the model's constructor, and apply the keys that are not part of a ModelConfig."""
+        model_class = self.model_class
+        if n_skipped_logits(cfg, config):
+            from nanospark.objectives.sampled_softmax import with_sampled_softmax
 
-    def adapt(self, model: Any) -> Any:
-        """Apply the keys that are not part of a ModelConfig to a new model, on the meta device."""
-        cfg = self.cfg
+            model_class = with_sampled_softmax(model_class)
+        model: Any = model_class(config)
         if cfg.lora_rank:
+            from lora import add_adapters
+
             add_adapters(model, cfg)
         model.activation_checkpointing = cfg.activation_checkpointing
         for module in (model, *model.layers):
             module.dropout.p = cfg.dropout
-        if model.config.n_experts:
+        if config.n_experts:
             model.loss_weights |= {"balance_loss": cfg.balance_coef, "z_loss": cfg.z_coef}
             set_capacity_factor(model, cfg.capacity_factor)
         return model
 
-    def build(self) -> Any:
-        return self.adapt(self.model_class(self.model_config))
+    def check_model_code(self, cfg: Config, config: ModelConfig) -> None:
+        """Refuse a fork whose edit sampling would skip, or that lets a token see later ones."""
+        fingerprint(Llama, config)
+        check_is_causal(config)
 
-    @cached_property
-    def meta_model(self) -> Any:
-        """A model with shapes but no memory, for counting parameters, FLOPs and bytes."""
-        with weights_on_meta():
-            return self.build()
+    def unused_keys(self, cfg: Config) -> list[str]:
+        return list(DENOISING_KEYS)
 
-    def read_base_config(self, folder: Path) -> ModelConfig:
-        return read_model_config(folder)
+    # Its first weights
 
-    def check_base(self) -> None:
-        """Refuse a broken init_from now, instead of after hours of preparing data."""
-        open_model(self.cfg.init_from, self.cfg.eos_token)
-
-    def prepare_base(self) -> str:
-        """Called once the data is prepared. Returns the model to use as init_from."""
-        return self.cfg.init_from
-
-    def init_weights(self, model: Any) -> None:
+    def init_weights(self, cfg: Config, model: Any) -> None:
         """Fill the model one tensor at a time, so that under FSDP no rank ever holds all of it."""
-        cfg, parameters = self.cfg, dict(model.named_parameters())
+        parameters = dict(model.named_parameters())
         if not cfg.init_from:
-            return fill(parameters, constructed_weights(self.build, partial(random_weights, cfg=cfg), cfg.seed))
-        folder, base, _ = open_model(cfg.init_from, self.data.tokenizer.roles["eos_token"])
+            construct = partial(self.construct, cfg, model.config)
+            return fill(parameters, constructed_weights(construct, partial(random_weights, cfg=cfg), cfg.seed))
+        folder, base, tokenizer = open_model(cfg.init_from, cfg.eos_token)
         weights = stored_weights(folder, base)
         if cfg.lora_rank:
+            from lora import initial_adapters
+
             weights = itertools.chain(weights, initial_adapters(model, cfg.seed))
         elif model.config.n_experts > base.n_experts:
             weights = upcycled(weights, random_weights(model, cfg), model.config)
         fill(parameters, loading_buffers(model, weights))
-        guard_zero_embeddings(model, self.data.tokenizer.vocab_size)
+        guard_zero_embeddings(model, tokenizer.vocab_size)
 
-    def base_tokenizer(self) -> Tokenizer:
-        return model_tokenizer(self.cfg.init_from, self.cfg.eos_token).as_read_for(self.data.tokenizer)
+    def read_base_config(self, cfg: Config, folder: Path) -> ModelConfig:
+        return read_model_config(folder)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The one to save. With init_from it is the base's, since the data's may lack its templates and stop tokens."""
-        name, of_data = self.cfg.init_from, self.data.tokenizer
-        if not name:
-            return of_data
-        if not (base := self.base_tokenizer()).has_ids_of(of_data):
-            raise UserError(
-                f"the data was encoded with another tokenizer than {name}'s. Prepare it in a new --data_dir."
-            )
-        roles = base.roles | {"eos_token": of_data.roles["eos_token"]}
-        base = Tokenizer(base.pipeline, roles, base.recipe, base.chat_template or of_data.chat_template, base.settings)
-        check_rows(base, self.model_config, name)
-        return base
+    def check_base(self, cfg: Config) -> None:
+        """Refuse a broken init_from now, instead of after hours of preparing data."""
+        open_model(cfg.init_from, cfg.eos_token)
 
-    @cached_property
-    def lora_base(self) -> Base:
-        return Base(self.cfg.init_from)
+    def prepare_base(self, cfg: Config) -> str:
+        """Called once the data is prepared. Returns the model to use as init_from."""
+        return cfg.init_from
 
-    def identity(self) -> dict[str, Any]:
-        """Everything that must match for a checkpoint to belong to this run."""
-        cfg, data = self.cfg, self.data
-        folders = [f"{f.identity()} x{quota}" for f, quota in zip(data.folders, data.mixture.quotas, strict=True)]
-        identity = {"tokenizer": data.tokenizer.fingerprint, "data": folders, **asdict(self.model_config)}
-        identity |= {key: getattr(cfg, key) for key in IDENTITY_KEYS}
-        if cfg.lora_rank:  # adapters are useless on any other base
-            identity |= {"init_from": self.lora_base.digest, "lora_scale": cfg.lora_scale}
-            identity |= {"lora_targets": sorted(cfg.lora_targets)}
-        return identity
+    def base_tokenizer(self, cfg: Config, of_data: Tokenizer) -> Tokenizer:
+        return model_tokenizer(cfg.init_from, cfg.eos_token).as_read_for(of_data)
 
-    def save(self, model: Any, weights: NamedTensors, folder: Path, is_final: bool) -> None:
+    # Saving it, and using what was saved
+
+    def save(
+        self, cfg: Config, model: Any, weights: NamedTensors, tokenizer: Tokenizer, folder: Path, is_final: bool
+    ) -> None:
         """Write a Hugging Face model folder. `weights` are the model's parameters, gathered if FSDP shards them."""
-        if not self.cfg.lora_rank:
-            save_model(model.config, weights, self.tokenizer, folder)
-        elif is_final:
-            save_merged(model, self.tokenizer, self.cfg, self.lora_base, folder)
-        else:  # a LoRA checkpoint holds only the adapters, and points to its base
-            describe_merge(model, self.tokenizer, self.cfg, self.lora_base, folder)
-            write_tensors(folder / TRAINED, trainable(model) | persistent_buffers(model))
+        save_model(model.config, weights, tokenizer, folder)
 
+    def saved_class(self, cfg: Config) -> type:
+        return Llama
 
-def batches_from(first_step: int, objective: Objective, device: torch.device) -> Iterator[tuple[list[Batch], Counts]]:
-    """Each step's micro-batches and token counts. It also seeds torch's RNG for that step."""
-    cfg, data, config = objective.cfg, objective.data, objective.model_config
-    candidates = None
-    if n_skipped_logits(cfg, config):  # we count the targets of the run's first samples, so a resume gets the same
-        targets = data.make_batch(data.read(np.arange(1 + COUNTED_TOKENS // cfg.seq_len)))["targets"]
-        candidates = Candidates(targets[targets != IGNORE].bincount(minlength=config.vocab_size), cfg.sampled_softmax)
-    loader = training_batches(data, first_step, cfg.micro_batch, device, few_shapes=uses_graphs(cfg, device))
-    for step, (batches, counts) in enumerate(loader, first_step):
-        # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
-        torch.manual_seed(hash64(cfg.seed, step, rank()).item())
-        if candidates:  # not on the loader's thread, whose own OpenMP threads would slow a CPU's steps
-            drawn = to_device(pin_memory(candidates.draw(hash64(cfg.seed, step + 1).item()), device), device)
-            batches = [batch | drawn for batch in batches]
-        yield batches, counts
+    def identity(self, cfg: Config) -> dict[str, Any]:
+        """What else must match for a checkpoint to belong to this run."""
+        return {}
+
+    def load(self, name: str | Path, device: str | torch.device, dtype: torch.dtype) -> tuple[Any, Tokenizer]:
+        return load_model(name, device, dtype)
+
+    def scoring_config(self, model: Any, seq_len: int) -> Config:
+        """The keys with which score.py reads a validation split for a model from `load`."""
+        return Config(seq_len=seq_len, pack=False)  # text is packed anyway, and a short row is then not padded
+
+    def losses_of_loaded(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        return model(**batch)
 
 
 def n_skipped_logits(cfg: Config, config: ModelConfig) -> int:
@@ -201,23 +158,19 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return list(itertools.chain.from_iterable(stacks))
 
 
-def allocate(model: nn.Module, device: torch.device, precision: str) -> None:
-    store_frozen_as(model, DTYPES[precision])
-    materialize(model, device)
-
-
 def random_weights(model: nn.Module, cfg: Config) -> NamedTensors:
     options = {key: getattr(cfg, key) for key in INIT_KEYS}
     return initial_weights(model, torch.Generator().manual_seed(cfg.seed), **options)
 
 
-def adapt_capacity(model: Llama, row: dict[str, Any], cfg: Config) -> None:
-    """For adaptive_capacity: change the experts' capacity to suit a row of the log."""
-    drop_rate = sum(row["drop_rate"]) / len(row["drop_rate"])
-    busiest = model.config.n_experts * max(map(max, row["expert_load"]))
-    factor = next_capacity(row["capacity_factor"], drop_rate, busiest, cfg.max_drop_rate)
-    if factor != row["capacity_factor"]:
-        say(f"step {row['step']}: {drop_rate:.1%} of choices were dropped, so capacity_factor is now {factor}")
+def adapt_capacity(model: Llama, losses: dict[str, Any], step: int, cfg: Config) -> None:
+    """For adaptive_capacity: change the experts' capacity to suit the routers' statistics of this step."""
+    drop_rate = sum(losses["drop_rate"]) / len(losses["drop_rate"])
+    busiest = model.config.n_experts * max(map(max, losses["expert_load"]))
+    before: Any = capacity_factor(model)
+    factor = next_capacity(before, drop_rate, busiest, cfg.max_drop_rate)
+    if factor != before:
+        say(f"step {step}: {drop_rate:.1%} of choices were dropped, so capacity_factor is now {factor}")
         set_capacity_factor(model, factor)
 
 

@@ -1,10 +1,10 @@
 """Next-token prediction on conversations: the loss covers only the assistant's turns, and a row holds several."""
 
 import bisect
+import functools
 import math
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,19 +17,17 @@ from config import Config
 from data import IGNORE, N_SHAPES, NO_SAMPLE, Batch, Counts, Dataset, Windows
 from fused import packed_mask
 from lora import train_token_row
-from model import Llama
+from model import Llama, ModelConfig
 from moe import Routing
 from nanospark.common.errors import UserError, say
 from nanospark.common.model_folder import WEIGHT_FILES, find_model, weights_digest
-from nanospark.common.ownership import not_ours, record_in
-from nanospark.common.storage import draft_of, locked, publish_draft, start_draft, write_json
+from nanospark.common.storage import draft_of, locked, not_ours, publish_draft, record_in, start_draft, write_json
+from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
+from nanospark.model_files.extending import Inheritance, save_extended_model
 from nanospark.model_files.hf_config import read_model_config
-from nanospark.model_files.models import Inheritance, save_extended_model
 from nanospark.objectives.causal import Objective, recorded_identity
-from nanospark.objectives.sampled_softmax import SampledLlama
 from nanospark.token_files.chat_template import Template, default_template, for_chat
 from nanospark.token_files.data_folder import OFFSET, DataFolder
-from tokenizer import Tokenizer, model_tokenizer
 
 SCORED_MULTIPLE = 64  # the number of scored tokens is padded to this, so that fewer shapes occur
 
@@ -51,11 +49,14 @@ def best_fit(lengths: np.ndarray, width: int) -> list[list[int]]:
     with_room: dict[int, list[list[int]]] = {}
     rooms: list[int] = []  # the keys of with_room, sorted
     for number in np.argsort(-lengths, kind="stable").tolist():
-        if (place := bisect.bisect_left(rooms, length := int(lengths[number]))) == len(rooms):
+        length = int(lengths[number])
+        place = bisect.bisect_left(rooms, length)
+        if place == len(rooms):
             rows.append([])
             row, room = rows[-1], width
         else:
-            row = with_room[room := rooms[place]].pop()
+            room = rooms[place]
+            row = with_room[room].pop()
             if not with_room[room]:
                 del with_room[room], rooms[place]
         row.append(number)
@@ -65,6 +66,11 @@ def best_fit(lengths: np.ndarray, width: int) -> list[list[int]]:
     return rows
 
 
+@functools.lru_cache(maxsize=8)  # planning a run and training it both open the data
+def packed_rows(lengths: bytes, width: int) -> list[list[int]]:
+    return best_fit(np.frombuffer(lengths, np.int64), width)
+
+
 class ConversationWindows(Windows):
     """A conversation ends with its last answer that fits: half an answer would teach a model not to stop."""
 
@@ -72,7 +78,7 @@ class ConversationWindows(Windows):
 
     def __init__(self, folder: DataFolder, split: str, seq_len: int, pack: bool) -> None:
         super().__init__(folder, split, seq_len, keep_tail=True)
-        ends = np.fromfile(folder.path / f"{split}.docs", OFFSET).astype(np.int64)
+        ends = folder.document_ends(split)
         self.edges = np.fromfile(folder.path / f"{split}.answers", OFFSET).astype(np.int64)  # start, end, start, ...
         starts, stops = np.concatenate([[0], ends[:-1]]), np.concatenate([[0], self.edges[1::2]])
         whole, cut = (stops[np.searchsorted(stops, end, side="right") - 1] for end in (ends, starts + self.width))
@@ -80,8 +86,12 @@ class ConversationWindows(Windows):
         self.starts, self.lengths = starts[lengths > 0], lengths[lengths > 0]
         self.n_cut, self.n_left_out = int(((cut < whole) & (lengths > 0)).sum()), int((lengths <= 0).sum())
         if not len(self.starts):
-            raise UserError(f"no conversation of {folder.path}/{split}.bin has an answer within {seq_len=}. Raise it.")
-        self.rows = best_fit(self.lengths, self.width) if pack else [[number] for number in range(len(self.starts))]
+            source = f"the {split} split of {folder.meta['corpus']}"
+            raise UserError(f"no conversation of {source} has an answer within {seq_len=}. Raise it.")
+        if pack:
+            self.rows = packed_rows(self.lengths.tobytes(), self.width)
+        else:
+            self.rows = [[number] for number in range(len(self.starts))]
         self.count = len(self.rows)
 
     def describe(self) -> str:
@@ -103,6 +113,10 @@ class ConversationWindows(Windows):
                 is_start[row, at], lengths[row] = 1, at + length
         return ChatRows(tokens, lengths, is_start, scored)
 
+    def n_scored_bytes(self) -> int:
+        rows = (self.read(np.array([window])) for window in range(self.count))
+        return sum(int(self.folder.tokenizer.token_bytes[row.tokens[row.scored > 0]].sum()) for row in rows)
+
 
 class TextAmongConversations(Windows):
     """A folder of plain text that is mixed with conversations."""
@@ -113,9 +127,13 @@ class TextAmongConversations(Windows):
 
 
 class ChatDataset(Dataset):
-    scores_every_token, rows_are_padded = False, True
+    scores_every_token = False
+    rows_are_padded = True
+    n_targets_vary = True
 
     def windows(self, folder: DataFolder, split: str) -> Windows:
+        if self.cfg.device == "xla":
+            raise UserError("conversations do not work with device=xla, because their batches vary in shape.")
         if not folder.is_chat:
             return TextAmongConversations(folder, split, self.cfg.seq_len, keep_tail=split == "val")
         if folder.tokenizer.chat_template != self.tokenizer.chat_template:
@@ -139,7 +157,12 @@ class ChatDataset(Dataset):
         return {"tokens": int(np.count_nonzero(batch["is_real"].numpy())), "loss": super().count(batch)["tokens"]}
 
     def describe(self) -> list[str]:
-        return [windows.describe() for windows in self.train + self.val if isinstance(windows, ConversationWindows)]
+        chats = [windows for windows in self.train + self.val if isinstance(windows, ConversationWindows)]
+        if self.train:
+            return [windows.describe() for windows in chats]
+        n_cut = chats[0].n_cut + chats[0].n_left_out  # for score.py
+        warning = f"warning: {n_cut:,} conversations are cut at a turn, or left out, to fit {self.cfg.seq_len:,} tokens"
+        return [warning] if n_cut else []
 
 
 class ChatLlama(Llama):
@@ -152,46 +175,30 @@ class ChatLlama(Llama):
         return self.summed_losses(scored, batch["scored_targets"], routing)
 
 
-class SampledChatLlama(SampledLlama, ChatLlama):
-    pass
-
-
 class ChatObjective(Objective):
-    dataset_class, model_classes = ChatDataset, (ChatLlama, SampledChatLlama)
+    dataset = ChatDataset
+    model_class = ChatLlama
     tuning_note = "It was tuned to chat"
 
-    def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
-        super().__init__(cfg, vocab_size)
-        self.n_targets_vary = True
-        if cfg.device == "xla":
-            raise UserError("conversations do not work with device=xla, because their batches vary in shape.")
-
-    @cached_property
-    def end_row(self) -> int | None:
-        """The end-of-turn token, if LoRA leaves its row frozen. A base that never trained it couldn't learn to stop."""
-        if not self.cfg.lora_rank or "lm_head" in self.cfg.lora_targets:
-            return None
-        if (earlier := recorded_identity(self.cfg)) and "end_row" not in earlier:
-            return None  # a run that started without this row resumes without it
-        token = self.data.tokenizer.vocab[Template(self.data.tokenizer).end_of_turn]
-        return token if token < self.model_config.vocab_size - self.model_config.n_new_tokens else None
-
-    def adapt(self, model: Any) -> Any:
-        super().adapt(model)
-        if self.end_row is not None:
-            train_token_row(model, self.end_row)
+    def construct(self, cfg: Config, config: ModelConfig) -> Any:
+        model, token = super().construct(cfg, config), end_row(cfg, config)
+        if token is not None:
+            train_token_row(model, token)
         return model
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | ({} if self.end_row is None else {"end_row": self.end_row})
+    def identity(self, cfg: Config) -> dict[str, Any]:
+        token = end_row(cfg, cfg.model_config)
+        return {} if token is None else {"end_row": token}
 
-    def base_tokenizer(self) -> Tokenizer:
-        return for_chat(super().base_tokenizer())
+    def base_tokenizer(self, cfg: Config, of_data: Tokenizer) -> Tokenizer:
+        return for_chat(super().base_tokenizer(cfg, of_data))
 
-    def prepare_base(self) -> str:
+    def losses_of_loaded(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        return ChatLlama.forward(model, **batch)  # it loads as a plain Llama
+
+    def prepare_base(self, cfg: Config) -> str:
         """A base that lacks ChatML's tokens is copied to out_dir/base with rows for them, and we train the copy."""
-        if not (name := (cfg := self.cfg).init_from):
-            return name
+        name = cfg.init_from
         base = model_tokenizer(name, cfg.eos_token)
         chat = for_chat(base)
         for folder in map(DataFolder, cfg.data_dirs):
@@ -212,8 +219,21 @@ class ChatObjective(Objective):
                 write_json(draft_of(copy) / "extension.json", record)
                 publish_draft(copy)
                 say(f"{name} lacks ChatML's tokens, so the run starts from {copy}, which has rows for them")
-        if "base_digest" not in (found := record_in(copy / "extension.json")):
+        found = record_in(copy / "extension.json")
+        if "base_digest" not in found:
             raise not_ours(copy, "out_dir")
         if found["base_digest"] != record["base_digest"]:
             raise UserError(f"{cfg.out_dir} holds a run from other weights than {name}'s. Choose another --out_dir.")
         return str(copy)
+
+
+def end_row(cfg: Config, config: ModelConfig) -> int | None:
+    """The end-of-turn token, if LoRA leaves its row frozen. A base that never trained it couldn't learn to stop."""
+    if not cfg.lora_rank or "lm_head" in cfg.lora_targets:
+        return None
+    earlier = recorded_identity(cfg)
+    if earlier and "end_row" not in earlier:
+        return None  # a run that started without this row resumes without it
+    tokenizer = next(folder.tokenizer for folder in map(DataFolder, cfg.data_dirs) if folder.is_chat)
+    token = tokenizer.vocab[Template(tokenizer).end_of_turn]
+    return token if token < config.vocab_size - config.n_new_tokens else None

@@ -6,13 +6,21 @@ probabilities as with the full softmax (Jean et al., 2015), so the saved model n
 Shapes: N tokens, D dim, V vocabulary size, C candidates.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Llama, ModelConfig
+from data import Batch, Counts, Dataset
+from model import IGNORE, Llama, ModelConfig
+from nanospark.common.shuffle import hash64
+from nanospark.devices.distributed import pin_memory, to_device
+
+COUNTED_TOKENS = 2**20  # from which we estimate how often each token occurs
 
 
 class Candidates:
@@ -85,3 +93,27 @@ class SampledLlama(Llama):
         finally:  # the head keeps nothing of this batch
             vars(head).clear()
             vars(head).update(before)
+
+
+@functools.cache
+def with_sampled_softmax(model_class: type[Llama]) -> type[Llama]:
+    """`model_class` is Llama, or a subclass such as chat's."""
+    return type(f"Sampled{model_class.__name__}", (SampledLlama, model_class), {})
+
+
+def with_candidates(
+    batches: Iterator[tuple[list[Batch], Counts]], data: Dataset, first_step: int, device: torch.device
+) -> Iterator[tuple[list[Batch], Counts]]:
+    """Add each step's candidates to its micro-batches.
+
+    This is not on the loader's thread, whose own OpenMP threads would slow a CPU's steps.
+    """
+    cfg = data.cfg
+    # We count the targets of the run's first samples, so that a resume gets the same chances.
+    targets = data.make_batch(data.read(np.arange(1 + COUNTED_TOKENS // cfg.seq_len)))["targets"]
+    frequencies = targets[targets != IGNORE].bincount(minlength=cfg.model_config.vocab_size)
+    candidates = Candidates(frequencies, cfg.sampled_softmax)
+    for step, (micro_batches, counts) in enumerate(batches, first_step):
+        drawn = candidates.draw(hash64(cfg.seed, step + 1).item())
+        drawn = to_device(pin_memory(drawn, device), device)
+        yield [batch | drawn for batch in micro_batches], counts

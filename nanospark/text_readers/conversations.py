@@ -95,7 +95,8 @@ def read_conversation(columns: ChatRecord, where: str) -> Conversation | None:
     """None if the record has no answer to train on."""
     record = present_fields(columns, where)
     key = next(filter(record.__contains__, ("text", *TURNS)), "")
-    if isinstance(inner := text_or_chat(record.get(key)), ChatRecord):
+    inner = text_or_chat(record.get(key))
+    if isinstance(inner, ChatRecord):
         del record[key]
         record |= present_fields(inner, where)
     messages = [message_of(turn, where) for turn in turns_of(record, where)]
@@ -103,7 +104,8 @@ def read_conversation(columns: ChatRecord, where: str) -> Conversation | None:
     if not answers:
         raise UserError(f"{where} has no assistant turn, so there is nothing to train on.")
     for key in filter(record.__contains__, MARKS):
-        if isinstance(marks := from_json(record[key]), list):
+        marks = from_json(record[key])
+        if isinstance(marks, list):
             if len(marks) not in (len(messages), len(answers)):
                 raise UserError(f"{where} has {len(marks)} values in {key}. Give one per turn, or one per answer.")
             marked = zip(messages if len(marks) == len(messages) else answers, marks, strict=True)
@@ -120,7 +122,8 @@ def read_conversation(columns: ChatRecord, where: str) -> Conversation | None:
     for answer in answers:
         if not answer["content"].strip() and "tool_calls" not in answer:
             answer["train"] = False
-    if is_undesirable(record, where) or not (trained := trained_indexes(messages)):
+    trained = trained_indexes(messages)
+    if is_undesirable(record, where) or not trained:
         return None
     if all(message["role"] != "user" for message in messages[: trained[0]]):
         raise UserError(f'{where} has an answer before the first user turn. Remove it, or mark it "train": false.')
@@ -136,7 +139,8 @@ def trained_indexes(messages: list[Message]) -> list[int]:
 def present_fields(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """The fields that have a value, by their lower-case names. A table fills the others with null or ""."""
     present = {name.strip().casefold(): value for name, value in fields.items() if value not in (None, "", [])}
-    if name := next((name for name in UNSUPPORTED if name in present), None):
+    name = next((name for name in UNSUPPORTED if name in present), None)
+    if name:
         raise UserError(f"{where} has the field {name}, which is not supported. Remove or rename it.")
     return present
 
@@ -149,7 +153,8 @@ def turns_of(record: dict[str, Any], where: str) -> list[Any]:
     if "text" in record:
         raise no_conversation(where)
     for key in ("prompt", "completion", "chosen"):  # in a CSV their lists of turns are JSON; other JSON is just text
-        if are_turns(cell := from_json(record.get(key))):
+        cell = from_json(record.get(key))
+        if are_turns(cell):
             record[key] = cell
     answer = as_turns(next((record[key] for key in ANSWERS if key in record), ""), "assistant")
     turns: list[Any] = next((json_field(record, key, list, where) for key in TURNS if key in record), [])
@@ -183,7 +188,8 @@ def are_turns(value: Any) -> bool:
 def role_of(turn: Any, where: str) -> str:
     if not is_turn(turn):
         raise UserError(f"{where} has a turn that is not an object with a role and a content: {turn!r:.40}")
-    if (role := str(turn.get("role") or turn.get("from")).lower()) not in ROLES:
+    role = str(turn.get("role") or turn.get("from")).lower()
+    if role not in ROLES:
         raise UserError(f"{where} has the role {role[:40]!r}. The roles are {', '.join(ROLES)}.")
     return ROLES[role]
 
@@ -217,7 +223,8 @@ def tool_call_of(call: Any, where: str) -> dict[str, Any]:
 
 
 def apply_mark(message: Message, key: str, mark: Any, where: str) -> None:
-    if (mark := from_json(str(mark).lower())) not in (True, False):  # which also equal 1 and 0
+    mark = from_json(str(mark).lower())
+    if mark not in (True, False):  # which also equal 1 and 0
         raise UserError(f"{where} has {key}={mark!r:.40}, but a turn is trained fully or not at all. Use 1 or 0.")
     trains = not mark if key == "masked" else bool(mark)
     if message["role"] == "assistant" and not trains:
@@ -239,7 +246,8 @@ def is_undesirable(record: dict[str, Any], where: str) -> bool:
 def check_all_used(record: dict[str, Any], messages: list[Message], where: str) -> None:
     """A record may have two columns for one thing. The second must only repeat text that the conversation has."""
     for key in PASSAGES + SYSTEMS + THOUGHTS + (() if record.keys() & set(TURNS) else QUESTIONS + ANSWERS):
-        if isinstance(text := record.get(key), str) and all(text.strip() not in plain_text(each) for each in messages):
+        text = record.get(key)
+        if isinstance(text, str) and all(text.strip() not in plain_text(each) for each in messages):
             raise UserError(f"{where} has a column {key} that its conversation does not use. Remove or rename it.")
 
 
@@ -252,7 +260,8 @@ def from_json(value: Any) -> Any:
 
 
 def json_field(record: dict[str, Any], key: str, kind: type, where: str) -> Any:
-    if not isinstance(value := from_json(record.get(key)) or kind(), kind):
+    value = from_json(record.get(key)) or kind()
+    if not isinstance(value, kind):
         raise UserError(f"{where} has a {key} field that is not a {kind.__name__}. In a CSV, write it as JSON.")
     return value
 

@@ -8,52 +8,56 @@ from os.path import abspath, expanduser
 from pathlib import Path
 from typing import Any
 
-from config import OWN_CORPUS_KEYS, PLANNED_DATA_KEYS, Config, Request
+from config import OWN_CORPUS_KEYS, PLANNED_DATA_KEYS, Config, Given
 from nanospark.common.model_folder import is_hub_id
-from nanospark.common.ownership import record_in
 from nanospark.common.settings import OneOrMore
-from nanospark.common.storage import expand
+from nanospark.common.storage import expand, record_in
+
+HasData = Callable[[Path, Config, Given], bool]  # whether a finished data folder holds this text with this tokenizer
 
 
-def with_folders(cfg: Request, has_data: Callable[[Path, Request], bool] | None = None) -> Request:
-    """Give the corpus folders that are named after it, and drop the keys that describe a config file's own corpus.
-
-    `has_data` tells whether a finished data folder holds this text with this tokenizer.
-    """
+def with_folders(given: Given, has_data: HasData | None = None) -> tuple[Config, Given]:
+    """Give the corpus folders that are named after it, and drop the keys that describe a config file's own corpus."""
+    cfg = Config(**given)
     if not cfg.corpus:
-        return cfg
+        return cfg, given
     # Older releases named no folder after the corpus. What they started goes on where it is, with the same keys.
-    run, meta = run_config_in(Path(cfg.out_dir)), record_in(Path(str(cfg.data_dir), "meta.json"))
+    run = run_config_in(Path(cfg.out_dir))
+    meta = record_in(Path(str(cfg.data_dir), "meta.json"))
     has_run = is_same_corpus(run.get("corpus"), cfg.corpus)
     is_its_data = is_same_corpus(meta.get("corpus"), cfg.corpus) or (has_run and run.get("data_dir") == cfg.data_dir)
     has_old_data = bool(meta) and "reader_version" not in meta and is_its_data
 
-    replaces_corpus = bool(cfg.corpus_in_file) and not is_same_corpus(cfg.corpus_in_file, cfg.corpus)
+    corpus_in_file = given.in_file.get("corpus")
+    replaces_corpus = corpus_in_file and not is_same_corpus(corpus_in_file, cfg.corpus)
     if replaces_corpus and not has_old_data:
-        dropped = set(OWN_CORPUS_KEYS) - cfg.flags
-        cfg = replace(cfg, given=cfg.given - dropped, **{key: getattr(Config, key) for key in dropped})
+        given = given.without_file_keys(*OWN_CORPUS_KEYS)
+        cfg = Config(**given)
+
+    def fits(folder: Path) -> bool:  # training on from a model needs new data if the text or the tokenizer differs
+        return not (cfg.init_from and has_data) or has_data(folder, cfg, given)
+
     folders: dict[str, Any] = {}
     for key, parent, stays in (("data_dir", "data", has_old_data), ("out_dir", "out", has_run)):
-        if key not in cfg.given and not stays:
-            folders[key] = folder_for(f"{parent}/", cfg, has_data)
-        elif key not in cfg.flags and not stays and replaces_corpus:
-            # The config's own folder serves this corpus too, unless another one has taken it.
-            named, owner = folder_for(f"{getattr(cfg, key)}_", cfg, has_data), corpus_in(Path(str(getattr(cfg, key))))
+        if stays or key in given.flags:
+            continue
+        if key not in given:
+            folders[key] = folder_for(f"{parent}/", cfg, fits)
+        elif replaces_corpus:  # the config's own folder serves this corpus too, unless another one has taken it
+            named = folder_for(f"{given[key]}_", cfg, fits)
+            owner = corpus_in(Path(str(given[key])))
             if Path(named).exists() or (owner and not is_same_corpus(owner, cfg.corpus)):
                 folders[key] = named
+
     # A run goes on with the data that it started with, so that a change of the text is reported.
     run = run_config_in(Path(folders.get("out_dir", cfg.out_dir)))
-    if (
-        "data_dir" in folders
-        and cfg.init_from
-        and is_same_start(run, cfg)
-        and is_same_corpus(run["corpus"], cfg.corpus)
-    ):
+    is_resumed = cfg.init_from and is_same_start(run, cfg) and is_same_corpus(run["corpus"], cfg.corpus)
+    if is_resumed and "data_dir" in folders:
         folders["data_dir"] = run["data_dir"]
-    return replace(cfg, **folders)
+    return replace(cfg, **folders), given
 
 
-def is_same_start(run: dict[str, Any], cfg: Request) -> bool:
+def is_same_start(run: dict[str, Any], cfg: Config) -> bool:
     """Whether a run, given by its config, started from the model that init_from names, or likewise from none."""
     base = run.get("init_from", "")
     if not (base and cfg.init_from):
@@ -64,9 +68,9 @@ def is_same_start(run: dict[str, Any], cfg: Request) -> bool:
     return resumes_itself or Path(base) == own_copy or is_same_corpus(base, cfg.init_from)
 
 
-def with_recorded_plan(cfg: Request, recorded: dict[str, Any]) -> Request:
+def with_recorded_plan(cfg: Config, given: Given, recorded: dict[str, Any]) -> Config:
     """Take the keys that a plan chooses for the data from `recorded`, unless they were given."""
-    return replace(cfg, **{key: recorded[key] for key in PLANNED_DATA_KEYS if key in recorded.keys() - cfg.given})
+    return replace(cfg, **{key: recorded[key] for key in PLANNED_DATA_KEYS if key in recorded and key not in given})
 
 
 def run_config_in(folder: Path) -> dict[str, Any]:
@@ -98,20 +102,20 @@ def short_name(source: str) -> str:
     return re.sub(r"[^\w-]+", "_", name).strip("_") or "corpus"
 
 
-def folder_for(prefix: str, cfg: Request, has_data: Callable[[Path, Request], bool] | None) -> str:
+def folder_for(prefix: str, cfg: Config, data_fits: Callable[[Path], bool]) -> str:
     """The folder named after the corpus, with a number if that name is taken by other work or by the user."""
-    name = "+".join(map(short_name, cfg.corpora))[:60]
-    for number in itertools.count(1):
-        folder = Path(prefix + name + f"_{number}" * (number > 1))
-        if used_for := corpus_in(folder):
-            old_path, new_path = Path(expanduser(str(used_for))), Path(expanduser(cfg.corpus_name))
-            has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
-            if not (is_same_corpus(used_for, cfg.corpus) or has_moved):
-                continue
-            # Training on from a model is a new run, and needs new data if the text or the tokenizer differs.
-            run = run_config_in(folder)
-            if is_same_start(run, cfg) if run else not (cfg.init_from and has_data) or has_data(folder, cfg):
-                break
-        elif (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*"))):  # ours, or empty
-            break
-    return str(folder)
+
+    def is_usable(folder: Path) -> bool:
+        used_for = corpus_in(folder)
+        if not used_for:
+            return (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*")))  # ours, or empty
+        old_path, new_path = expand(str(used_for)), expand(cfg.corpus_name)
+        has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
+        if not (is_same_corpus(used_for, cfg.corpus) or has_moved):
+            return False
+        run = run_config_in(folder)
+        return is_same_start(run, cfg) if run else data_fits(folder)
+
+    name = prefix + "+".join(map(short_name, cfg.corpora))[:60]
+    numbered = (f"{name}_{number}" for number in itertools.count(2))
+    return str(next(filter(is_usable, map(Path, itertools.chain([name], numbered)))))

@@ -1,21 +1,32 @@
-"""Decide which files of a folder or a glob are read, how they are read, and which split each belongs to."""
+"""Decide which files of a folder or a glob are read, how they are read, and which split each belongs to.
+
+Files are left out by --exclude, by our default patterns, and by .gitignore files as git reads them.
+"""
 
 import functools
 import glob
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from nanospark.common.errors import UserError, say_once
-from nanospark.common.ownership import OUR_NAMES, is_our_model, is_our_output, record_in
-from nanospark.text_readers.ignore import Ignored
+from nanospark.common.storage import OUR_NAMES, is_our_model, is_our_output, record_in
 from nanospark.text_readers.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes
 from nanospark.text_readers.tables import NoTextColumn
 
+# A model can repeat a key that it was trained on, and installed packages are not the user's own text.
+KEYS = ["*.pem", "*.key", "*.ppk", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"]
+SECRETS = [f"{name}.{kind}" for name in ("secrets", "credentials") for kind in ("json", "yaml", "yml", "toml")]
+SECRETS += ["*.env", "*.env.*", *KEYS]
+PACKAGES = ("node_modules/", "bower_components/", "site-packages/", "dist-packages/", "venv/", "__pycache__/")
+CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z", "space": r"\s"}
+GLOB_PART = re.compile(r"(?<![^/])\*\*+(?:/|$)|\*+|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^]])*\]|\\.|.")
+
+Rule = tuple[re.Pattern[str], str]  # matches an absolute path, and gives a reason to leave it out, or "" to read it
 DATA_SET_KINDS = ("json", "csv", "tsv", "parquet", "arrow")
 DATA_SET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 README = re.compile(r"(readme|licen[cs]e|copying|citation)(\.\w+)?", re.IGNORECASE)
@@ -29,6 +40,59 @@ SPLIT_WORDS = {
 }
 
 
+def regex_of(part: str) -> str:
+    if part[0] == "*":
+        return "(?:.*/)?" if part[-1] == "/" else ".*[^/]" if part == "**" else "[^/]*"
+    if part[0] == "[" and len(part) > 1:
+        inside = re.sub(r"\[:(\w+):\]", lambda name: CLASSES.get(name[1], ""), part[1:-1])
+        return f"(?!/)[{re.sub('^!', '^', inside)}]"
+    return {"?": "[^/]", "[": "(?!)", "\\": "(?!)"}.get(part) or re.escape(part[-1])  # a stray [ or \ matches nothing
+
+
+def rules_of(lines: Iterable[str], folder: Path, reason: str) -> list[Rule]:
+    """Translate gitignore patterns. As in git, a pattern matches a file or a folder itself, and not what is inside.
+
+    The pathspec library also matches what is inside, and so misreads `!*/` and `foo/**`.
+    """
+    rules = []
+    for line in (re.sub(r"(?<!\\) +$", "", line) for line in lines if line[:1] != "#"):
+        glob = line.removeprefix("!").removesuffix("/")
+        glob = glob.removeprefix("/") if "/" in glob else f"**/{glob}"  # with no slash, it matches at any depth
+        body = "".join(map(regex_of, GLOB_PART.findall(re.sub(r"(?<=[^/*])\*\*+", "*", glob))))
+        ending = "/" if line.endswith("/") else "/?"  # the name of a folder ends in a slash
+        regex = f"{re.escape(str(folder).rstrip('/'))}/{body}(?<!/){ending}"
+        with suppress(re.error):  # git too passes over an invalid pattern
+            rules.append((re.compile(regex, re.DOTALL), "" if line.startswith("!") else reason))
+    return rules
+
+
+class Ignored:
+    """The last rule that matches a path decides. --exclude overrides both our defaults and the .gitignore files."""
+
+    def __init__(self, root: Path, exclude: Sequence[str], top: Path | None) -> None:
+        """The .gitignore files from the folder `top` down apply, or none. Both folders are absolute."""
+        self.top, self.in_folder = top, dict[Path, list[Rule]]()
+        self.defaults = rules_of(SECRETS, root, "may hold secrets") + rules_of(PACKAGES, root, "installed packages")
+        self.asked = rules_of(exclude, root, "--exclude")
+
+    def gitignores(self, folder: Path) -> list[Rule]:
+        if self.top and folder not in self.in_folder:
+            rules = [] if folder == self.top or (folder / ".git").exists() else self.gitignores(folder.parent)
+            for file in filter(Path.is_file, (folder / ".git/info/exclude", folder / ".gitignore")):
+                rules = rules + rules_of(file.read_text("utf-8-sig", "replace").split("\n"), folder, "in .gitignore")
+            self.in_folder[folder] = rules
+        return self.in_folder.get(folder, [])
+
+    def reason(self, path: Path) -> str:
+        """Why the absolute `path` is left out, or "". A `!` in a .gitignore does not bring back a secret."""
+        name = f"{path}/" if path.is_dir() else str(path)
+        asked, default, of_git = (
+            next((reason for regex, reason in reversed(rules) if regex.fullmatch(name)), None)
+            for rules in (self.asked, self.defaults, self.gitignores(path.parent))
+        )
+        return (default or of_git or "") if asked is None else asked
+
+
 class Listing(NamedTuple):
     files: list[Path]
     skipped: dict[Path, str]  # with the reason
@@ -38,7 +102,9 @@ def folders_below(root: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Pa
     """Visit each folder once, so that a loop of links ends. Links come last, so that real names are preferred."""
     seen, pending = set(), deque([root])
     while pending:
-        if (real := (folder := pending.popleft()).resolve()) not in seen:
+        folder = pending.popleft()
+        real = folder.resolve()
+        if real not in seen:
             seen.add(real)
             yield folder
             try:
@@ -53,7 +119,8 @@ def folders_below(root: Path, is_ignored: Callable[[Path], bool]) -> Iterator[Pa
 
 def matches(pattern: Path, is_ignored: Callable[[Path], bool] = lambda path: False) -> list[Path]:
     """Like glob.glob, whose `**` would follow a loop of links until the path is too long."""
-    if "**" not in (parts := pattern.parts):
+    parts = pattern.parts
+    if "**" not in parts:
         return [path for path in map(Path, glob.glob(str(pattern))) if not is_ignored(path)]
     before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :] or ("*",)
     roots = [root for root in map(Path, glob.glob(str(Path(*before)))) if root.is_dir()]
@@ -66,7 +133,8 @@ def expand_braces(pattern: str) -> list[str]:
     >>> expand_braces("{a,b}/*.{md,rst}")
     ['a/*.md', 'a/*.rst', 'b/*.md', 'b/*.rst']
     """
-    if not (found := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+    found = re.search(r"\{([^{}]*,[^{}]*)\}", pattern)
+    if not found:
         return [pattern]
     before, after = pattern[: found.start()], pattern[found.end() :]
     return [expanded for choice in found[1].split(",") for expanded in expand_braces(before + choice + after)]
@@ -94,9 +162,11 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), exclude: Sequence[str
 
     def is_ignored(file: Path) -> bool:
         """A glob can reach a file without visiting its folders, so we check those too."""
-        if exclude is None or not (whole := Path(os.path.abspath(file))).parent.is_relative_to(root):
+        whole = Path(os.path.abspath(file))
+        if exclude is None or not whole.parent.is_relative_to(root):
             return False
-        if reason := ignored.reason(whole):
+        reason = ignored.reason(whole)
+        if reason:
             skipped[file] = reason
         return bool(reason) or (not path.is_dir() and is_ignored(file.parent))
 
@@ -190,7 +260,8 @@ def split_in_name(path: Path) -> tuple[str, frozenset[str]] | None:
     is_data_set = kind_of(path) in DATA_SET_KINDS  # its name is no title, so the other words don't matter
     for part in path.parts:
         words = set(re.split(r"[-._ 0-9]" if is_data_set else r"[-._0-9]", part.lower())) - {""}
-        if splits := {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}:
+        splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+        if splits:
             others = (word for word in words - SPLIT_WORDS.keys() if f".{word}" not in KINDS | COMPRESSIONS)
             return (splits.pop(), frozenset(() if is_data_set else others)) if len(splits) == 1 else None
     return None

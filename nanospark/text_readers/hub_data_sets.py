@@ -2,13 +2,15 @@
 
 A piece is a range of bytes that holds some row groups of the columns that we need. Pieces are written to their place
 in a temporary file, which pyarrow reads. So memory stays flat, and the disk holds only the files that are under way.
+Whole files, through hf_hub_download, took 1.6 times as long on a mock that limits each connection's speed.
+
+Other formats are streamed by `datasets`, one request at a time. Once it reads a file, only its own retries apply.
 """
 
 import itertools
 import os
 import tempfile
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -20,6 +22,7 @@ from urllib.parse import quote
 import pyarrow.parquet
 
 from nanospark.common.hub import ask_hub, hub_request
+from nanospark.common.prefetch import ahead
 from nanospark.common.storage import expand
 
 N_CONNECTIONS = 8
@@ -35,7 +38,7 @@ def commit_of(name: str, revision: str | None = None) -> str | None:
         return None
     with hub_request(name):  # this is the first request, so without a network we fail at once
         path = f"/api/datasets/{name}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
-        return str(ask_hub(path, retry_on_exceptions=()).json()["sha"])
+        return str(ask_hub(path, reconnect=False).json()["sha"])
 
 
 def url_of(name: str, commit: str, path: str) -> str:
@@ -62,7 +65,8 @@ def outline(name: str, commit: str) -> Iterator[Path]:
     sizes, card = listing(name, commit)
     with tempfile.TemporaryDirectory() as scratch:
         for path in sizes:
-            if (file := Path(scratch, "files", path).resolve()).is_relative_to(Path(scratch).resolve()):
+            file = Path(scratch, "files", path).resolve()
+            if file.is_relative_to(Path(scratch).resolve()):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(card.get(path, b"{}" * path.endswith(".json")))
         yield Path(scratch, "files").resolve()
@@ -98,8 +102,10 @@ def stream_rows(
     """The rows from the file number `first` on. If a parquet file has `column`, no other column is read."""
     import datasets
 
-    with hub_request(name := os.path.expanduser(name)):
-        if commit and (files := parquet_files(name, subset or None, split, commit)):
+    name = os.path.expanduser(name)
+    with hub_request(name):
+        files = parquet_files(name, subset or None, split, commit) if commit else []
+        if files:
             opened = map_ahead(lambda number: RemoteParquet(number, column, *files[number]), range(first, len(files)))
             for piece in map_ahead(download, (piece for file in opened for piece in file.pieces())):
                 yield from piece.file.rows(piece.row_groups)
@@ -121,10 +127,8 @@ def map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[
     threads = ThreadPoolExecutor(N_CONNECTIONS, "download")
     futures = (threads.submit(function, item) for item in items)
     try:
-        pending = deque(itertools.islice(futures, 1))
-        while pending:
-            yield pending.popleft().result()
-            pending.extend(itertools.islice(futures, N_CONNECTIONS - len(pending)))
+        for future in itertools.chain(itertools.islice(futures, 1), ahead(futures, N_CONNECTIONS - 1)):
+            yield future.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
@@ -150,14 +154,17 @@ class RemoteParquet:
         # A parquet file ends with its footer, the footer's length in four bytes, and PAR1.
         self.fetch_tail(size - 8 - int.from_bytes(os.pread(self.copy.fileno(), 4, size - 8), "little"))
         self.parquet = pyarrow.parquet.ParquetFile(self.copy, buffer_size=2**20, pre_buffer=False)
-        self.columns = [column] if column in (names := self.parquet.schema_arrow.names) else names
+        names = self.parquet.schema_arrow.names
+        self.columns = [column] if column in names else names
 
     def fetch_tail(self, start: int) -> None:
-        self.fetch(start := max(start, 0), self.tail_start)
+        start = max(start, 0)
+        self.fetch(start, self.tail_start)
         self.tail_start = min(start, self.tail_start)
 
     def fetch(self, start: int, end: int) -> None:
-        if start < (end := min(end, self.tail_start)):
+        end = min(end, self.tail_start)
+        if start < end:
             content = ask_hub(self.url, {"Range": f"bytes={start}-{end - 1}"}).content
             if len(content) != end - start:
                 raise OSError(f"asked for {end - start:,} bytes of {self.url}, and got {len(content):,}")
@@ -169,7 +176,8 @@ class RemoteParquet:
         """The first row group is a piece of its own, so that reading can start at once."""
         pieces: list[Piece] = []
         for number in range(self.parquet.num_row_groups):
-            if not (group := self.parquet.metadata.row_group(number)).num_rows:
+            group = self.parquet.metadata.row_group(number)
+            if not group.num_rows:
                 continue
             chunks = [group.column(index) for index in range(group.num_columns)]
             chunks = [

@@ -79,7 +79,8 @@ def read_documents(
         has_columns = not as_text and (kind_of(path) not in (None, "text", "document") or layout.endswith("_json"))
         for where, value in read_records(path, layout, field, as_text, separator, quoting):
             for document in divided(text_or_chat(value) if has_columns else value, where, separator):
-                if not (chat := document.chat) and layout == "chat" and document.text:
+                chat = document.chat
+                if not chat and layout == "chat" and document.text:
                     raise no_conversation(where)
                 yield document._replace(chat=chat._replace(where=f"{path}: {where}")) if chat else document
 
@@ -105,7 +106,8 @@ def divided(value: Any, where: str, separator: str) -> Iterator[Document]:
         text = sentence.strip() if isinstance(sentence, str) else ""
         return text == separator if separator else bool(END_MARKER.fullmatch(text))
 
-    if isinstance(value, str) and len(parts := split_text(value, separator)) > 1:
+    parts = split_text(value, separator) if isinstance(value, str) else []
+    if len(parts) > 1:
         yield from (make_document(part, where) for part in parts if part.strip())
     elif isinstance(value, list) and any(map(is_separator, value)):
         runs = itertools.groupby(value, is_separator)
@@ -216,7 +218,8 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def check_text(text: str, first_line_number: int) -> None:
-    if (at := text.find("\0")) >= 0:
+    at = text.find("\0")
+    if at >= 0:
         line = first_line_number + text.count("\n", 0, at)
         raise UserError(f"line {line} has a NUL byte, so this is not UTF-8 text. {NOT_TEXT}")
 
@@ -239,7 +242,7 @@ def make_document(value: Any, where: str) -> Document:
         key = make_document("\n\n".join(text for role, text in texts if text and role != "system"), where).key
         return make_document("\n\n".join(text for _, text in texts if text), where)._replace(key=key, chat=chat)
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
-        sentences = [stripped for sentence in value if (stripped := sentence.strip())]
+        sentences = list(filter(None, map(str.strip, value)))
         starts = tuple(itertools.accumulate((len(sentence) + 1 for sentence in sentences[:-1]), initial=0))
         value = " ".join(sentences)
     if value is not None and not isinstance(value, str):
@@ -262,7 +265,8 @@ def make_document(value: Any, where: str) -> Document:
 
 def field_of(row: Any, field: str, where: str) -> Any:
     """The text or the conversation in a JSON value or a data set's row."""
-    if columns := chat_columns(field, row if isinstance(row, dict) else (), where):
+    columns = chat_columns(field, row if isinstance(row, dict) else (), where)
+    if columns:
         return ChatRecord({column: row[column] for column in columns})
     if isinstance(row, str):
         return row
@@ -312,7 +316,8 @@ def piece_end(text: str, size: int) -> int:
     if len(text) <= size:
         return len(text)
     for separator in ("\n\n", "\n", " "):
-        if (found := text.rfind(separator, size // 2, size)) > 0:
+        found = text.rfind(separator, size // 2, size)
+        if found > 0:
             return found + len(separator.strip(" "))  # a space belongs to the word after it
     return size
 
@@ -326,7 +331,8 @@ def sentence_records(file: TextIO) -> Records:
         sentences, length = [sentence], len(sentence)
         for _, sentence in lines:  # noqa: B031
             sentences.append(sentence)
-            if (length := length + len(sentence)) > MAX_RECORD_CHARS:
+            length = length + len(sentence)
+            if length > MAX_RECORD_CHARS:
                 raise too_long(f"the document at line {start}")
         yield f"line {start}", sentences
 

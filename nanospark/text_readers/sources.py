@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from nanospark.common.errors import UserError, require_extra
-from nanospark.common.hub import could_be_hub_id
+from nanospark.common.hub import HUB_SOURCE, could_be_hub_id
 from nanospark.common.storage import digest_of, expand
 from nanospark.text_readers.conversations import CHAT_ONLY, Conversation, text_or_chat
 from nanospark.text_readers.files import list_files, named_splits, not_data_sets, reasons_to_skip, root_of
-from nanospark.text_readers.hub_data_sets import commit_of, stream_rows
 from nanospark.text_readers.records import Document, divided, field_of, kind_of, naming, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
@@ -24,7 +23,6 @@ CHECKED_BYTES = 2**30  # when looking for unreadable files, after this much text
 LARGE_FILE_BYTES = 64 * 2**20  # such a file is hashed again only if its size or modification time has changed
 MAX_LISTED_FILES = 10_000
 Position = tuple[int, int, int]  # the number of a source and of a file in it, and the documents read of that file
-HUB_SOURCE = re.compile(r"(?P<name>[^:@]+)(:(?P<subset>[^:@]*))?(:(?P<split>[^:@]+))?(@(?P<revision>.+))?")
 
 
 class Corpus:
@@ -49,7 +47,6 @@ class Corpus:
         self.files: list[Path] = []
         self.roots: dict[Path, Path] = {}  # for each file of a folder or a glob, what --exclude is relative to
         self.known_digests: dict[str, str] = {}  # of large files, by name, size and modification time
-        self.samples_files = False  # hash only samples of a huge file, to compare with an older release's hash
         self.as_text: set[Path] = set()  # JSON files and tables that are read as plain text
         self.skipped: dict[Path, str] = {}  # with the reason
         self.splits: dict[Path, str] = {}  # of the files whose names give one
@@ -94,7 +91,8 @@ class Corpus:
 
     def check_extras(self) -> None:
         """Fail before the first file is read, and not at a PDF an hour later."""
-        if file := next((file for file in self.files if kind_of(file) == "document"), None):
+        file = next((file for file in self.files if kind_of(file) == "document"), None)
+        if file:
             with naming(file):
                 require_extra("kreuzberg", "documents")
 
@@ -116,11 +114,14 @@ class Corpus:
                 continue
             try:
                 for document in self.documents_in(file):
-                    if (n_bytes := n_bytes + document.n_bytes) > CHECKED_BYTES:
+                    n_bytes = n_bytes + document.n_bytes
+                    if n_bytes > CHECKED_BYTES:
                         break
             except UserError as error:
                 errors[file] = str(error)
-        lines = list(errors.values())[:20] + [f"{len(errors) - 20:,} more files can't be read."] * (len(errors) > 20)
+        lines = list(errors.values())[:20]
+        if len(errors) > 20:
+            lines.append(f"{len(errors) - 20:,} more files can't be read.")
         if errors and errors.keys() < self.roots.keys():
             names = (re.sub(r"[*?[\\]", r"\\\g<0>", os.path.relpath(file, self.roots[file])) for file in errors)
             lines.append(f"To leave out what can't be read, add {shlex.join(f'--exclude=/{name}' for name in names)}")
@@ -137,12 +138,16 @@ class Corpus:
             files = [(0, self.read(source))] if isinstance(source, Path) else self.hub_files(str(source), first)
             for file, documents in files:
                 for count, document in enumerate(documents, 1):
-                    if (position := (number, file, count)) > start:
+                    position = (number, file, count)
+                    if position > start:
                         yield position, document
 
     def hub_files(self, source: str, first: int) -> Iterator[tuple[int, Iterator[Document]]]:
-        if not (parts := HUB_SOURCE.fullmatch(source.removeprefix("hf:"))):
+        parts = HUB_SOURCE.fullmatch(source.removeprefix("hf:"))
+        if not parts:
             raise UserError(f"{source} does not read as owner/name[:subset[:split]][@revision].")
+        from nanospark.text_readers.hub_data_sets import commit_of, stream_rows
+
         field = CHAT_ONLY if self.layout == "chat" and self.field == "text" else self.field
 
         def documents(rows: Iterable[tuple[int, Any]]) -> Iterator[Document]:
@@ -157,15 +162,19 @@ class Corpus:
     def pin(self, commits: str | None) -> str | None:
         """From now on, read the hub data sets at `commits`, an earlier result of this, or else as they are now."""
         for name, commit in zip(self.streams, itertools.chain((commits or "").split(","), itertools.repeat(""))):  # noqa: B905
-            if parts := HUB_SOURCE.fullmatch(name.removeprefix("hf:")):
+            parts = HUB_SOURCE.fullmatch(name.removeprefix("hf:"))
+            if parts:
+                from nanospark.text_readers.hub_data_sets import commit_of
+
                 self.streams[name] = commit or commit_of(parts["name"], parts["revision"])
         return ",".join(commit or "" for commit in self.streams.values()) or None
 
     @cached_property
     def digests(self) -> list[bytes]:
         def digest(file: Path) -> bytes:
-            if self.samples_files or (stat := file.stat()).st_size < LARGE_FILE_BYTES:
-                return digest_of(file, self.samples_files)
+            stat = file.stat()
+            if stat.st_size < LARGE_FILE_BYTES:
+                return digest_of(file)
             stamp = f"{os.path.relpath(file, self.roots.get(file, file.parent))} {stat.st_size} {stat.st_mtime_ns}"
             self.known_digests[stamp] = self.known_digests.get(stamp) or digest_of(file).hex()
             return bytes.fromhex(self.known_digests[stamp])
@@ -175,7 +184,7 @@ class Corpus:
     def identity(self) -> str:
         """A hash of the files' content, so that a corpus is still recognised after it has moved."""
         of_files = "sha256:" + hashlib.sha256(b"".join(self.digests)).hexdigest()[:16]
-        return ", ".join([of_files] * bool(self.files) + list(self.streams))
+        return ", ".join([of_files, *self.streams] if self.files else self.streams)
 
     def contents(self) -> dict[str, str]:
         """A short hash of each file, by relative path, so that an error can say which file has changed."""

@@ -135,7 +135,8 @@ class Splitter(NamedTuple):
     def split(self, documents: list[Document], n_empty: int) -> Batch:
         parts, held_out = [], []
         for document, is_val in zip(documents, self.is_held_out(documents), strict=True):
-            if len(pieces := self.pieces(document)) == 1:
+            pieces = self.pieces(document)
+            if len(pieces) == 1:
                 parts.append(document)
                 held_out.append(is_val)
                 continue

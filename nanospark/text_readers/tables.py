@@ -24,7 +24,9 @@ def find_column(field: str, columns: list[str]) -> str | None:
 
 
 def check_column(field: str, columns: Iterable[str], where: str) -> str:
-    if (found := find_column(field, columns := list(columns))) is None:
+    columns = list(columns)
+    found = find_column(field, columns)
+    if found is None:
         names = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
         raise NoTextColumn(f"{where} has no column {field!r}; it has {names}. Name one with --text_field.")
     return found
@@ -53,7 +55,8 @@ def table_rows(
     delimiter, columns = split_header(header, field, delimiters)
     of_chat = chat_columns(field, columns, f"line {first}")
     names = of_chat or [check_column(field, columns, f"the header in line {first}")]
-    if twice := [name for name in names if columns.count(name) > 1]:
+    twice = [name for name in names if columns.count(name) > 1]
+    if twice:
         raise UserError(f"line {first} has two columns named {twice[0]!r}. Rename one.")
     if quoting == "none":
         rows = unquoted_rows(lines, delimiter, len(columns))

@@ -23,17 +23,15 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from config import Request
+from config import Config
 from nanospark.common.errors import UserError, say_once
 from nanospark.common.foreign_tokenizers import named_templates
+from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length, keep_tokenizer
 from nanospark.text_readers.conversations import THOUGHTS, Conversation, Message, trained_indexes
 from nanospark.text_readers.records import Document, without_halves
 from nanospark.text_readers.sources import conversations_in
-from nanospark.text_readers.splits import SplitCorpus
-from nanospark.text_readers.tokenizer_training import sample_texts
 from nanospark.token_files import chat_sandbox
 from nanospark.token_files.writer import Encoded
-from tokenizer import Tokenizer, common_prefix_length, load_tokenizer, tokenizer_for_folder, train_tokenizer
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = (
@@ -103,7 +101,8 @@ class Template:
         assert self.process.stdin and self.process.stdout
         print(json.dumps(request), file=self.process.stdin, flush=True)
         timed_out = json.dumps({"error": f"it takes over {chat_sandbox.MAX_SECONDS} seconds"})
-        if "error" in (reply := json.loads(self.process.stdout.readline() or timed_out)):
+        reply = json.loads(self.process.stdout.readline() or timed_out)
+        if "error" in reply:
             raise UserError(f"the model's chat template fails: {reply['error']}")
         return str(reply["text"])
 
@@ -151,7 +150,8 @@ class Template:
         added = [token.content for token in self.tokenizer.pipeline.get_added_tokens_decoder().values()]
         if (text.count(ESCAPE), text.count(PROBE)) != (1, 1):
             raise UserError("the model's chat template does not render a question and its answer exactly once each.")
-        if not (found := any_of([*added, self.tokenizer.roles["eos_token"]]).match(text.split(PROBE)[1].lstrip())):
+        found = any_of([*added, self.tokenizer.roles["eos_token"]]).match(text.split(PROBE)[1].lstrip())
+        if not found:
             raise UserError("the model's chat template puts no special token after an answer, so it would never stop.")
         return found[0]
 
@@ -230,7 +230,8 @@ class Template:
             prompt = self.render(messages[:index], variables, prompt=True)
             answer = self.answer_after(prompt, messages[: index + 1], variables)
             # If a stop token is not a special token, the answer's own text may contain it too.
-            if not (ends := list(stops.finditer(answer))[len(stops.findall(messages[index]["content"])) :]):
+            ends = list(stops.finditer(answer))[len(stops.findall(messages[index]["content"])) :]
+            if not ends:
                 raise UserError(f"the model's chat template does not end each answer with {self.end_of_turn}.")
             answer, rest = answer[: ends[0].end()], answer[ends[0].start() :]
             prompt_ids, new_ids = self.tokenize(prompt), self.tokenize(prompt + answer)
@@ -246,16 +247,13 @@ class Template:
         yield ids + tail, mask + [False] * len(tail)
 
 
-def tokenizer_for_chat_folder(cfg: Request, folder: Path, named: Tokenizer | None) -> Tokenizer:
-    """The tokenizer with which prepare.py encodes conversations: the usual one, with a chat template."""
-    if cfg.max_doc_tokens or cfg.objective != "causal":
-        raise UserError("conversations need objective=causal, and are cut by seq_len, not by max_doc_tokens.")
-    if not named and (folder / "tokenizer.json").exists():
-        named = load_tokenizer(folder, cfg.eos_token)
-    wanted = for_chat(named or train_tokenizer(cfg, sample_texts(SplitCorpus(cfg))[0]))
-    if (tokenizer := tokenizer_for_folder(cfg, folder, wanted)).chat_template != wanted.chat_template:
+def keep_chat_tokenizer(tokenizer: Tokenizer, folder: Path, cfg: Config) -> Tokenizer:
+    """`keep_tokenizer` for conversations, whose tokenizer needs a chat template."""
+    wanted = for_chat(tokenizer)
+    kept = keep_tokenizer(wanted, folder, cfg.eos_token)
+    if kept.chat_template != wanted.chat_template:
         raise UserError(f"{folder} already has a tokenizer without this chat template. Choose another --data_dir.")
-    return tokenizer
+    return kept
 
 
 def encode_conversations(documents: list[Document], template: Template) -> Encoded:

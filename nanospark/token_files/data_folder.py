@@ -7,6 +7,7 @@ SPLIT.answers         uint64: where each of the assistant's turns starts and end
 meta.json             written last, so its presence means that the folder is finished
 """
 
+import copy
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,10 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from nanospark.common.errors import UserError
-from nanospark.common.ownership import record_in
-from nanospark.common.storage import FORMAT_VERSIONS, check_version, read_json
-from tokenizer import Tokenizer, load_tokenizer
+from nanospark.common.errors import UserError, say
+from nanospark.common.storage import FORMAT_VERSIONS, check_version, read_json, record_in
+from nanospark.common.tokenizer_files import Tokenizer, load_tokenizer
 
 SPLITS = ("train", "val")
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
@@ -93,6 +93,20 @@ class DataFolder:
                 f"{path}/tokenizer.json is not the tokenizer that encoded this data: the fingerprints differ."
             )
 
+    def document_ends(self, split: str) -> np.ndarray:
+        """(documents,) the offset in SPLIT.bin, in tokens, at which each document ends."""
+        return np.fromfile(self.path / f"{split}.docs", OFFSET, self.meta[split]["documents"]).astype(np.int64)
+
+    def with_first_val_documents(self, limit: int | None) -> "DataFolder":
+        """The folder as if its validation split ended after this many documents."""
+        if not limit or limit >= self.meta["val"]["documents"]:
+            return self
+        n_tokens = int(self.document_ends("val")[limit - 1])
+        n_bytes = int(self.tokenizer.token_bytes[np.fromfile(self.path / "val.bin", self.dtype, n_tokens)].sum())
+        part = copy.copy(self)
+        part.meta = self.meta | {"val": self.meta["val"] | {"documents": limit, "tokens": n_tokens, "bytes": n_bytes}}
+        return part
+
     def identity(self) -> str:
         """A hash of the tokens, so that a run still resumes after its data folder has moved."""
         return "-".join(self.meta[split]["sha256"][:12] for split in SPLITS)
@@ -100,3 +114,8 @@ class DataFolder:
     def describe(self) -> str:
         train, val = self.meta["train"]["tokens"], self.meta["val"]["tokens"]
         return f"{self.path}: {train:,} training and {val:,} validation tokens, from {self.meta['corpus']}"
+
+
+def say_warnings(report: dict[str, Any], where: str = "") -> None:
+    for warning in report.get("warnings", []):
+        say(f"warning: {where}{warning}")

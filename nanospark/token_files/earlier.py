@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from nanospark.common.errors import UserError, say
-from nanospark.common.ownership import is_run_record, record_in
-from nanospark.common.storage import expand
+from nanospark.common.storage import expand, is_run_record, record_in
 from nanospark.token_files.data_folder import DTYPES, DataFolder
 from nanospark.token_files.leaks import Leaks
 from nanospark.token_files.writer import BinWriter
@@ -19,7 +18,8 @@ from nanospark.token_files.writer import BinWriter
 
 def earlier_folders(model: str, seen: tuple[dict[str, Any], ...] = ()) -> list[DataFolder]:
     """The data of the run that wrote `model`, and of the runs that it started from."""
-    places = [path := expand(model).absolute(), *path.parents[:2]]  # it may be RUN/final or RUN/checkpoints/step_N
+    path = expand(model).absolute()
+    places = [path, *path.parents[:2]]  # it may be RUN/final or RUN/checkpoints/step_N
     records = (record_in(place / "run.json") for place in places if path.exists() or path.name == "best")
     # final/ has a run.json too, with a `progress` and without the paths.
     run = next((each for each in records if is_run_record(each) and "progress" not in each), None)
@@ -28,7 +28,8 @@ def earlier_folders(model: str, seen: tuple[dict[str, Any], ...] = ()) -> list[D
     folders, data_dir = [], run["config"]["data_dir"]
     for name in [data_dir] if isinstance(data_dir, str) else data_dir:
         with suppress(UserError):
-            if (folder := DataFolder(name)).identity() in str(run["identity"]["data"]):
+            folder = DataFolder(name)
+            if folder.identity() in str(run["identity"]["data"]):
                 folders.append(folder)
                 continue
         say(f"warning: {name} no longer holds the data of {model}, so the validation text may be text that it has seen")
@@ -58,7 +59,8 @@ def warn_if_trained_on(folder: DataFolder, earlier: list[DataFolder]) -> None:
             continue
         leaks = Leaks(folder.path, other.tokenizer, {"train": other.path})
         starts, ends = leaks.copies_in("val", other.is_chat)
-        if (share := (ends - starts).sum() / leaks.size("val")) > 0.02:
+        share = (ends - starts).sum() / leaks.size("val")
+        if share > 0.02:
             say(
                 f"warning: the init_from model has trained on {share:.0%} of the validation text, in {other.path}, "
                 "so its loss will look better than it is. Give a --val_corpus that it has not seen."

@@ -12,10 +12,11 @@ import numpy as np
 import tokenizers
 from tokenizers import models
 
+from nanospark.common.byte_level_bpe import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
 from nanospark.common.errors import UserError
-from nanospark.common.foreign_tokenizers import FAST_GPT2_PATTERN, every_merge, to_bytes, to_token
-from nanospark.text_readers.tokenizer_training import MARKS_PATTERN
-from tokenizer import Tokenizer
+from nanospark.common.tokenizer_files import Tokenizer
+from nanospark.text_readers.records import Document
+from tokenizer import MARKS_PATTERN
 
 # Takes texts. Returns their concatenated ids, (tokens,), and the number of ids in each text, (texts,).
 Engine = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
@@ -172,3 +173,19 @@ def gigatoken_engine(spec: dict[str, Any], ranks: dict[str, int], fallback: Engi
         return ids, awkward.to_numpy(awkward.num(rows))
 
     return encode
+
+
+def find_sentences(documents: list[Document], lengths: np.ndarray, tokenizer: Tokenizer) -> np.ndarray | None:
+    """(tokens,) True at the first token of each sentence. Only the tokenizers library gives offsets."""
+    if not any(document.sentence_starts for document in documents):
+        return None
+    starts = np.zeros(lengths.sum(), dtype=bool)
+    encodings = tokenizer.text_pipeline.encode_batch(
+        [document.text for document in documents], add_special_tokens=False
+    )
+    for document, encoding, first in zip(documents, encodings, np.cumsum(lengths) - lengths, strict=True):
+        # The joining space belongs to the sentence after it, even if it is a token of its own.
+        spaces = np.maximum(np.array(document.sentence_starts) - 1, 0)
+        tokens = np.searchsorted([end for _, end in encoding.offsets], spaces, side="right")
+        starts[first + tokens[tokens < len(encoding)]] = True
+    return starts

@@ -3,6 +3,7 @@
 A BPE gets new merges, which rank after all the old ones. They only join tokens that the old tokenizer would have
 left side by side, so no text in any language gets longer. WordPiece and Unigram have no merges: they get the
 characters that they lack, and then the sequences of old tokens that BPE would merge first.
+We follow the base's tokenizer.json, even where transformers rebuilds it differently.
 """
 
 import itertools
@@ -16,8 +17,8 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from nanospark.common.errors import UserError
-from nanospark.text_readers.tokenizer_training import fit, in_pieces
-from tokenizer import Tokenizer
+from nanospark.common.tokenizer_files import Tokenizer
+from tokenizer import fit, in_pieces
 
 # We write each old token as one Unicode character, so that the BPE trainer merges tokens as it would letters.
 FIRST_CHARACTER = 0x10000

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from nanospark.common.shuffle import hash64
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.token_files.data_folder import DTYPES, OFFSET, SPLITS, dtype_name
-from tokenizer import Tokenizer
 
 SPAN_BYTES = 128
 EXACT_TOKENS = 2**20  # up to this size every span is hashed; at 16 times the size and above, one in 16
@@ -62,7 +62,8 @@ class Leaks:
         width = self.dtype.itemsize
         multipliers = hash64(np.arange(self.span * width // 8)) | np.uint64(1)
         ids = np.fromfile(self.file(split, "bin"), self.dtype, CHUNK + 4 * self.span, offset=first * width)
-        blanks = np.flatnonzero(is_blank := self.is_blank.take(ids, mode="wrap"))
+        is_blank = self.is_blank.take(ids, mode="wrap")
+        blanks = np.flatnonzero(is_blank)
         ids = ids[~is_blank]
         n = max(min(len(ids) - self.span + 1, CHUNK - int(np.searchsorted(blanks, CHUNK))), 0)  # possible starts
         # A span is chosen by a 16-bit hash of its first three tokens, which is cheap to compute at every position.
@@ -205,9 +206,12 @@ class Leaks:
         new_ends.astype(OFFSET).tofile(self.file(split, "docs"))
         changes = {"documents": len(new_ends) - (len(bounds) - 1), "tokens": -int(n_cut[-1]), "bytes": -int(n_bytes)}
         sentences = np.fromfile(self.file(split, "sentences"), "<i8")
-        (new_sentences := moved(sentences)).astype(OFFSET).tofile(self.file(split, "sentences"))
-        if (path := self.file(split, "answers")).exists():  # conversations are cut whole, and so are their answers
+        new_sentences = moved(sentences)
+        new_sentences.astype(OFFSET).tofile(self.file(split, "sentences"))
+        path = self.file(split, "answers")
+        if path.exists():  # conversations are cut whole, and so are their answers
             edges = np.fromfile(path, "<i8")
-            np.stack([kept := moved(edges[::2]), moved(edges[1::2] - 1) + 1], axis=1).astype(OFFSET).tofile(path)
+            kept = moved(edges[::2])
+            np.stack([kept, moved(edges[1::2] - 1) + 1], axis=1).astype(OFFSET).tofile(path)
             changes["answers"] = len(kept) - len(edges) // 2
         return changes | {"sentences": len(new_sentences) - len(sentences)}

@@ -1,6 +1,8 @@
-"""Tell the user about their data: which files are read, and statistics that are also stored in meta.json."""
+"""Tell the user about their data: which files are read, its estimated size, and the statistics in meta.json."""
 
+import math
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from config import Config
-from nanospark.common.errors import aligned, say
+from nanospark.common.errors import UserError, aligned, say
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.text_readers.files import size_of
 from nanospark.text_readers.records import marker_warnings
 from nanospark.text_readers.splits import Batch, SplitCorpus
-from nanospark.token_files.data_folder import DTYPES, SPLITS, dtype_name
-from tokenizer import Tokenizer, lost_text, warn_about_gguf
+from nanospark.token_files.data_folder import DTYPES, SPLITS, dtype_name, say_warnings
+from tokenizer import lost_text, warn_about_gguf
 
 # Thresholds for warnings.
 MANY_DUPLICATES, MUCH_OVERLAP, FEW_VAL_TOKENS = 0.1, 0.25, 2000
+SAMPLE_BYTES = 64 * 2**20  # the size of a larger corpus is extrapolated from this much
+# Measured on two cores: encoding with gigatoken, rendering a chat template, and training a BPE.
+TEXT_BYTES_PER_SECOND, CHAT_BYTES_PER_SECOND, TOKENIZER_BYTES_PER_SECOND = 60e6, 0.4e6, 4e6
+COMPRESSED = (".parquet", ".gz", ".zst", ".xz", ".bz2")  # one byte of these holds about three bytes of text
 
 
 @dataclass
@@ -63,7 +70,8 @@ def report_on_tokens(folder: Path, tokenizer: Tokenizer, overlap: float) -> dict
             f"{overlap:.0%} of the validation text also occurs in training, such as a template or a repeated header. "
             "Expect a higher loss on text that lacks it."
         )
-    if (n_val := (folder / "val.bin").stat().st_size // dtype.itemsize) < FEW_VAL_TOKENS:
+    n_val = (folder / "val.bin").stat().st_size // dtype.itemsize
+    if n_val < FEW_VAL_TOKENS:
         warnings.append(f"the validation split has only {n_val:,} tokens, so its loss is noisy. More text would help.")
     lengths = {split: document_lengths(folder / f"{split}.docs") for split in SPLITS}
     return {"document_tokens": lengths, "val_overlap": round(overlap, 4), "warnings": warnings}
@@ -90,7 +98,8 @@ def print_listing(cfg: Config) -> None:
         rows.append([use, kind, f"{len(files):,}", size, ", ".join(file.name[:40] for file in files[:3])])
     if len(rows) > 1:
         print(aligned(rows))
-    if len(sizes := {file: file.stat().st_size for file in corpus.train.files}) > 1:
+    sizes = {file: file.stat().st_size for file in corpus.train.files}
+    if len(sizes) > 1:
         largest, total = Counter(sizes).most_common(10), max(sum(sizes.values()), 1)
         rows = [[str(file)[-70:], f"{size / 1e3:,.1f}", f"{size / total:.1%}"] for file, size in largest]
         print(aligned([["largest training files", "kB", "share"], *rows]))
@@ -150,6 +159,62 @@ def say_report(report: dict[str, Any]) -> None:
     say_warnings(report)
 
 
-def say_warnings(report: dict[str, Any], where: str = "") -> None:
-    for warning in report.get("warnings", []):
-        say(f"warning: {where}{warning}")
+def bytes_per_token(vocab_size: int) -> float:
+    """Roughly, for a BPE on text like its training text: 3.75 with 4,096 tokens on English, and 4.4 for GPT-2's."""
+    return min(4.5, max(1.0, 0.31 * math.log2(vocab_size) - 0.3 * max(0, 11 - math.log2(vocab_size))))
+
+
+def text_bytes(cfg: Config) -> float | None:
+    """None for a hub data set."""
+    corpus = SplitCorpus(cfg).train
+    files = corpus.files
+    sizes = [file.stat().st_size for file in files]
+    n_bytes = n_docs = 0
+    for number, file in enumerate(files):
+        before = n_bytes
+        for document in corpus.read(file):
+            n_bytes, n_docs = n_bytes + document.n_bytes, n_docs + bool(document.text)
+            if n_docs == cfg.max_docs:
+                return n_bytes
+            if n_bytes > SAMPLE_BYTES:
+                density = (
+                    before / sum(sizes[:number]) if before > n_bytes / 2 else 3 if file.suffix in COMPRESSED else 1
+                )
+                return min(max(n_bytes, density * sum(sizes)), (cfg.max_docs or math.inf) * n_bytes / n_docs)
+    return n_bytes if files else None
+
+
+def describe_preparation(cfg: Config, n_tokens: float, vocab_size: int) -> str:
+    n_bytes, is_streamed = n_tokens * bytes_per_token(vocab_size), bool(cfg.corpus and SplitCorpus(cfg).train.streams)
+    speed = CHAT_BYTES_PER_SECOND if cfg.corpus_format == "chat" else TEXT_BYTES_PER_SECOND
+    seconds = n_bytes / speed
+    if not (cfg.tokenizer or cfg.init_from):
+        seconds += min(n_bytes, cfg.tokenizer_mb * 1e6) / TOKENIZER_BYTES_PER_SECOND
+    # Parquet is compressed by half.
+    download = f", and a download of {speed / 2e6:g} MB/s to keep up" if is_streamed else ""
+    return f"roughly {duration(seconds)}, which assumes {speed / 1e6:g} MB of text a second{download}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:,.1f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+
+
+def estimate_tokens(cfg: Config, vocab_size: int) -> float | None:
+    """The size of the training split, before it is prepared."""
+    size: float | None = cfg.corpus_tokens
+    if cfg.corpus and not size:
+        n_bytes = text_bytes(cfg)
+        size = n_bytes and n_bytes / bytes_per_token(vocab_size) * (1 if cfg.val_corpus else 1 - cfg.val_fraction)
+    return min(filter(None, (size, cfg.max_tokens)), default=None)
+
+
+def describe_dry_run(cfg: Config, folder: Path) -> None:
+    """What prepare.py would do."""
+    if any(folder.glob("*.bin")):
+        return print(f"would adopt the .bin files in {folder}; nothing was written")
+    print_listing(cfg)
+    with suppress(UserError):  # the listing has named what can't be read
+        n_tokens = estimate_tokens(cfg, cfg.vocab_size)
+        if n_tokens:
+            print(f"preparing takes {describe_preparation(cfg, n_tokens, cfg.vocab_size)}")
+    print(f"would write {folder}; nothing was written")

@@ -1,10 +1,5 @@
-"""Write a data folder, or make one out of existing train.bin and val.bin files such as nanoGPT's.
+"""Append tokens to the files of a data folder, and save how far that has come. The files lie in a hidden draft."""
 
-A preparation writes into a hidden draft folder, its tokenizer included, and saves its progress there, so that it can
-resume after an interruption. The files are moved into place when they are complete.
-"""
-
-import shutil
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanospark.common.errors import UserError, say
-from nanospark.common.ownership import move_in, not_ours, record_in
-from nanospark.common.storage import FORMAT_VERSIONS, check_version, differences, sync, write_file, write_json
+from nanospark.common.errors import UserError
+from nanospark.common.storage import move_in, sync, write_json
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.text_readers.origin import READER_VERSION
 from nanospark.text_readers.records import Document
 from nanospark.text_readers.splits import Batch, digests, keys_of
 from nanospark.token_files.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, dtype_name, file_sizes, make_meta
 from nanospark.token_files.leaks import Leaks
-from nanospark.token_files.report import Tally, report_on_tokens, unknown_tokens
-from tokenizer import Tokenizer, check_free_for_tokenizer
+from nanospark.token_files.report import Tally
 
 DRAFT = ".partial"  # inside the data folder
 HASHES = "hashes"  # in the draft, two uint64 for each document: its key and, with dedup, its digest
@@ -30,7 +24,7 @@ SECONDS_BETWEEN_SAVES = 1.0
 
 
 class Encoded(NamedTuple):
-    """A batch of documents, each ending in its EOS."""
+    """A batch of documents as token ids."""
 
     ids: np.ndarray  # (tokens,) all documents, concatenated
     lengths: np.ndarray  # (documents,) in tokens
@@ -39,27 +33,30 @@ class Encoded(NamedTuple):
     scored: np.ndarray | None = None  # (tokens,) True in the answers of conversations
     sequence_ends: np.ndarray | None = None  # (tokens,) True at the end of each sequence that a conversation became
 
+    def only(self, chosen: np.ndarray) -> "Encoded":
+        """`chosen` is (documents,), and True for those to keep."""
+        tokens = np.repeat(chosen, self.lengths)
+        marks = (self.sentence_starts, self.scored, self.sequence_ends)
+        kept = (None if each is None else each[tokens] for each in marks)
+        return Encoded(self.ids[tokens], self.lengths[chosen], self.n_bytes[chosen], *kept)
 
-def open_draft(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
-    """The progress of a preparation of the same text with the same settings. Any other draft is deleted."""
-    progress = record_in(file := folder / DRAFT / "progress.json")
-    check_version(progress, "data folder", file)
-    differing = differences({"reader_version": 1} | progress.get("identity", {}), identity)
-    if progress and not differing:  # an older release saved no bookmark, so there only its tokenizer is kept
-        return progress if "bookmark" in progress else {key: progress[key] for key in HEADER if key in progress}
-    if progress:
-        say(f"starting again, since the unfinished preparation differs: {'; '.join(differing)}")
-    shutil.rmtree(folder / DRAFT, ignore_errors=True)
-    (folder / DRAFT).mkdir()
-    return {"format_version": FORMAT_VERSIONS["data folder"], "identity": identity}
+    def truncated(self, most: int, tokenizer: Tokenizer) -> "Encoded":
+        """At most `most` tokens of each document of plain text."""
+        firsts, n_bytes = np.cumsum(self.lengths) - self.lengths, self.n_bytes.copy()
+        for row in np.flatnonzero(self.lengths > most):
+            n_bytes[row] = len(tokenizer.decode(self.ids[firsts[row] : firsts[row] + most].tolist()).encode())
+        kept = np.arange(len(self.ids)) - np.repeat(firsts, self.lengths) < most
+        sentence_starts = None if self.sentence_starts is None else self.sentence_starts[kept]
+        return Encoded(self.ids[kept], np.minimum(self.lengths, most), n_bytes, sentence_starts)
 
 
 class BinWriter:
     def __init__(self, folder: Path, tokenizer: Tokenizer, progress: dict[str, Any], is_chat: bool = False) -> None:
-        """`progress` comes from `open_draft`."""
+        """`progress` is the draft's progress.json."""
         self.draft, self.tokenizer, self.dtype = folder / DRAFT, tokenizer, dtype_name(tokenizer)
-        nothing = {split: dict.fromkeys(COUNTS + ("answers",) * is_chat, 0) for split in SPLITS}
-        self.counts, self.header = progress.get("counts", nothing), {key: progress.get(key) for key in HEADER}
+        names = (*COUNTS, "answers") if is_chat else COUNTS
+        self.counts = progress.get("counts", {split: dict.fromkeys(names, 0) for split in SPLITS})
+        self.header = {key: progress.get(key) for key in HEADER}
         self.n_empty, self.n_hashed = progress.get("n_empty", 0), progress.get("n_hashed", 0)
         self.draft.mkdir(exist_ok=True)
         self.files, sizes = {}, {HASHES: 16 * self.n_hashed}
@@ -81,24 +78,25 @@ class BinWriter:
         self.files[HASHES].flush()
         return np.fromfile(self.draft / HASHES, np.uint64).reshape(-1, 2).T
 
-    def append(self, split: str, batch: Encoded, chosen: np.ndarray) -> None:
-        """Append the batch's `chosen` documents to the split's .bin file and its indexes."""
-        if not chosen.any():
-            return
-        counts, tokens = self.counts[split], np.repeat(chosen, batch.lengths)
-        ends = np.cumsum(batch.lengths[chosen])
-        if batch.sequence_ends is not None:
-            ends = np.flatnonzero(batch.sequence_ends[tokens]) + 1
-        starts = np.flatnonzero([] if batch.sentence_starts is None else batch.sentence_starts[tokens])
-        self.files[f"{split}.bin"].write(batch.ids[tokens].astype(DTYPES[self.dtype]).data)
+    def append(self, split: str, batch: Encoded) -> None:
+        self.files[f"{split}.bin"].write(batch.ids.astype(DTYPES[self.dtype]).data)
+        self.add_to_index(split, batch)
+
+    def add_to_index(self, split: str, batch: Encoded) -> None:
+        """For a batch that was just written to SPLIT.bin: record its documents, sentences and answers."""
+        counts = self.counts[split]
+        ends = np.cumsum(batch.lengths) if batch.sequence_ends is None else np.flatnonzero(batch.sequence_ends) + 1
+        starts = np.flatnonzero([] if batch.sentence_starts is None else batch.sentence_starts)
         self.files[f"{split}.docs"].write((counts["tokens"] + ends).astype(OFFSET).data)
         self.files[f"{split}.sentences"].write((counts["tokens"] + starts).astype(OFFSET).data)
         if batch.scored is not None:
-            edges = np.flatnonzero(np.diff(batch.scored[tokens], prepend=False, append=False))
+            edges = np.flatnonzero(np.diff(batch.scored, prepend=False, append=False))
             self.files[f"{split}.answers"].write((counts["tokens"] + edges).astype(OFFSET).data)
             counts["answers"] += len(edges) // 2
-        for name, more in zip(COUNTS, (len(ends), ends[-1], batch.n_bytes[chosen].sum(), len(starts)), strict=True):
-            counts[name] += int(more)
+        counts["documents"] += len(ends)
+        counts["tokens"] += len(batch.ids)
+        counts["bytes"] += int(batch.n_bytes.sum())
+        counts["sentences"] += len(starts)
 
     def batch_done(self, batch: Batch, tally: Tally) -> None:
         """A resume goes on from the bookmark that is saved here. Batches of a val_corpus have none."""
@@ -147,7 +145,7 @@ class BinWriter:
             is_sentence = np.isin(places, sentences[slice(*np.searchsorted(sentences, [start, end]))])
             scored = None if edges is None else np.searchsorted(edges, places, side="right") % 2 == 1
             sizes = np.array([len(passage)]), tokenizer.token_bytes[passage].sum(keepdims=True)
-            self.append(target, Encoded(passage, *sizes, is_sentence, scored), np.ones(1, dtype=bool))
+            self.append(target, Encoded(passage, *sizes, is_sentence, scored))
         self.cut(leaks, source, starts, ends)
 
     def finish(self, origin: dict[str, Any]) -> None:
@@ -168,45 +166,7 @@ def move_into_place(folder: Path) -> None:
     for name in ("progress.json", HASHES):
         (draft / name).unlink(missing_ok=True)
     for split in SPLITS:
-        if (marks := draft / f"{split}.sentences").exists() and not marks.stat().st_size:
+        marks = draft / f"{split}.sentences"
+        if marks.exists() and not marks.stat().st_size:
             marks.unlink()
     move_in(draft, folder, last="meta.json")
-
-
-def adopt(folder: Path, tokenizer: Tokenizer) -> None:
-    """Add the indexes, the tokenizer and meta.json to a folder's train.bin and val.bin, which are not changed."""
-    scanned = {split: scan(folder / f"{split}.bin", tokenizer) for split in SPLITS}
-    indexes = {folder / f"{split}.docs": ends.astype(OFFSET).tobytes() for split, (_, ends) in scanned.items()}
-    for path, content in indexes.items():
-        if path.exists() and path.read_bytes() != content:
-            raise not_ours(path, "data_dir")
-    if not (folder / "tokenizer.json").exists():
-        check_free_for_tokenizer(folder)
-        tokenizer.save(folder)
-    for path, content in indexes.items():
-        write_file(path, content)
-    counts, name = {split: scanned[split][0] for split in SPLITS}, "adopted .bin files"
-    report = report_on_tokens(folder, tokenizer, Leaks(folder, tokenizer).n_shared_tokens() / counts["val"]["tokens"])
-    report["warnings"] += unknown_tokens(folder, tokenizer)
-    origin = {"corpus": name, "sources": {"corpus": name}, "settings": {}, "report": report}
-    write_json(folder / "meta.json", make_meta(folder, tokenizer, counts, origin))
-
-
-def scan(path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], np.ndarray]:
-    """Count the documents, tokens and bytes of a .bin file, and find where each document ends."""
-    dtype = DTYPES[dtype_name(tokenizer)]
-    size = path.stat().st_size if path.exists() else 0
-    if size == 0 or size % dtype.itemsize:
-        raise UserError(f"{path} is missing, empty or not made of whole {dtype.name} ids, so it can't be adopted.")
-    ends, n_tokens, n_bytes = [], 0, 0
-    with path.open("rb") as file:
-        while len(ids := np.fromfile(file, dtype, count=2**22)):
-            if ids.max() >= tokenizer.vocab_size:
-                raise UserError(
-                    f"{path} holds id {ids.max()}, but this tokenizer has only {tokenizer.vocab_size:,} tokens. "
-                    "Name the tokenizer that encoded it."
-                )
-            ends.append(n_tokens + np.flatnonzero(ids == tokenizer.eos_id) + 1)
-            n_tokens, n_bytes = n_tokens + len(ids), n_bytes + int(tokenizer.token_bytes[ids].sum())
-    all_ends = np.union1d(np.concatenate(ends), [n_tokens])  # the last document may have no EOS
-    return dict(zip(COUNTS, (len(all_ends), n_tokens, n_bytes, 0), strict=True)), all_ends

@@ -12,25 +12,49 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from config import Config, Request
+from config import Config
 from fused import QUERY_BLOCK, blockwise_is_faster, chunk_tokens
-from lora import LoraEmbedding, trainable
 from nanospark.common.errors import UserError, say
 from nanospark.common.model_folder import checkpoints_in
-from nanospark.devices.device import choose_precision, total_memory
-from nanospark.devices.xla import n_chips
+from nanospark.common.storage import expand, read_json
+from nanospark.common.tokenizer_files import load_tokenizer
+from nanospark.devices.device import choose_precision, n_chips, total_memory
 from nanospark.objectives.causal import n_skipped_logits
-from nanospark.training import plan_rules as rules
-from optim import MUON_STACK_ELEMENTS, parameter_groups
+from optim import MUON_STACK_ELEMENTS, parameter_groups, trainable
 
 CPU_PASS_ELEMENTS = 2**19  # tokens x dim; a larger micro-batch falls out of a CPU's cache and runs slower
 USABLE_MEMORY = 0.8  # the rest is left for fragmentation and for the estimate's error
 PROCESS_BYTES = {"eager": 400e6, "compiled": 550e6}  # Python, torch and its compiler, on a CPU
+START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 6, 25, 300e6  # measured on two cores
+GPU_SECONDS_PER_LAYER = 3.2e-4  # H200: what a compiled step's many small kernels take, even in a CUDA graph
+MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
+VALIDATION_COMPILE_SECONDS = 12  # on an H200
 # The FLOPs of fused.py's custom ops, from the shapes of their arguments and of their result.
 GROUPED_FLOPS = {
     torch.ops.nanospark.grouped_matmul: lambda x, *_, out_shape: 2 * math.prod(x) * out_shape[1],
     torch.ops.nanospark.grouped_weight_grad: lambda grad, x, *_, out_shape: 2 * math.prod(grad) * x[1],
 }
+
+
+class DataSize(NamedTuple):
+    vocab_size: int
+    train_tokens: float  # of all data folders together; 0 if a dry run can't tell
+    val_tokens: list[int]  # of each folder
+    is_prepared: bool = True  # if not, these are estimates
+
+    @classmethod
+    def of_folders(cls, cfg: Config) -> "DataSize":
+        metas = [read_json(Path(path, "meta.json")) for path in cfg.data_dirs]
+        train_tokens = sum(meta["train"]["tokens"] for meta in metas)
+        return cls(metas[0]["vocab_size"], train_tokens, [meta["val"]["tokens"] for meta in metas])
+
+
+def vocab_size_without_download(cfg: Config) -> int:
+    """The size of the tokenizer if it is on this disk, and otherwise the vocab_size key."""
+    for name in (cfg.tokenizer, str(Path(next(iter(cfg.data_dirs))) / "tokenizer.json")):
+        if name and expand(name).exists():
+            return load_tokenizer(name, cfg.eos_token).vocab_size
+    return cfg.vocab_size
 
 
 def count_parameters(model: Any) -> tuple[int, int, int]:
@@ -43,28 +67,30 @@ def count_parameters(model: Any) -> tuple[int, int, int]:
 
 def flops_per_token(cfg: Config, model: Any) -> float:
     """From torch's counter, for a forward and a backward pass of one row. `model` must be on the meta device."""
-    tokens, is_causal = torch.zeros(1, cfg.seq_len, dtype=torch.long, device="meta"), cfg.objective == "causal"
+    tokens = torch.zeros(1, cfg.seq_len, dtype=torch.long, device="meta")
     model.to("meta").eval()
+    counter = FlopCounterMode(display=False, custom_mapping=GROUPED_FLOPS)
+    if hasattr(model, "dummy_loss"):  # a model that is not a plain Llama says what to count
+        with counter:
+            model.dummy_loss(tokens).backward()
+        return counter.get_total_flops() / cfg.window
     try:
-        with FlopCounterMode(display=False, custom_mapping=GROUPED_FLOPS) as counter:
-            (model.logits(model.hidden_states(tokens)).sum() if is_causal else model.dummy_loss(tokens)).backward()
+        with counter:
+            model.logits(model.hidden_states(tokens)).sum().backward()
     except RuntimeError:  # a fork whose model reads values from its tensors can't run on the meta device
-        if not is_causal:
-            raise
         return rough_flops_per_token(cfg, model)
     # On meta, SDPA is two bmm. A fused kernel skips the half of them that a causal mask hides.
-    masked = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0) / 2 * is_causal
-    return (counter.get_total_flops() - masked) / cfg.window - 6 * n_skipped_logits(
-        cfg, model.config
-    ) * model.config.dim
+    masked = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0) / 2
+    skipped = 6 * n_skipped_logits(cfg, model.config) * model.config.dim
+    return (counter.get_total_flops() - masked) / cfg.window - skipped
 
 
 def rough_flops_per_token(cfg: Config, model: Any) -> float:
     """The planner tries too many models to count each one. So: 6 per matmul weight, or 4 if it is frozen."""
-    if cfg.objective != "causal":
+    if hasattr(model, "dummy_loss"):
         return flops_per_token(cfg, model)
     config, (total, n_trainable, active) = model.config, count_parameters(model)
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | LoraEmbedding)}
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) or m is model.embed_tokens}
     lookups = sum(table.numel() for table in tables - {model.lm_head.weight})
     attention = config.n_layers * cfg.seq_len * config.n_heads * config.head_dim
     frozen = total - n_trainable - lookups if total > n_trainable else 0
@@ -82,7 +108,7 @@ def optimizer_bytes(cfg: Config, model: Any) -> tuple[int, int]:
 
 
 def checkpoint_bytes(cfg: Config, model: Any) -> int:
-    n_copies = 1 if cfg.objective == "causal" else 2  # a denoiser stores its weights as trained, and as they load
+    n_copies = getattr(model, "copies_in_checkpoint", 1)
     return 4 * n_copies * count_parameters(model)[1] + optimizer_bytes(cfg, model)[0]
 
 
@@ -139,26 +165,32 @@ def memory_bytes(
     }
 
 
-def with_enough_memory(
-    cfg: Request, model: Any, device: torch.device, world_size: int, announce: bool = True
-) -> Request:
-    """Size the micro-batch. If even one row does not fit, turn on activation checkpointing, or else refuse the run."""
-    memory, precision = total_memory(cfg, device), choose_precision(cfg, device, dim=0)  # 0 skips timing a CPU
+def bytes_for_one_row(cfg: Config, model: Any, device: torch.device, n_ranks: int) -> float:
+    precision = choose_precision(cfg, device, dim=0)  # 0 skips timing a CPU
+    return sum(memory_bytes(cfg, model, n_chips(device), device, precision, n_ranks).values())
 
-    def one_row() -> float:
-        return sum(memory_bytes(cfg, model, n_chips(device), device, precision, world_size).values())
 
-    may_turn_on = not (cfg.activation_checkpointing or "activation_checkpointing" in cfg.given or device.type == "xla")
-    if may_turn_on and one_row() > USABLE_MEMORY * memory:
+def check_memory(cfg: Config, model: Any, device: torch.device, n_ranks: int) -> None:
+    needed, memory = bytes_for_one_row(cfg, model, device, n_ranks), total_memory(cfg, device)
+    if needed <= memory or checkpoints_in(Path(cfg.out_dir)):  # a run that has saved did fit, whatever we think
+        return
+    message = (
+        f"this run needs about {needed / 1e9:,.1f} GB per device for a single row, of {memory / 1e9:,.1f} GB.\n"
+        "Choose a smaller model or seq_len, a larger GPU, or more GPUs with --fsdp."
+    )
+    if not cfg.dry_run:
+        raise UserError(message)
+    say(f"warning: {message}")  # the dry run's table then shows what takes the memory
+
+
+def with_micro_batch(cfg: Config, model: Any, device: torch.device, n_ranks: int, may_recompute: bool) -> Config:
+    """Size the micro-batch. If even one row does not fit, `may_recompute` lets us turn on activation checkpointing."""
+    is_tight = bytes_for_one_row(cfg, model, device, n_ranks) > USABLE_MEMORY * total_memory(cfg, device)
+    if is_tight and may_recompute:
+        say("turning on activation_checkpointing, because one row would not fit in memory without it")
         cfg = replace(cfg, activation_checkpointing=True)
-        if announce:
-            say("turning on activation_checkpointing, because one row would not fit in memory without it")
-    if one_row() > memory and not checkpoints_in(Path(cfg.out_dir)):  # a run that has saved did fit, whatever we think
-        raise UserError(
-            f"this run needs about {one_row() / 1e9:,.1f} GB per device for a single row, of {memory / 1e9:,.1f} GB.\n"
-            "Choose a smaller model or seq_len, a larger GPU, or more GPUs with --fsdp."
-        )
-    return replace(cfg, micro_batch=choose_micro_batch(cfg, model, device, precision, world_size))
+    precision = choose_precision(cfg, device, dim=0)
+    return replace(cfg, micro_batch=choose_micro_batch(cfg, model, device, precision, n_ranks))
 
 
 def choose_micro_batch(cfg: Config, model: Any, device: torch.device, precision: str, world_size: int) -> int:
@@ -179,6 +211,16 @@ def choose_micro_batch(cfg: Config, model: Any, device: torch.device, precision:
     # A size that divides the batch needs no empty rows, so take one unless it is much smaller.
     divisors = [size for size in range(largest, largest // 2, -1) if per_rank % size == 0]
     return chips * (divisors[0] if divisors else math.ceil(per_rank / math.ceil(per_rank / largest)))
+
+
+def expected_mfu(dim: int, device_type: str) -> float:
+    """The MFU of a large, compiled step at this width. Measured on a CPU, and at widths 256 to 2,048 on an H200."""
+    return 0.6 * dim / (dim + 50) if device_type == "cpu" else 0.64 * dim / (dim + 500)
+
+
+def eager_speed(device_type: str) -> float:
+    """As a share of the compiled speed. On the H200, both ran as CUDA graphs."""
+    return 0.6 if device_type == "cpu" else 0.4
 
 
 def count_evaluated(cfg: Config, n_steps: int, val_tokens: list[int]) -> int:
@@ -213,10 +255,17 @@ class Timing(NamedTuple):
 def estimate_timing(cfg: Config, model: Any, device: torch.device, peak_flops: float) -> Timing:
     """From the model's FLOPs. `peak_flops` is the FLOP/s of a large matmul, summed over all ranks."""
     config, flops = model.config, rough_flops_per_token(cfg, model)
-    speed = 1 if cfg.compile else rules.eager_speed(device.type)
-    flops_per_second = peak_flops * rules.expected_mfu(config.dim, device.type) * speed
+    speed = 1 if cfg.compile else eager_speed(device.type)
+    flops_per_second = peak_flops * expected_mfu(config.dim, device.type) * speed
     evaluated = 0.4 * (flops + 6 * n_skipped_logits(cfg, config) * config.dim)  # a forward pass, with the full softmax
-    step = config.n_layers * rules.GPU_SECONDS_PER_LAYER / speed if device.type == "cuda" else 0
-    save = 0.1 + checkpoint_bytes(cfg, model) / rules.DISK_BYTES_PER_SECOND
-    start = rules.START_SECONDS + rules.COMPILE_SECONDS * cfg.compile
+    step = config.n_layers * GPU_SECONDS_PER_LAYER / speed if device.type == "cuda" else 0
+    save = 0.1 + checkpoint_bytes(cfg, model) / DISK_BYTES_PER_SECOND
+    start = START_SECONDS + (COMPILE_SECONDS if cfg.compile else 0)
     return Timing(start, step, flops / flops_per_second, evaluated / flops_per_second, save)
+
+
+def compiling_validation_pays(cfg: Config) -> bool:
+    """On a GPU. Evaluating needs a compilation of its own."""
+    n_tokens = count_evaluated(cfg, cfg.max_steps, cfg.data_size.val_tokens)
+    seconds_saved = n_tokens * cfg.timing.evaluated_token * (1 / eager_speed("cuda") - 1)
+    return seconds_saved > VALIDATION_COMPILE_SECONDS

@@ -8,13 +8,13 @@ from typing import Any
 from config import Config
 from data import Dataset
 from nanospark.common.cli import commit
+from nanospark.common.hub import HUB_SOURCE
 from nanospark.common.model_folder import WEIGHT_FILES, is_hub_id, public_name, without_local_paths
 from nanospark.common.storage import expand, read_json, read_metrics, write_file
 from nanospark.model_files.forks import is_forked
-from nanospark.model_files.tensor_files import read_headers
-from nanospark.objectives.causal import MODEL_KEYS, Objective
-from nanospark.text_readers.sources import HUB_SOURCE
-from nanospark.training.progress import Progress
+from nanospark.model_files.weights import read_headers
+from nanospark.objectives.causal import MODEL_KEYS
+from nanospark.training.clock import Progress
 
 # For each model_type: the hub's pipeline tag, and the transformers class that loads it.
 USES = {
@@ -56,8 +56,7 @@ def count_stored(folder: Path) -> int:
     return sum(tensor.numel() for file in folder.glob(WEIGHT_FILES[0]) for _, tensor in read_headers(file))
 
 
-def write_model_card(folder: Path, cfg: Config, objective: Objective, progress: Progress) -> None:
-    data, config = objective.data, objective.model_config
+def write_model_card(folder: Path, cfg: Config, data: Dataset, progress: Progress, tuning_note: str) -> None:
     hf = read_json(folder / "config.json")
     architecture = hf["architectures"][0]
     task, loader = USES.get(hf["model_type"], ("text-generation", "AutoModelForCausalLM"))
@@ -70,7 +69,8 @@ def write_model_card(folder: Path, cfg: Config, objective: Objective, progress: 
 
     rows = read_metrics(Path(cfg.out_dir) / "metrics.jsonl")
     last = {key: value for row in rows if row["step"] == progress.step for key, value in row.items()}
-    figures = {f"training loss at that step{', of a sampled softmax' * ('sampled_softmax' in last)}": last.get("loss")}
+    note = ", of a sampled softmax" if "sampled_softmax" in last else ""
+    figures = {f"training loss at that step{note}": last.get("loss")}
     scored = "validation sample" if last.get("is_sample") else "validation"
     figures |= {f"{scored} {key[4:].replace('_', ' ')}": last[key] for key in last if key.startswith("val_")}
     sources = [
@@ -80,7 +80,7 @@ def write_model_card(folder: Path, cfg: Config, objective: Objective, progress: 
     ]
     defaults, settings = (without_local_paths(each.as_dict()) for each in (Config(), cfg))
     if cfg.init_from:  # the pretrained model decides these keys
-        settings |= {key: getattr(config, key) for key in MODEL_KEYS}
+        settings |= {key: getattr(cfg.model_config, key) for key in MODEL_KEYS}
     recipe = [
         f"{key} = {value!r}"
         for key, value in settings.items()
@@ -93,7 +93,7 @@ def write_model_card(folder: Path, cfg: Config, objective: Objective, progress: 
         f"This model was {origin}, on {progress.tokens:,} tokens in {progress.step:,} steps. "
         f"It has {count_stored(folder):,} parameters and a vocabulary of {data.tokenizer.vocab_size:,} tokens, "
         f"and saw {cfg.seq_len:,} tokens of context. "
-        f"{objective.tuning_note}, and repeats the errors and biases of its data.",
+        f"{tuning_note}, and repeats the errors and biases of its data.",
         "## Load it",
         f"It is not a stock model. Only the nanospark fork that trained it can load it, at commit {commit()}."
         if is_forked(folder)

@@ -1,43 +1,53 @@
-"""Plan a run from a time budget or a model size, by fitting the formulas of common/plan_rules.py to this machine.
+"""Plan a run from a time budget or a model size, by fitting the formulas of plan_rules.py to this machine.
 
 The plan is saved as plan.py in out_dir: an ordinary config file, which a resume follows. With a budget its number of
-steps is an estimate, and the clock in training/progress.py ends the run.
+steps is an estimate, and the clock in clock.py ends the run.
 """
 
 import ast
 import bisect
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from config import PLANNED_DATA_KEYS, Config, Request
+from config import PLANNED_DATA_KEYS, Config, Given
 from nanospark.common.errors import UserError, say
 from nanospark.common.model_folder import checkpoints_in
-from nanospark.common.ownership import not_ours, record_in
 from nanospark.common.settings import checked, field_named
-from nanospark.common.storage import write_file
+from nanospark.common.storage import not_ours, record_in, write_file
 from nanospark.devices.device import choose_precision, matmul_flops, total_memory
-from nanospark.devices.distributed import planned_devices, world_size
-from nanospark.objectives.choose import objective_for, vocab_size_without_download
+from nanospark.devices.distributed import planned_devices
+from nanospark.objectives.choose import objective_for
 from nanospark.text_readers.default_folders import with_recorded_plan
-from nanospark.token_files.corpus_size import bytes_per_token, text_bytes
-from nanospark.token_files.data_folder import DataFolder
+from nanospark.token_files.report import bytes_per_token, text_bytes
 from nanospark.token_files.writer import DRAFT
 from nanospark.training import plan_rules as rules
-from nanospark.training.estimates import USABLE_MEMORY, Timing, count_parameters, estimate_timing, memory_bytes
+from nanospark.training.estimates import (
+    MANY_EPOCHS,
+    USABLE_MEMORY,
+    DataSize,
+    Timing,
+    count_parameters,
+    estimate_timing,
+    expected_mfu,
+    memory_bytes,
+    vocab_size_without_download,
+)
 from nanospark.training.plan_rules import Keys
 
 Recipe = Callable[[float], Keys]  # given a run's number of tokens, its keys
 TOLERANCE = 0.15  # a plan may miss its budget by this share
+EXIT_SECONDS = {"cpu": 1, "cuda": 3}  # for Python and torch to shut down
 HEADING = "# nanospark's plan for "
 COMMAND_ONLY_KEYS = ("budget_minutes", "params", "dry_run", "show", "stop_at_step", "max_minutes", "epochs")
 
 
-def with_data_plan(cfg: Request) -> Request:
+def with_data_plan(cfg: Config, given: Given) -> Config:
     """Choose the vocabulary, the validation split and how much to read. A folder that exists keeps its own."""
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         return cfg
@@ -45,64 +55,94 @@ def with_data_plan(cfg: Request) -> Request:
     unfinished = record_in(folder / DRAFT / "progress.json")
     keys = record_in(folder / "meta.json").get("settings") or unfinished.get("identity")
     if keys is None and not any(folder.glob("*.bin")):
-        (device, n_ranks), n_bytes, flops = planned_devices(cfg), text_bytes(cfg), rules.flops_for(cfg.params or 0)
+        device, n_ranks = planned_devices(cfg)
+        flops = rules.flops_for(cfg.params or 0)
         if cfg.budget_minutes and not cfg.params:
-            flops = 60 * cfg.budget_minutes * n_ranks * matmul_flops(cfg, device) * rules.expected_mfu(256, device.type)
+            flops = 60 * cfg.budget_minutes * n_ranks * matmul_flops(cfg, device) * expected_mfu(256, device.type)
+        n_bytes = text_bytes(cfg)  # None for a hub data set
         corpus_tokens = n_bytes and n_bytes / bytes_per_token(4096)
         keys = rules.data_keys(flops, corpus_tokens, device.type) if cfg.plans_model else {}
         if n_bytes is None:
-            keys["max_tokens"] = tokens_to_stream(replace(cfg, **keys | given_keys(cfg)), device, n_ranks)
-    return with_recorded_plan(cfg, keys or {})
+            keys["max_tokens"] = tokens_to_stream(with_recorded_plan(cfg, given, keys), given, device, n_ranks)
+    return with_recorded_plan(cfg, given, keys or {})
 
 
-def tokens_to_stream(cfg: Request, device: torch.device, n_ranks: int) -> int:
+def tokens_to_stream(cfg: Config, given: Given, device: torch.device, n_ranks: int) -> int:
     """A little more than a run on endless text would read. A given number of epochs shares those tokens."""
-    endless = replace(cfg, epochs=None, given=cfg.given - {"epochs"})
-    planner = Planner(endless, vocab_size_without_download(cfg), 1e15, [cfg.eval_tokens or 2**16], device, n_ranks)
-    run, epochs = planner.config(planner.draft()), given_keys(cfg).get("epochs")
+    size = DataSize(vocab_size_without_download(cfg), 1e15, [cfg.eval_tokens or 2**16], is_prepared=False)
+    endless = replace(cfg, epochs=None, data_size=size)
+    planner = Planner(endless, given, device, n_ranks)
+    run = planner.config(planner.draft())
     tokens = run.max_steps * run.batch_size * run.window
-    return max(2**20, round(tokens / epochs if epochs else tokens * rules.DATA_MARGIN))
+    return max(2**20, round(tokens / cfg.epochs if cfg.epochs else tokens * rules.DATA_MARGIN))
 
 
-def with_plan(cfg: Request, device: torch.device, seconds_preparing: float) -> Request:
-    """The plan that this run already follows, or a new one. Preparing the data is not part of the budget."""
-    if (planned := saved_plan(cfg := with_data_plan(cfg))) is None:
-        metas = [DataFolder(path).meta for path in cfg.data_dirs]
-        n_tokens, val_tokens = ([meta[split]["tokens"] for meta in metas] for split in ("train", "val"))
-        planned = Planner(cfg, metas[0]["vocab_size"], sum(n_tokens), val_tokens, device, world_size()).plan()
-    time_limit = (
-        60 * cfg.budget_minutes + seconds_preparing if cfg.budget_minutes and not length_is_given(cfg) else None
-    )
-    keys = (planned.given | set(PLANNED_DATA_KEYS if cfg.corpus else ())) - set(COMMAND_ONLY_KEYS)
-    return replace(planned, time_limit=time_limit, plan_keys=keys)
+def with_plan(cfg: Config, given: Given, device: torch.device, n_ranks: int) -> Config:
+    """The plan that this run already follows, or a new one."""
+    cfg = with_data_plan(cfg, given)
+    cfg = saved_plan(cfg, given) or Planner(cfg, given, device, n_ranks).plan()
+    keys = cfg.plan_keys.union(PLANNED_DATA_KEYS if cfg.corpus else ())
+    return replace(cfg, plan_keys=keys.difference(COMMAND_ONLY_KEYS))
+
+
+class Budget(NamedTuple):
+    """What the clock needs to end a run on time."""
+
+    seconds: float  # from the command's start
+    most_steps: int  # the limit on epochs
+    why_it_ends_early: str
+    ending: dict[str, tuple[float, float]]  # for each kind of pause: how many follow the last step, and their estimate
+    exit_seconds: float
+
+    def seconds_to_finish(self, pauses: dict[str, list[float]]) -> float:
+        """After the last step. `pauses` has the seconds that each evaluation, save and scoring of tasks took so far."""
+        seconds = self.exit_seconds + pauses["tasks"][-1]
+        for kind, (count, estimate) in self.ending.items():
+            seconds += count * statistics.median(pauses[kind] or [estimate])
+        return seconds
+
+
+def budget_for(cfg: Config, given: Given, device: torch.device, seconds_preparing: float) -> Budget | None:
+    """None if the run's length is a number of steps. Preparing the data is not part of the budget."""
+    if not cfg.budget_minutes or length_is_given(given):
+        return None
+    epochs = most_epochs(cfg)
+    most_steps = max(cfg.max_steps, objective_for(cfg).dataset(cfg).steps_for(epochs))
+    # The last evaluation scores the whole validation split, and the sample that the earlier ones score.
+    whole = sum(cfg.data_size.val_tokens)
+    sample = sum(min(n_tokens, cfg.eval_tokens or whole) for n_tokens in cfg.data_size.val_tokens)
+    n_samples = whole / sample + 1 if sample < whole else 1
+    ending = {"evaluation": (n_samples, sample * cfg.timing.evaluated_token), "save": (2, cfg.timing.save)}
+    seconds = 60 * cfg.budget_minutes + seconds_preparing
+    return Budget(seconds, most_steps, finishes_early(epochs), ending, EXIT_SECONDS.get(device.type, 1))
 
 
 class Planner:
-    """For `n_tokens` of training data, validation splits of `val_tokens`, and a vocabulary of `vocab_size`."""
+    """Chooses the keys that were not given, to suit cfg.data_size and the device."""
 
-    def __init__(
-        self, cfg: Request, vocab_size: int, n_tokens: float, val_tokens: list[int], device: torch.device, n_ranks: int
-    ) -> None:
-        self.vocab_size, self.n_tokens, self.val_tokens = vocab_size, n_tokens, val_tokens
-        self.device, self.n_ranks, self.peak_flops = device, n_ranks, n_ranks * matmul_flops(cfg, device)
-        self.given = given_keys(cfg)
-        if (objective := objective_for(cfg, vocab_size)).dataset_class.rows_are_padded:
-            self.n_tokens = sum(windows.count for windows in objective.data.train) * cfg.window
-            self.given |= {"seq_len": cfg.seq_len}  # it decides which conversations fit
-        self.cfg = replace(cfg, epochs=self.given.get("epochs"))
+    def __init__(self, cfg: Config, given: Iterable[str], device: torch.device, n_ranks: int) -> None:
+        self.cfg, self.device, self.n_ranks = cfg, device, n_ranks
+        self.given = cfg.values_of(given)
+        self.objective = objective_for(cfg)
+        self.vocab_size, self.n_tokens, self.val_tokens, _ = cfg.data_size
+        if self.objective.dataset.rows_are_padded:
+            self.n_tokens = sum(windows.count for windows in self.objective.dataset(cfg).train) * cfg.window
+            self.given["seq_len"] = cfg.seq_len  # it decides which conversations fit
+        self.peak_flops = n_ranks * matmul_flops(cfg, device)
         self.seconds = 60 * cfg.budget_minutes if cfg.budget_minutes else math.inf
-        self.length_is_given = length_is_given(cfg)
+        self.length_is_given = length_is_given(self.given)
         self.models: dict[str, Any] = {}
 
-    def config(self, keys: Keys) -> Request:
+    def config(self, keys: Keys) -> Config:
         return replace(self.cfg, **keys | self.given)
 
     def model(self, keys: Keys) -> Any:
         """On the meta device. Each shape is built once, since that is most of the planner's time."""
-        objective = objective_for(self.config(keys), self.vocab_size)
-        if (shape := repr(objective.model_config)) not in self.models:
-            self.models[shape] = objective.meta_model
-        return self.models[shape]
+        cfg = self.config(keys)
+        config = self.objective.model_config(cfg, self.vocab_size)
+        if repr(config) not in self.models:
+            self.models[repr(config)] = self.objective.model(cfg, config)
+        return self.models[repr(config)]
 
     def timing_of(self, keys: Keys) -> Timing:
         return estimate_timing(self.config(keys), self.model(keys), self.device, self.peak_flops)
@@ -138,7 +178,8 @@ class Planner:
         return shape
 
     def is_affordable(self, shape: Keys) -> bool:
-        model = self.model(keys := self.keys_for(shape))
+        keys = self.keys_for(shape)
+        model = self.model(keys)
         cfg, precision = self.config(keys), choose_precision(self.cfg, self.device, dim=0)  # 0 skips timing a CPU
         memory = sum(memory_bytes(cfg, model, 1, self.device, precision, self.n_ranks).values())
         fits = self.seconds_of(keys) <= self.seconds and memory < USABLE_MEMORY * total_memory(cfg, self.device)
@@ -184,9 +225,10 @@ class Planner:
             keys = recipe(steps_with(keys) * cfg.batch_size * cfg.window)
         return keys | {"max_steps": steps_with(keys)}
 
-    def plan(self) -> Request:
+    def plan(self) -> Config:
         """Draft the plan, and print it."""
-        cfg, seconds = self.config(keys := self.draft()), self.seconds_of(keys)
+        keys = self.draft()
+        cfg, seconds = self.config(keys), self.seconds_of(keys)
         is_late = seconds > (1 + TOLERANCE) * self.seconds
         if is_late and not self.length_is_given:
             raise UserError(
@@ -195,29 +237,24 @@ class Planner:
             )
         say(f"plan, for about {seconds / 60:,.1f} minutes:")
         for subject, names in rules.PRINTED_KEYS.items():
-            if chosen := [f"{name}={getattr(cfg, name)}" for name in names if name in keys]:
+            chosen = [f"{name}={getattr(cfg, name)}" for name in names if name in keys]
+            if chosen:
                 say(f"  {subject:<11}{'  '.join(chosen)}")
         if is_late:
             say("warning: the length that you gave does not fit into budget_minutes, so the run will take longer")
         elif cfg.budget_minutes and seconds < (1 - TOLERANCE) * self.seconds:
             given = "this run will finish early: you gave its length."
             say(given if self.length_is_given else finishes_early(most_epochs(cfg)))
-        return replace(cfg, given=frozenset(self.given | keys))
+        return replace(cfg, plan_keys=frozenset(self.given | keys))
 
 
-def given_keys(cfg: Request) -> Keys:
-    """The keys that a plan must keep. A --budget_minutes flag overrides the run's length in a config file."""
-    overridden = {"max_steps", "epochs"} - cfg.flags if "budget_minutes" in cfg.flags else set()
-    return {key: value for key, value in cfg.as_dict().items() if key in cfg.given - overridden}
-
-
-def length_is_given(cfg: Request) -> bool:
-    return any(given_keys(cfg).get(key) for key in ("max_steps", "epochs"))
+def length_is_given(given: Keys) -> bool:
+    return bool(given.get("max_steps") or given.get("epochs"))
 
 
 def most_epochs(cfg: Config) -> int:
     """Only a planned model gets the regularisation that many epochs need."""
-    return rules.MOST_EPOCHS if cfg.plans_model else rules.MANY_EPOCHS
+    return rules.MOST_EPOCHS if cfg.plans_model else MANY_EPOCHS
 
 
 def finishes_early(epochs: int) -> str:
@@ -234,11 +271,12 @@ def save_plan(cfg: Config) -> None:
     write_file(Path(cfg.out_dir) / "plan.py", "\n".join([HEADING + request_of(cfg), usage, "", *lines, ""]).encode())
 
 
-def saved_plan(cfg: Request) -> Request | None:
+def saved_plan(cfg: Config, given: Given) -> Config | None:
     """None for a run that has saved nothing yet, which we plan again."""
     out_dir = Path(cfg.out_dir)
     has_saved = checkpoints_in(out_dir) or (out_dir / "final").exists()
-    if not (file := out_dir / "plan.py").exists():
+    file = out_dir / "plan.py"
+    if not file.exists():
         if has_saved:
             raise UserError(f"{out_dir} holds a run that has no plan.py. Choose another --out_dir.")
         return None
@@ -254,8 +292,9 @@ def saved_plan(cfg: Request) -> Request | None:
     plan = checked(Config, {field_named(Config, key, str(file)).name: value for key, value in values.items()})
     if not has_saved:
         return None
-    if (request := heading.removeprefix(HEADING)) != request_of(cfg):
+    request = heading.removeprefix(HEADING)
+    if request != request_of(cfg):
         raise UserError(f"{out_dir} holds a run that was planned for {request}. Give that again, or another --out_dir.")
     say(f"following {file}")
-    keys: Keys = {"epochs": None} | plan | given_keys(cfg)
-    return replace(cfg, **keys, given=frozenset(keys))
+    keys: Keys = {"epochs": None} | plan | cfg.values_of(given)
+    return replace(cfg, **keys, plan_keys=frozenset(keys))

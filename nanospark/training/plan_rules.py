@@ -1,4 +1,4 @@
-"""The formulas that turn a time budget or a model size into a run's keys. docs/planning.md explains them.
+"""The formulas that turn a time budget or a model size into a run's keys.
 
 The comment on a constant names its source:
     measured    our own runs of a few minutes on a CPU, comparing model sizes and recipes
@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from nanospark.training.estimates import COMPILE_SECONDS, eager_speed
+
 Keys = dict[str, Any]
 
 PRINTED_KEYS = {
@@ -20,10 +22,7 @@ PRINTED_KEYS = {
     "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
     "loss": ("sampled_softmax", "dropout"),
 }
-START_SECONDS, COMPILE_SECONDS, DISK_BYTES_PER_SECOND = 6, 25, 300e6  # measured on two cores
-GPU_SECONDS_PER_LAYER = 3.2e-4  # H200: what a compiled step's many small kernels take, even in a CUDA graph
 DATA_MARGIN = 1.2  # of a streamed data set, we prepare this many times the tokens that the plan expects to read
-MANY_EPOCHS = 4  # up to about here, a repeated token is worth almost as much as a new one
 MOST_EPOCHS = 32  # a guess: 20 epochs still gained in our runs, and 32 gained little more
 WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
 
@@ -43,16 +42,6 @@ def power_of_two(x: float) -> int:
 
 def rounded(x: float) -> float:
     return float(f"{x:.2g}")
-
-
-def expected_mfu(dim: int, device_type: str) -> float:
-    """The MFU of a large, compiled step at this width. Measured on a CPU, and at widths 256 to 2,048 on an H200."""
-    return 0.6 * dim / (dim + 50) if device_type == "cpu" else 0.64 * dim / (dim + 500)
-
-
-def eager_speed(device_type: str) -> float:
-    """As a share of the compiled speed. On the H200, both ran as CUDA graphs."""
-    return 0.6 if device_type == "cpu" else 0.4
 
 
 def worth_compiling(device_type: str) -> float:
@@ -130,7 +119,8 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "muon_lr": by_length(0.03, 0.02),
     }
     # How many times a weight would decay by 1/e during the run, at the peak learning rate. Measured, repeats.
-    forgetting = interpolate(epochs := tokens / corpus_tokens, {1: 0.5, 8: 8, 32: 32})
+    epochs = tokens / corpus_tokens
+    forgetting = interpolate(epochs, {1: 0.5, 8: 8, 32: 32})
     decay = rounded(min(1, forgetting / steps / (keys.get("muon_lr") or rates["muon_lr"])))
     return {
         "seq_len": seq_len,

@@ -1,67 +1,36 @@
-"""Describe a run before it starts: a few lines for a real run, a table for --dry_run, and its rows for --show."""
+"""What a run prints besides its log: a description before the first step, and a verdict after the last."""
 
-import itertools
 import math
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from config import Config, Request
-from data import IGNORE, Dataset
-from generate import open_sampler
-from nanospark.common.errors import UserError, say
-from nanospark.common.ownership import record_in
-from nanospark.common.storage import expand
+from config import Config
+from data import Dataset
+from nanospark.common.errors import say
+from nanospark.common.model_folder import best_checkpoint, checkpoint_path
+from nanospark.common.storage import read_metrics
 from nanospark.devices.device import (
-    choose_precision,
     describe_precision,
     device_name,
-    matmul_flops,
-    named_gpus,
-    total_memory,
 )
-from nanospark.devices.distributed import planned_devices, rank, world_size
-from nanospark.objectives.causal import Objective
-from nanospark.objectives.choose import objective_for, vocab_size_without_download
-from nanospark.text_readers.default_folders import with_folders
-from nanospark.token_files.corpus_size import describe_preparation, duration, estimate_tokens
-from nanospark.token_files.data_check import is_made_from
-from nanospark.token_files.report import print_listing, say_warnings
-from nanospark.training.diagnostics import warn_about_epochs
-from nanospark.training.estimates import (
-    checkpoint_bytes,
-    count_parameters,
-    estimate_timing,
-    flops_per_token,
-    memory_bytes,
-    with_enough_memory,
-)
-from nanospark.training.plan import Planner, saved_plan, with_data_plan
-from nanospark.training.plan_rules import eager_speed, expected_mfu
-from nanospark.training.resolve import for_device, with_base
-from nanospark.training.run_folder import newest_state
+from nanospark.devices.distributed import world_size
+from nanospark.token_files.data_folder import say_warnings
+from nanospark.training.clock import Progress
+from nanospark.training.estimates import MANY_EPOCHS, count_parameters
 from optim import Optimizer, peak_factor
-from tokenizer import Tokenizer
-
-LEGEND = "⟦...⟧ marks a special token or a note, never text. ↵ is a line break."
-NOT_PER_ROW = ("may_draw", "scored_places", "scored_targets")  # tensors of a batch that are not indexed by its rows
 
 
-def announce(objective: Objective, optimizer: Optimizer, device: torch.device, precision: str) -> None:
-    say(f"model: {describe_model(objective.cfg, objective.meta_model)}")
-    say(f"device: {world_size()} x {device_name(device)}, {describe_precision(precision)}")
-    say(f"steps: {describe_steps(objective.cfg, world_size())}")
-    say(f"data: {describe_epochs(objective.data)}")
-    peak = peak_factor(objective.cfg)
-    say(
-        "peak learning rates: "
-        + ", ".join(f"{group['kind']} {group['peak_lr'] * peak:g}" for group in optimizer.param_groups)
-    )
-    warn_about_data(objective.data)
+def announce(cfg: Config, model: Any, optimizer: Optimizer, data: Dataset, device: torch.device) -> None:
+    say(f"model: {describe_model(cfg, model)}")
+    say(f"device: {world_size()} x {device_name(device)}, {describe_precision(cfg.precision)}")
+    say(f"steps: {describe_steps(cfg, world_size())}")
+    say(f"data: {describe_epochs(data)}")
+    peak = peak_factor(cfg)
+    rates = [f"{group['kind']} {group['peak_lr'] * peak:g}" for group in optimizer.param_groups]
+    say(f"peak learning rates: {', '.join(rates)}")
+    warn_about_data(data)
 
 
 def warn_about_data(data: Dataset) -> None:
@@ -96,111 +65,45 @@ def describe_epochs(data: Dataset) -> str:
     )
 
 
-def as_text(tokenizer: Tokenizer, ids: np.ndarray, length: int | None = None) -> str:
-    special, parts = {tokenizer.vocab[token]: token for token in tokenizer.special_tokens}, []
-    for kind, group in itertools.groupby(ids[:length].tolist(), lambda n: IGNORE if n == IGNORE else n in special):
-        run = list(group)
-        if kind == IGNORE:
-            parts.append(f"⟦{len(run)} not scored⟧")
-        else:
-            parts.append("".join(f"⟦{special[n]}⟧" for n in run) if kind else tokenizer.decode(run))
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in "".join(parts).replace("\n", "↵"))
-    return text + (f"⟦{n_padding} padding⟧" if (n_padding := len(ids) - len(ids[:length])) else "")
+def warn_about_epochs(cfg: Config, source: object, epochs: float) -> None:
+    if round(epochs, 1) > MANY_EPOCHS and not cfg.is_model_planned:  # a plan adds weight decay to match
+        say(
+            f"warning: this run reads {source} {epochs:,.1f} times, and may memorise it. "
+            f"Give more text or --epochs={MANY_EPOCHS}, or watch the validation loss."
+        )
 
 
-def print_sample(cfg: Config, device: torch.device) -> None:
-    """Of the finished model."""
-    if cfg.sample_tokens and rank() == 0:
-        open_sampler(Path(cfg.out_dir) / "final", device)([cfg.sample_prompt], cfg.sample_tokens, temperature=0.7)
+def val_loss_name(data: Dataset) -> str:
+    """What to call the loss by which a run's steps are compared."""
+    return "loss on the validation sample" if data.samples_validation else "validation loss"
 
 
-def show_rows(objective: Objective) -> None:
-    warn_about_data(data := objective.data)
-    rows = data.read(np.arange(objective.cfg.show))
-    batch, lines = data.make_batch(rows), [LEGEND]
-    for number, length in enumerate(rows.lengths.tolist()):
-        row = {name: tensor[number].numpy() for name, tensor in batch.items() if name not in NOT_PER_ROW}
-        lines += [
-            "",
-            f"row {number + 1}",
-            f"  tokens: {len(row['inputs'])} wide, {sum(row['targets'] != IGNORE)} scored",
-        ]
-        lines += [
-            f"  {name}: {text}"
-            for name, text in data.describe_row(row, length, partial(as_text, data.tokenizer)).items()
-        ]
-    if rank() == 0:
-        print("\n".join(lines))
+def report_last_loss(out_dir: Path, progress: Progress, vocab_size: int, name: str) -> None:
+    loss = progress.val_loss
+    if loss is None:  # a stopped run whose max_steps was lowered to its current step
+        return
+    if loss > 1.05 * math.log(vocab_size):
+        say(f"warning: the last {name} is worse than guessing, which scores {math.log(vocab_size):.3f}")
+    best = best_checkpoint(out_dir)
+    if loss != progress.best_val_loss and best not in (None, checkpoint_path(out_dir, progress.step)):
+        say(
+            f"warning: the last step is not the best. {best} has a {name} of {progress.best_val_loss:.3f}, "
+            f"against {loss:.3f}. It opens as {out_dir / 'best'}."
+        )
 
 
-def dry_run(cfg: Request) -> None:
-    """Prepares, writes and allocates nothing. For a model on the hub, it downloads only config.json."""
-    if cfg.new_tokens and "init_from" not in cfg.flags and not expand(cfg.init_from).exists():
-        say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")
-        cfg = replace(cfg, init_from="")
-    device, n_ranks = planned_devices(cfg)
-    cfg = with_base(for_device(with_folders(cfg, is_made_from), device), announce=True)
-    cfg = with_data_plan(cfg) if cfg.plans else cfg
-    metas = [record_in(Path(path) / "meta.json") for path in cfg.data_dirs]
-    is_prepared = all(metas) and ("corpus" not in cfg.flags or is_made_from(next(iter(cfg.data_dirs)), cfg))
-    if all(metas) and not is_prepared:
-        say(f"warning: {cfg.data_dir} was prepared from {metas[0]['corpus']}, with other text or settings than these")
-    if is_prepared:
-        vocab_size, corpus_tokens = metas[0]["vocab_size"], sum(meta["train"]["tokens"] for meta in metas)
-        val_tokens = [meta["val"]["tokens"] for meta in metas]
-    else:
-        if cfg.corpus and rank() == 0:
-            print_listing(cfg)
-        corpus_tokens = estimate_tokens(cfg, vocab_size := vocab_size_without_download(cfg))
-        val_tokens = [max(2, round((corpus_tokens or 0) * cfg.val_fraction))]
-    if (cfg.epochs or cfg.plans) and not corpus_tokens:
-        raise UserError("this needs the size of the data. Run prepare.py first, or give --corpus_tokens.")
-    if cfg.plans:
-        cfg = saved_plan(cfg) or Planner(cfg, vocab_size, corpus_tokens, val_tokens, device, n_ranks).plan()
-    if cfg.epochs:
-        estimated = max(1, round(cfg.epochs * corpus_tokens / cfg.window / cfg.batch_size))
-        cfg = replace(cfg, max_steps=objective_for(cfg).data.steps_for(cfg.epochs) if is_prepared else estimated)
-    model = (objective := objective_for(cfg, vocab_size)).meta_model
+def report_gains(data: Dataset, step: int) -> None:
+    """Compare each data folder's validation loss before and after fine-tuning, on the same windows."""
+    rows = {row["step"]: row for row in read_metrics(Path(data.cfg.out_dir) / "metrics.jsonl") if "val_loss" in row}
+    if 0 not in rows or step not in rows:
+        return
 
-    config, tokens, flops = model.config, cfg.max_steps * cfg.batch_size * cfg.window, flops_per_token(cfg, model)
-    precision = choose_precision(cfg, device, config.dim, newest_state(Path(cfg.out_dir)))
-    try:
-        cfg = with_enough_memory(cfg, model, device, n_ranks)
-    except UserError as refusal:  # the table below shows what takes the memory
-        say(f"warning: {refusal}")
-    memory = memory_bytes(cfg, model, cfg.micro_batch, device, precision, n_ranks)
-    timing = estimate_timing(cfg, model, device, n_ranks * matmul_flops(cfg, device))
-    seconds = timing.of_run(cfg, cfg.max_steps, val_tokens)
-    mfu = expected_mfu(config.dim, device.type) * (1 if cfg.compile else eager_speed(device.type))
-    name = named_gpus(cfg)[1] if cfg.hardware else device_name(device)
-    # With LoRA, merging may untie the head, and the adapter holds the whole embedding and head.
-    final_weights = count_parameters(model)[0] + (2 * config.vocab_size * config.dim if cfg.lora_rank else 0)
-    # While a new checkpoint is being written, the recent ones and the best one still exist.
-    run_disk = 4 * final_weights + (cfg.keep_checkpoints + 2) * checkpoint_bytes(cfg, model)
-    epochs, data_disk = "unknown until the data is prepared, or corpus_tokens is given", ""
-    if is_prepared:
-        epochs = describe_epochs(objective.data)
-        warn_about_data(objective.data)
-    elif corpus_tokens:
-        epochs = f"about {tokens / corpus_tokens:.3g}, of about {corpus_tokens:,.0f} tokens"
-        warn_about_epochs(cfg, cfg.corpus_name, tokens / corpus_tokens)
-        data_disk = f", and {megabytes(corpus_tokens * (2 if config.vocab_size <= 2**16 else 4))} of data"
-    lines = {
-        "parameters": describe_model(cfg, model),
-        "steps": describe_steps(cfg, n_ranks),
-        "tokens": f"{tokens:,}",
-        "epochs": epochs,
-        "FLOPs": f"{tokens * flops:.3g}, at {flops:.3g} per token",
-        "time": f"roughly {duration(seconds)}: an estimate, which assumes an MFU of {mfu:.0%}",
-        "preparing": describe_preparation(cfg, corpus_tokens, vocab_size) if corpus_tokens and not is_prepared else "",
-        "device": f"{n_ranks} x {name}, {precision}, {megabytes(total_memory(cfg, device))}",
-        "memory": f"{megabytes(sum(memory.values()))} per rank: "
-        + ", ".join(f"{part} {size / 1e6:,.0f}" for part, size in memory.items() if size),
-        "disk": f"at most {megabytes(run_disk)} in {cfg.out_dir}{data_disk}",
-    }
-    if rank() == 0:
-        print("\n".join(f"{name:<11}{value}" for name, value in lines.items() if value))
+    def losses(row: dict[str, Any]) -> list[float]:
+        prefix = "val_sample_" if "val_sample_loss" in row else "val_"
+        return [scores["loss"] for scores in row.get(f"{prefix}sources", {}).values()] or [row[f"{prefix}loss"]]
 
-
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f} MB"
+    for folder, before, after in zip(data.folders, losses(rows[0]), losses(rows[step]), strict=True):
+        change = f"{'gained' if after <= before else 'lost'} {abs(after - before) / max(before, 1e-9):.1%}"
+        say(f"{change} on {folder.meta['corpus']}: the {val_loss_name(data)} went from {before:.3f} to {after:.3f}")
+    if len(data.folders) == 1:
+        say("other text was not measured, and may be forgotten. --keep_corpus mixes some in, and measures it.")

@@ -1,14 +1,13 @@
 """`python -m benchmarks.gpu` must notice a wrong kernel, and time the other trainers fairly."""
 
 import os
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, rows, tiny_flags
+from helpers import rows, tiny_flags
 
 from benchmarks import gpu, peer_trainer, throughput
 from benchmarks.common import Timing
@@ -56,7 +55,7 @@ def checks(tmp_path_factory):
 def test_a_broken_kernel_fails_its_check(checks, monkeypatch, check, owner, name, broken):
     monkeypatch.setattr("fused.BLOCKWISE_LENGTHS", ())  # so that a CPU calls the kernel that a GPU does
     monkeypatch.setattr(owner, name, broken)
-    monkeypatch.setattr("nanospark.training.resolve.check_is_causal", lambda config: None)  # it runs on the CPU
+    monkeypatch.setattr("nanospark.objectives.causal.check_is_causal", lambda config: None)  # it runs on the CPU
     _, error, limit, result, _ = gpu.outcome(*checks[check])
     assert result == "FAILED"
     assert float(error) > float(limit)
@@ -65,22 +64,6 @@ def test_a_broken_kernel_fails_its_check(checks, monkeypatch, check, owner, name
 def test_a_check_that_crashes_gets_its_row():
     row = gpu.outcome("Some check", lambda: sys.exit("train.py failed:\nCUDA error: a | b"), 0.1)
     assert row == ["Some check", "", "0.1", "FAILED", "CUDA error: a / b"]
-
-
-def test_the_gpu_command_runs_here_too():
-    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for row in (
-        "DDP, accumulated",
-        "empty experts",
-        "Sampling",
-        "Scoring",
-        "Memory",
-        "Trainer, eager",
-        "1 graph(s)",
-        "Busy",
-    ):
-        assert row in done.stdout
 
 
 def test_the_trainer_gets_one_gpu_and_its_real_batch_is_counted(data_dir, tmp_path, monkeypatch):

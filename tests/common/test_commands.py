@@ -152,7 +152,7 @@ def test_version_prints_the_commit(capsys):
 def test_a_dense_run_imports_nothing_of_denoising_gguf_or_scoring(data_dir, tmp_path):
     code = f"import sys, train; train.main({tiny_flags(data_dir, tmp_path, sample_tokens=1)}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "training.checkpointer" in modules
+    assert "training.run_folder" in modules
     assert not re.search(r"\b(denoise|scoring|gguf)", modules)
 
 

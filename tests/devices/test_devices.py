@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, column, run, tiny_flags, train_tiny
+from helpers import ROOT, built_model, column, meta_model, run, tiny_flags, train_tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused
@@ -18,14 +19,12 @@ import optim
 import sample
 import score
 import train
-from config import Config, load_config
+from config import Config, load_config, read_given
 from nanospark.common.errors import UserError
 from nanospark.devices.device import choose_precision, training_backends
-from nanospark.devices.distributed import run_on_all_gpus, to_device
-from nanospark.objectives.causal import Objective
+from nanospark.devices.distributed import run_on_all_gpus
 from nanospark.training.estimates import activation_bytes_per_token, choose_micro_batch, count_parameters, memory_bytes
-from nanospark.training.resolve import for_device
-from train import build_model
+from nanospark.training.resolve import should_compile
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 SMALL = dict(dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2, seq_len=16)
@@ -34,12 +33,12 @@ SMALL = dict(dim=32, ffn_dim=48, n_layers=2, n_heads=4, n_kv_heads=2, seq_len=16
 def model_and_batch(cfg, n_rows=2):
     torch.manual_seed(0)
     inputs, targets = torch.randint(64, (2, n_rows, cfg.seq_len))
-    return build_model(Objective(cfg, 64), CPU, "fp32"), {"inputs": inputs, "targets": targets}
+    return built_model(cfg, 64), {"inputs": inputs, "targets": targets}
 
 
 def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
     cfg, kept = load_config(["configs/spark_v4.py"]), {}
-    cfg = for_device(cfg, MPS)
+    cfg = replace(cfg, compile=False)
     llama, batch = model_and_batch(cfg, n_rows=1)
 
     def keep(tensor):
@@ -55,20 +54,15 @@ def test_the_estimate_for_mps_holds_what_unfused_attention_keeps(monkeypatch):
 
 
 def test_the_estimate_holds_the_gradients_that_accumulate_outside_ddps_buckets():
-    llama = Objective(cfg := Config(batch_size=8, hardware="2xH100"), 4096).meta_model
+    cfg = Config(batch_size=8, hardware="2xH100")
+    llama = meta_model(cfg, 4096)
     accumulated, at_once = (memory_bytes(cfg, llama, size, CUDA, "bf16", 2)["gradients"] for size in (2, 4))
     assert accumulated - at_once == 4 * count_parameters(llama)[0]
 
 
-@pytest.mark.parametrize("device", [MPS, CUDA])
-def test_only_cuda_copies_a_batch_without_blocking(monkeypatch, device):
-    monkeypatch.setattr(torch.Tensor, "to", lambda self, target, non_blocking=False: non_blocking)
-    assert to_device({"inputs": torch.zeros(1)}, device) == {"inputs": device == CUDA}
-
-
 def test_mps_compiles_only_when_asked():
-    assert [for_device(load_config(flags), MPS).compile for flags in ([], ["--compile=True"])] == [False, True]
-    assert for_device(load_config([]), CUDA).compile
+    assert [should_compile(Config(), read_given(flags), MPS) for flags in ([], ["--compile=True"])] == [False, True]
+    assert should_compile(Config(), read_given([]), CUDA)
 
 
 def test_a_block_is_one_graph_at_any_length():
@@ -118,7 +112,7 @@ def test_fsdp_gathers_bf16_and_keeps_fp32_weights_and_angles(tmp_path, data_dir,
 
     plain = train_tiny(data_dir, tmp_path / "plain")
     monkeypatch.setattr(model.Attention, "forward", forward)
-    monkeypatch.setattr("nanospark.training.resolve.check_is_causal", lambda config: None)  # it has an fp32 model
+    monkeypatch.setattr("nanospark.objectives.causal.check_is_causal", lambda config: None)  # it has an fp32 model
     sharded = train_tiny(data_dir, tmp_path / "sharded", fsdp=True, precision="bf16")
     assert seen == {(torch.bfloat16, torch.float32)}
     assert column(sharded) == pytest.approx(column(plain), abs=0.01)
@@ -160,9 +154,10 @@ def test_tf32_serves_muon_alone_and_never_an_fp32_run(monkeypatch, precision, in
 
     monkeypatch.setattr(torch, "baddbmm", baddbmm)
     llama, batch = model_and_batch(cfg)
-    with training_backends(CUDA, precision, 32, lengths_vary=False):
+    cfg = replace(cfg, precision=precision, model_config=llama.config)
+    with training_backends(cfg, CUDA, lengths_vary=False):
         llama(**batch)["loss"].backward()
-        optim.Optimizer(llama, cfg, 32, precision).step()
+        optim.Optimizer(llama, cfg, 32).step()
         assert seen == {in_muon}
         assert not torch.backends.cuda.matmul.allow_tf32
 
@@ -188,7 +183,7 @@ def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, co
     seen, real = [], F.scaled_dot_product_attention
     spy = lambda *args, **options: seen.append(torch.backends.cuda.cudnn_sdp_enabled()) or real(*args, **options)  # noqa: E731
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
-    monkeypatch.setattr("nanospark.training.resolve.check_is_causal", lambda config: None)  # it runs on the CPU
+    monkeypatch.setattr("nanospark.objectives.causal.check_is_causal", lambda config: None)  # it runs on the CPU
     (tmp_path / "task.jsonl").write_text('{"text": "The cat follows"}')
     sample.main([str(finished_run), "--max_new_tokens=2"])
     score.main([str(finished_run), f"--corpus={corpus}", f"--task={tmp_path / 'task.jsonl'}", "--limit=1"])
@@ -235,7 +230,7 @@ def test_a_compiled_router_keeps_fp32_in_its_backward_pass():
     llama = model_and_batch(Config(**SMALL, n_experts=4))[0]
     experts, x, is_real = llama.layers[0].mlp, torch.randn(2, 16, 32), torch.ones(2, 16, dtype=torch.bool)
     z_loss, grads = lambda: experts(x, is_real)[1]["z_loss"], []
-    with training_backends(CPU, "bf16", 32, lengths_vary=False):
+    with training_backends(Config(precision="bf16", model_config=llama.config), CPU, lengths_vary=False):
         for function in (z_loss, torch.compile(z_loss, backend="aot_eager")):
             with torch.autocast("cpu", torch.bfloat16):
                 loss = function()
@@ -264,7 +259,7 @@ def test_plain_python_starts_torchrun_on_several_gpus(monkeypatch, n_gpus, env, 
 
 def test_the_estimate_for_xla_gives_every_dropless_expert_a_slot_for_every_token():
     configs, xla = [Config(n_experts=8, capacity_factor=factor) for factor in (None, 4.0)], torch.device("xla")
-    assert len({activation_bytes_per_token(cfg, Objective(cfg, 64).meta_model, xla, "bf16") for cfg in configs}) == 1
+    assert len({activation_bytes_per_token(cfg, meta_model(cfg, 64), xla, "bf16") for cfg in configs}) == 1
 
 
 @pytest.mark.parametrize(("gpu", "recomputes"), [("4090", True), ("H100", False)])

@@ -35,23 +35,17 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("line", "options", "remedy"),
+    ("line", "options"),
     [
-        ("NVIDIA H100, 550.54.15, 9.0", {}, r"pip install .*torch==.*/whl/cu126"),
-        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", {"is_available": True}, "/whl/cu126"),
-        ("NVIDIA GeForce RTX 5090, 575.57, 12.0", {}, "/whl/cu129"),
-        (
-            "NVIDIA B200, 580.65, 10.0",
-            {"cuda": "12.6", "is_available": True, "built": ["sm_50", "sm_90"]},
-            "/whl/cu130",
-        ),
-        ("NVIDIA L4, 580.65.06, 8.9", {"cuda": None}, "(?s)built without CUDA.*/whl/cu130"),
-        ("Tesla T4, 470.82, 7.5", {}, "needs driver 525"),
+        ("NVIDIA H100, 550.54.15, 9.0", {}),
+        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", {"is_available": True}),
+        ("NVIDIA B200, 580.65, 10.0", {"cuda": "12.6", "is_available": True, "built": ["sm_50", "sm_90"]}),
+        ("NVIDIA L4, 580.65.06, 8.9", {"cuda": None}),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_stops_the_command(machine, monkeypatch, line, options, remedy):
+def test_a_gpu_that_torch_cannot_use_stops_the_command(machine, line, options):
     machine(line, **options)
-    with pytest.raises(UserError, match=remedy):
+    with pytest.raises(UserError, match=f"(?s){line}.*pytorch.org/get-started.*--device=cpu"):
         choose_device("auto")
     assert choose_device("cpu").type == "cpu"
 

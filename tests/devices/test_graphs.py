@@ -13,9 +13,10 @@ import optim
 import train
 from benchmarks.stand_in import cuda_graphs_on_the_cpu
 from config import Config
-from generate import generate, load
+from generate import load
 from nanospark.common.errors import UserError
 from nanospark.devices.graphs import uses_graphs
+from nanospark.inference.decoding import generate
 from nanospark.inference.talk import Chat
 from nanospark.model_files import forks
 

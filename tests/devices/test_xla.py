@@ -71,7 +71,7 @@ def test_a_run_moves_between_the_cpu_and_xla_and_resumes_exactly(data_dir, tmp_p
     layouts, step = [], Optimizer.step
 
     def watched(self):
-        tensors = [tensor for tensor in (*self.names, *self.state_tensors().values()) if tensor.ndim > 1]
+        tensors = [tensor for tensor in (*self.names, *self.state_dict().values()) if tensor.ndim > 1]
         layouts.extend(map(xla.import_xla()._XLAC._get_xla_sharding_spec, tensors))
         step(self)
 

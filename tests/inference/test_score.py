@@ -14,11 +14,11 @@ import sample
 import score
 from nanospark.common import model_folder
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.inference.tasks import likelihood
 from nanospark.inference.tasks.loading import load_tasks
 from nanospark.model_files.lora_folders import Base
 from nanospark.model_files.models import load_model
-from tokenizer import load_tokenizer
 
 LONG = " ".join(make_documents(12))  # more than any context here
 ROWS = {

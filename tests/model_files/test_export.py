@@ -11,9 +11,9 @@ from helpers import flags, prepared, train_tiny, write_jsonl
 
 import export
 import extend
-from generate import generate
+from nanospark.common.byte_level_bpe import to_bytes
 from nanospark.common.errors import UserError
-from nanospark.common.foreign_tokenizers import to_bytes
+from nanospark.inference.decoding import generate
 from nanospark.model_files.models import load_model
 
 TEXT = "The cat's  12345 apples.\n\n\tÖğrenci çalışıyor, 학생은 공부한다 😀 I'LL   <|endoftext|> öğrenciler "

@@ -11,8 +11,8 @@ from transformers import AutoConfig
 
 import extend
 import train
-from generate import generate
 from nanospark.common.errors import UserError
+from nanospark.inference.decoding import generate
 from nanospark.model_files.forks import is_forked
 from nanospark.model_files.models import load_model
 

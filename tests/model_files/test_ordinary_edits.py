@@ -7,7 +7,19 @@ import torch
 import torch.nn.functional as F
 from bases import turkish
 from chats import conversations, write_chats
-from helpers import assert_same_run, column, flags, fork_with, run, tiny_flags, train_tiny, worked_fork, write_jsonl
+from helpers import (
+    assert_same_run,
+    built_model,
+    column,
+    flags,
+    fork_with,
+    meta_model,
+    run,
+    tiny_flags,
+    train_tiny,
+    worked_fork,
+    write_jsonl,
+)
 from safetensors.torch import load_file
 from torch import nn
 
@@ -17,8 +29,7 @@ from config import Config
 from generate import load
 from nanospark.common.errors import UserError
 from nanospark.model_files import forks
-from nanospark.objectives.causal import Objective, random_weights
-from train import build_model
+from nanospark.objectives.causal import random_weights
 
 PLAIN_INIT, SMALL = model.Llama.__init__, dict(dim=32, ffn_dim=48, n_layers=2, n_heads=4, seq_len=16)
 
@@ -33,13 +44,13 @@ def edit_constructor(monkeypatch, edit):
 
 
 def weights(**keys):
-    return dict(build_model(Objective(Config(**SMALL, **keys), 64), torch.device("cpu"), "fp32").named_parameters())
+    return dict(built_model(Config(**SMALL, **keys), 64).named_parameters())
 
 
 @pytest.mark.parametrize("keys", [{}, {"n_experts": 4, "tie_embeddings": False, "embedding_std": 0.1}], ids=str)
 def test_a_stock_model_starts_from_initial_weights_in_groups_of_any_size(monkeypatch, keys):
     cfg = Config(**SMALL, **keys, alternate_signs=True)
-    expected = dict(random_weights(Objective(cfg, 64).meta_model, cfg))
+    expected = dict(random_weights(meta_model(cfg, 64), cfg))
     for size in (2**26, 1000):
         monkeypatch.setattr("nanospark.model_files.meta_init.GROUP_ELEMENTS", size)
         torch.testing.assert_close(weights(**keys, alternate_signs=True), expected, rtol=0, atol=0)

@@ -20,10 +20,10 @@ import plot
 import train
 from generate import complete, load
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import Tokenizer, load_tokenizer
 from nanospark.inference.decoding import text_stream
 from nanospark.inference.tasks.likelihood import sequences_of
 from nanospark.inference.tasks.questions import Question, Task
-from tokenizer import Tokenizer, load_tokenizer
 
 
 @pytest.fixture

@@ -9,24 +9,21 @@ import torch.nn.functional as F
 import transformers
 from bases import open_in_transformers, qwen_tokenizer, save_base
 from chats import MANNERS, as_transformers_has_it, chat_tokenizer, conversations, write_chats
-from helpers import assert_same_run, column, flags, make_documents, prepared, rows, run, write_jsonl
+from helpers import assert_same_run, built_model, column, flags, make_documents, prepared, rows, run, write_jsonl
 
 import export
 import sample
 import score
 import train
-from config import load_config
+from config import load_config, read_given
 from fused import attention_per_sequence, packed_mask
-from lora import trainable
 from nanospark.common.errors import UserError
 from nanospark.inference.talk import Chat
 from nanospark.model_files.models import load_model
-from nanospark.model_files.tensor_files import read_tensors
-from nanospark.model_files.weights import fill
-from nanospark.objectives.chat import ChatObjective
+from nanospark.model_files.weights import fill, read_tensors
 from nanospark.objectives.choose import objective_for
-from nanospark.training.plan import Planner
-from train import build_model
+from nanospark.training.resolve import resolve
+from optim import trainable
 
 ANSWERS = {"Who follows?": "The cat follows.", "Who measures?": "A student measures the moon.", "Where?": "İstanbul."}
 
@@ -166,7 +163,7 @@ def test_lora_trains_the_end_of_turn_row_and_merging_and_peft_keep_it(tmp_path, 
     keys = dict(init_from=base, lora_rank=2, lora_targets=targets, lr=0.02, precision="fp32")
     prepared(chats["corpus"], tmp_path / "data", init_from=base)
     out, ids = tuned(tmp_path, **keys), torch.tensor([[5, end, 7, end - 1, 9]])
-    unmerged = build_model(objective_for(load_config(arguments(tmp_path, **keys))), torch.device("cpu"), "fp32")
+    unmerged = built_model(load_config(arguments(tmp_path, **keys)))
     fill(trainable(unmerged), read_tensors(out / "checkpoints/step_00000004/trained.safetensors"))
     expected, merged = unmerged.logits(unmerged.hidden_states(ids)), open_in_transformers(out / "final")
     assert (expected[..., end] - expected[..., end - 1]).abs().max() > 0.1
@@ -181,7 +178,7 @@ def test_a_lora_run_that_started_without_the_end_of_turn_row_resumes(tmp_path, c
     base, end = base_with_twin_rows(tmp_path / "base", tied=False)
     keys = dict(init_from=base, lora_rank=2, lora_targets=["q_proj"], **chats)
     with monkeypatch.context() as as_released:
-        as_released.setattr(ChatObjective, "end_row", None)
+        as_released.setattr("nanospark.objectives.chat.end_row", lambda cfg, config: None)
         tuned(tmp_path, **keys, stop_at_step=2)
     head = open_in_transformers(tuned(tmp_path, **keys) / "final").lm_head.weight
     assert head[end].equal(head[end - 1])
@@ -193,9 +190,8 @@ def test_a_plan_counts_the_rows_that_are_trained(tmp_path, finished_run):
 
     data = prepared(write_chats(tmp_path / "c.jsonl", map(chat, range(80))), tmp_path / "data", init_from=finished_run)
     flags_given = flags(init_from=finished_run, data_dir=data, seq_len=64, budget_minutes=30, device="cpu")
-    cfg, meta = load_config(["configs/chat.py", *flags_given]), json.loads((data / "meta.json").read_text())
-    planner = Planner(cfg, meta["vocab_size"], meta["train"]["tokens"], [500], torch.device("cpu"), 1)
-    assert objective_for(planned := planner.plan()).data.epochs(planned.max_steps) == [pytest.approx(4, abs=0.3)]
+    planned = resolve(read_given(["configs/chat.py", *flags_given, "--dry_run"]))
+    assert objective_for(planned).dataset(planned).epochs(planned.max_steps) == [pytest.approx(4, abs=0.3)]
 
 
 def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsys):

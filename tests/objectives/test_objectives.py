@@ -10,6 +10,7 @@ from helpers import (
     ROOT,
     TINY,
     assert_same_run,
+    built_model,
     column,
     flags,
     make_documents,
@@ -23,25 +24,23 @@ import export
 import prepare
 import sample
 from config import load_config
-from lora import trainable
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import TRAINED, checkpoints_in
-from nanospark.model_files.tensor_files import read_tensors
-from nanospark.model_files.weights import fill
+from nanospark.common.tokenizer_files import load_tokenizer
+from nanospark.model_files.weights import fill, read_tensors
 from nanospark.objectives.choose import objective_for
 from nanospark.objectives.denoise.folders import load_denoiser
 from nanospark.objectives.denoise.models import Encoder, Seq2Seq
-from tokenizer import load_tokenizer
-from train import build_model
+from optim import trainable
 
 
 def opened(folders, objective, out_dir=None, **settings):
     """The model as it trains, and its data."""
-    built = objective_for(load_config(arguments(folders, objective, out_dir, **settings)))
-    model = build_model(built, torch.device("cpu"), "fp32")
+    cfg = load_config(arguments(folders, objective, out_dir, **settings))
+    model = built_model(cfg)
     if out_dir:
         fill(trainable(model), read_tensors(checkpoints_in(out_dir)[0] / TRAINED))
-    return model, built.data
+    return model, objective_for(cfg).dataset(cfg)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

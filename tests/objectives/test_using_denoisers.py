@@ -16,10 +16,10 @@ import extend
 import score
 from config import Config
 from nanospark.common.errors import UserError
-from nanospark.inference.denoisers import pseudo_log_likelihoods
+from nanospark.common.tokenizer_files import load_tokenizer
+from nanospark.inference.tasks.denoisers import pseudo_log_likelihoods
 from nanospark.inference.tasks.questions import Question, Task
 from nanospark.objectives.denoise.folders import load_denoiser
-from tokenizer import load_tokenizer
 
 QUESTIONS = [
     Question("", ["", ""], ["The cat follows the moon.", "The cat moon the follows."], 0),

@@ -18,10 +18,10 @@ from helpers import ROOT, documents_in, make_documents, meta_of, prepared, train
 
 from config import load_config
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.inference.tasks.loading import load_tasks
 from nanospark.text_readers.records import warn_of_markers
 from nanospark.text_readers.sources import Corpus
-from tokenizer import load_tokenizer
 
 INPUTS = ROOT / "tests/inputs"
 

@@ -18,17 +18,17 @@ import config
 import prepare
 from config import Config
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.text_readers.default_folders import with_folders
 from nanospark.text_readers.records import split_text
 from nanospark.text_readers.sources import Corpus
 from nanospark.text_readers.splits import SplitCorpus
-from tokenizer import load_tokenizer
 
 END = "<|endoftext|>"
 
 
 def load_config(argv):
-    return with_folders(config.load_config(argv))
+    return with_folders(config.read_given(argv))[0]
 
 
 def write(folder, files):

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import re
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -13,10 +14,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from helpers import documents_in, flags, make_documents, meta_of, prepared, write_jsonl
+from mock_hub import serving
 
 import prepare
 import train
-from benchmarks.mock_hub import serving
 from nanospark.common.errors import UserError
 from nanospark.text_readers.sources import Corpus
 
@@ -43,6 +44,7 @@ def hub(tmp_path, monkeypatch):
             + "/{repo_id}/resolve/{revision}/{filename}",
             "huggingface_hub.hf_api.api.endpoint": mock.url,
             "huggingface_hub.utils._http.time": SimpleNamespace(sleep=lambda seconds: None),
+            "nanospark.common.hub.time": SimpleNamespace(sleep=lambda seconds: None),
             "datasets.config.HF_ENDPOINT": mock.url,
             "datasets.config.HF_DATASETS_CACHE": tmp_path / "cache",
             "nanospark.text_readers.sources.BATCH_DOCS": 10,
@@ -118,6 +120,21 @@ def test_every_request_survives_a_busy_hub(hub, faults, capsys, caplog, monkeypa
     if faults == [429]:
         assert "HF_TOKEN" in capsys.readouterr().err
         assert "Rate limited" in caplog.text or "429" in caplog.text
+
+
+def test_a_refused_connection_does_not_disturb_the_other_downloads(hub, monkeypatch):
+    connect, attempts = socket.create_connection, itertools.count(1)
+
+    def refuse_some(*arguments, **options):
+        if next(attempts) % 5 == 0:
+            raise ConnectionRefusedError()
+        return connect(*arguments, **options)
+
+    hub.latency = 0.02  # so that other requests are under way
+    monkeypatch.setattr(socket, "create_connection", refuse_some)
+    monkeypatch.setattr("huggingface_hub.utils._http.close_session", None, raising=False)
+    assert texts_in("mock/set") == texts_in(f"hf:{hub.root}/mock/set")
+    assert next(attempts) > 20
 
 
 @pytest.mark.parametrize(("status", "remedy"), [(503, "run the same command again"), (429, "set HF_TOKEN")])

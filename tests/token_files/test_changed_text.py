@@ -15,13 +15,14 @@ from test_split import fresh, texts_of
 
 import prepare
 import tokenizer as tokenizer_script
-from config import load_config
+from config import read_given
 from nanospark.common.errors import UserError
 from nanospark.common.storage import digest_of
+from nanospark.common.tokenizer_files import load_tokenizer
+from nanospark.text_readers.default_folders import with_folders
 from nanospark.token_files.data_check import is_made_from
 from nanospark.token_files.data_folder import DataFolder
 from nanospark.token_files.writer import BinWriter
-from tokenizer import load_tokenizer
 
 KOREAN = [" ".join(random.Random(n).choices(["학생은", "공부한다", "책을", "읽는다"], k=30)) for n in range(60)]
 
@@ -84,12 +85,12 @@ def test_a_data_dir_of_the_configs_own_corpus_is_refused_once_that_has_changed(d
     write_notes(fresh(20, 0))
     Path("c.py").write_text("corpus, vocab_size = 'notes', 300")
     prepare.main(["c.py"])
-    assert is_made_from("data/notes", load_config(["c.py"]))
-    assert not is_made_from("data/notes", load_config(["c.py", "--dedup"]))
+    assert is_made_from("data/notes", *with_folders(read_given(["c.py"])))
+    assert not is_made_from("data/notes", *with_folders(read_given(["c.py", "--dedup"])))
     prepare.main(["c.py", "--data_dir=fewer", "--exclude=1*", "--val_corpus=notes/2.txt"])
     prepare.main(["c.py", "--data_dir=fewer"])  # other flags chose its files, and none has changed
     write_notes(fresh(21, 0))
-    assert not is_made_from("data/notes", load_config(["c.py"]))
+    assert not is_made_from("data/notes", *with_folders(read_given(["c.py"])))
     with pytest.raises(UserError, match=r"20\.txt is new\.\n.*--data_dir=data/notes_2"):
         prepare.main(["c.py", "--data_dir=data/notes"])
     prepare.main(["c.py", f"--data_dir={data_dir}"])  # other text
@@ -137,13 +138,13 @@ def test_an_older_release_may_have_left_out_files_so_its_run_resumes_but_a_finis
     del meta["settings"]["split_pattern"]
     (data / "meta.json").write_text(json.dumps(meta))
     run_on(data, "out/notes")
-    prepare.main(["--corpus=notes", "--exclude=*"])  # as if today's listing had none of its files
     Path("notes/The Turing Test.txt").write_text("A book.")
     with pytest.raises(UserError, match=r"The Turing Test\.txt is new"):
         prepare.main(["--corpus=notes"])
     shutil.rmtree("out/notes/final")
     prepare.main(["--corpus=notes"])
     assert "may have changed" in capsys.readouterr().err
+    prepare.main(["--corpus=notes", "--exclude=*"])  # as if today's listing had none of its files
 
 
 def words_runs(folder, split):

@@ -10,13 +10,12 @@ from chats import MANNERS, chat_tokenizer, conversations, write_chats
 from helpers import ROOT, documents_in, meta_of, prepared
 
 from nanospark.common.errors import UserError
-from nanospark.inference.chat_scoring import read_val_split
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.objectives.chat import ConversationWindows, best_fit
 from nanospark.text_readers.conversations import Conversation, trained_indexes
 from nanospark.text_readers.sources import Corpus
 from nanospark.token_files.chat_template import CHATML, Template, for_chat
 from nanospark.token_files.data_folder import DataFolder
-from tokenizer import load_tokenizer
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Add:\n\n1, "2"'}]
 CHAT += [{"role": "assistant", "content": "3"}]
@@ -115,7 +114,11 @@ def test_the_data_folder_holds_each_sequence_with_its_mask(tmp_path):
     template = Template(data.tokenizer)
     expected = [sequence for chat in chats for sequence in template.encode(Conversation(chat, ""))]
     assert len(expected) > len(chats)
-    np.testing.assert_equal(list(read_val_split(data, data.tokenizer, None)), expected)
+    windows = ConversationWindows(data, "val", seq_len=2048, pack=False)
+    rows = windows.read(np.arange(windows.count))
+    stored = documents_in(data.path, "val")
+    masks = [scored[: len(ids)] > 0 for scored, ids in zip(rows.scored, stored, strict=True)]
+    np.testing.assert_equal(list(zip(stored, masks, strict=True)), expected)
 
 
 def trained_answers(path):

@@ -18,9 +18,9 @@ import export
 from nanospark.common.errors import UserError
 from nanospark.common.foreign_tokenizers import read_token_settings
 from nanospark.common.hub import local_or_hub_folder
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.text_readers.conversations import ChatRecord, read_conversation
 from nanospark.token_files.chat_template import CHATML, Template
-from tokenizer import load_tokenizer
 
 # Each is written in the manner of a real template, and has its one difficult property.
 TURNS = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}BODY{{ '<|im_end|>\\n' }}{% endfor %}"

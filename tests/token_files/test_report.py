@@ -11,8 +11,8 @@ from helpers import ROOT, column, documents_in, meta_of, prepared, tiny_flags, t
 import score
 import train
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.text_readers.splits import SeenSet
-from tokenizer import load_tokenizer
 
 
 def fresh(count, seed, n_words=150):
@@ -109,8 +109,8 @@ def test_a_data_folder_scores_as_its_run_validated(finished_run, data_dir, tmp_p
 
 
 def test_adopted_files_that_are_full_of_the_unknown_token_get_a_warning(tmp_path, corpus):
-    from nanospark.token_files.writer import adopt
-    from tokenizer import load_tokenizer
+    from nanospark.common.tokenizer_files import load_tokenizer
+    from nanospark.token_files.adopt import adopt
 
     tokenizer = load_tokenizer(prepared(corpus, tmp_path / "made", tokenizer_kind="unigram", vocab_size=200))
     for split in ("train", "val"):

@@ -9,8 +9,8 @@ from helpers import documents_in, meta_of, prepared, write_jsonl
 from tokenizers import processors
 
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.token_files.data_folder import DataFolder
-from tokenizer import load_tokenizer
 
 FOOTER = " All rights are reserved by the publisher, and no part of this page may be copied without leave." * 3
 

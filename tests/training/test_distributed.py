@@ -53,7 +53,7 @@ def patched_train(folder, patch):
     (script := folder / "patched.py").write_text(
         f"import os, sys; sys.path.insert(0, {str(ROOT)!r})\nimport torch, train\n{patch}\n"
         "from nanospark.devices.distributed import run_on_all_gpus\n"
-        "run_on_all_gpus(train.main, train.load_config([a for a in sys.argv[1:] if a != '--device=cpu']), __file__)\n"
+        "run_on_all_gpus(train.main, train.Config(), __file__)\n"
     )
     return script
 
@@ -61,8 +61,8 @@ def patched_train(folder, patch):
 def test_most_steps_wait_for_no_collective_but_the_gradients(tmp_path, data_dir):
     patch = """
 import atexit, types, torch.distributed as dist
-from nanospark.training import progress
-progress.POLL_SECONDS, steps, waits, all_reduce, step = 1000, [], [], dist.all_reduce, train.train_step
+from nanospark.training import clock
+clock.POLL_SECONDS, steps, waits, all_reduce, step = 1000, [], [], dist.all_reduce, train.train_step
 train.train_step = lambda *args: steps.append(1) or step(*args)
 def counted(*args, async_op=False, **options):
     work, started = all_reduce(*args, async_op=True, **options), len(steps)
@@ -74,7 +74,7 @@ dist.all_reduce = counted
 atexit.register(lambda: open(f"{__file__}.{os.environ['RANK']}", "w").write(str(len(waits))))
 """
     flags = tiny_flags(data_dir, tmp_path / "run", max_steps=60, log_every=60, pack=False)
-    run(patched_train(tmp_path, patch), *flags, ranks=2)
+    run(patched_train(tmp_path, patch), *flags, ranks=2, cold=True)
     assert max(int((tmp_path / f"patched.py.{rank}").read_text()) for rank in (0, 1)) < 20
 
 

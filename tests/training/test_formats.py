@@ -12,8 +12,8 @@ import train
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import checkpoints_in
 from nanospark.common.storage import remove_folder
+from nanospark.common.tokenizer_files import load_tokenizer
 from nanospark.model_files.models import load_model
-from tokenizer import load_tokenizer
 
 SETTINGS = {
     "dim": 8,

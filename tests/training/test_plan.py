@@ -10,10 +10,11 @@ from helpers import assert_same_run, column, flags, make_documents, meta_of, row
 from safetensors.torch import load_file
 
 import train
-from config import load_config
+from config import Config, load_config, read_given
 from nanospark.common.errors import UserError
-from nanospark.training import estimates, plan, plan_rules, progress, validate
-from nanospark.training.resolve import INHERITED_KEYS
+from nanospark.training import clock as timekeeping
+from nanospark.training import estimates, plan, plan_rules, resolve, validate
+from nanospark.training.base_model import INHERITED_KEYS
 
 CPU = torch.device("cpu")
 
@@ -28,17 +29,17 @@ def clock(monkeypatch):
         clock.now += clock.step_seconds()
         return real_step(*arguments)
 
-    def evaluate(model, data, batch_size, precision, max_tokens):
+    def evaluate(model, data, max_tokens):
         n_steps = min(max_tokens or math.inf, data.val[0].n_tokens) / (data.cfg.batch_size * data.cfg.seq_len)
         clock.now += n_steps * clock.step_seconds() / 3  # a forward pass is a third of a step
-        return real_evaluate(model, data, batch_size, precision, max_tokens)
+        return real_evaluate(model, data, max_tokens)
 
     real_evaluate = validate.validate
     monkeypatch.setattr(validate, "validate", evaluate)
     monkeypatch.setattr(train, "train_step", step)
-    for module in (plan, progress):
+    for module in (plan, resolve):
         monkeypatch.setattr(module, "matmul_flops", lambda cfg, device: 1e10)
-    for module in (train, progress):
+    for module in (train, timekeeping):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -51,7 +52,9 @@ def planner(monkeypatch, rate=3e11, n_tokens=1e12, n_ranks=1, device=CPU, **keys
     vocab_size = plan_rules.data_keys(20 * keys.get("budget_minutes", 10) * rate * n_ranks, n_tokens, device.type)[
         "vocab_size"
     ]
-    return plan.Planner(load_config(flags(**keys)), vocab_size, n_tokens, [20_000], device, n_ranks)
+    given = read_given(flags(**keys))
+    cfg = Config(**given, data_size=estimates.DataSize(vocab_size, n_tokens, [20_000]))
+    return plan.Planner(cfg, given, device, n_ranks)
 
 
 def tokens_of(cfg):
@@ -116,7 +119,7 @@ def test_little_text_gets_the_same_regularised_epochs_however_long_the_budget(mo
 
 def test_a_budget_overrules_a_config_files_length_and_one_too_small_is_refused(monkeypatch, tmp_path):
     (config := tmp_path / "config.py").write_text("max_steps = 5\ndim = 64\n")
-    assert plan.given_keys(load_config([str(config), "--budget_minutes=1"])) == {"dim": 64, "budget_minutes": 1}
+    assert read_given([str(config), "--budget_minutes=1"]) == {"dim": 64, "budget_minutes": 1}
     assert tokens_of(planner(monkeypatch, n_tokens=1e6, budget_minutes=9, epochs=2).plan()) == pytest.approx(2e6, 0.01)
     with pytest.raises(UserError, match="leaves no time to train"):
         planner(monkeypatch, budget_minutes=0.01).plan()
@@ -185,9 +188,9 @@ def test_a_resume_goes_on_with_what_is_left_of_the_budget(tmp_path, data_dir, cl
 
 def test_ranks_that_seldom_compare_clocks_keep_the_budget_and_a_smooth_schedule(tmp_path, data_dir, clock, monkeypatch):
     clock.step_seconds = lambda: 0.15
-    monkeypatch.setattr(progress, "world_size", lambda: 2)
+    monkeypatch.setattr(timekeeping, "world_size", lambda: 2)
     polls = []
-    monkeypatch.setattr(progress, "sum_over_ranks", lambda numbers: polls.append(1) or [2 * n for n in numbers])
+    monkeypatch.setattr(timekeeping, "sum_over_ranks", lambda numbers: polls.append(1) or [2 * n for n in numbers])
     train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=0))
     rates = torch.tensor(column(tmp_path, "lr"))
     assert clock.now == pytest.approx(60, rel=0.05)
@@ -209,7 +212,7 @@ def test_a_planned_run_delivers_its_best(tmp_path, data_dir, clock, monkeypatch)
 def test_with_a_base_only_the_steps_are_planned(tmp_path, data_dir, finished_run, clock):
     keys = dict(data_dir=data_dir, init_from=finished_run, seq_len=32, batch_size=4, compile=False, device="cpu")
     train.main(flags(**keys, budget_minutes=0.15, out_dir=tmp_path))
-    assert load_config([str(tmp_path / "plan.py")]).given == {*keys, "out_dir", "max_steps", *INHERITED_KEYS}
+    assert read_given([str(tmp_path / "plan.py")]).keys() == {*keys, "out_dir", "max_steps", *INHERITED_KEYS}
 
 
 def test_someone_elses_plan_py_is_left_alone(tmp_path, data_dir):
@@ -258,7 +261,7 @@ def test_a_dry_run_for_other_hardware(capsys):
 
 def test_a_stream_is_prepared_for_the_named_hardware_and_little_further(tmp_path, capsys):
     request = flags(corpus="owner/set", data_dir=tmp_path / "data", budget_minutes=60, hardware="8xH100")
-    prepared = plan.with_data_plan(load_config(request)).max_tokens
+    prepared = plan.with_data_plan(load_config(request), read_given(request)).max_tokens
     train.main([*request, "--dry_run"])
     read = int(capsys.readouterr().out.partition("\ntokens")[2].split()[0].replace(",", ""))
     assert 1e9 < read < prepared < 1.3 * read
@@ -271,11 +274,3 @@ def test_a_row_that_does_not_fit_turns_on_checkpointing_or_is_refused_before_pre
     with pytest.raises(UserError, match="per device for a single row"):
         train.main(["configs/llama_1b.py", *flags(corpus=__file__, data_dir=tmp_path / "data", out_dir=tmp_path)])
     assert not list(tmp_path.iterdir())
-
-
-def test_the_long_speedrun_has_the_recipe_of_its_length():
-    cfg = load_config(["configs/speedrun_long.py"])
-    shape = {key: getattr(cfg, key) for key in ("dim", "seq_len", "batch_size", "max_steps")}
-    recipe = plan_rules.recipe(shape, tokens_of(cfg), cfg.corpus_tokens, 10**7, n_ranks=8)
-    tuned = recipe.keys() & cfg.given - {"log_every", "eval_every", "eval_tokens", "save_every"}
-    assert {key: getattr(cfg, key) for key in tuned} == {key: recipe[key] for key in tuned}

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,12 +10,10 @@ from helpers import ROOT, TINY, column, flags, prepared, rows, train_tiny
 from huggingface_hub import ModelCard
 
 import plot
-from config import Config
+import train
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import without_local_paths
-from nanospark.objectives.choose import objective_for
-from nanospark.training.logger import TensorBoard
-from nanospark.training.run_folder import RunFolder
+from nanospark.training.trackers import TensorBoard
 
 
 def test_the_panels_hold_the_logged_curves_of_a_finished_and_a_running_run(finished_run, data_dir, tmp_path):
@@ -106,12 +103,13 @@ def test_what_people_upload_names_no_local_folder(corpus, finished_run, tmp_path
     full = json.loads((out / "run.json").read_text())["config"]
     assert full["corpus"] == str(text)
     record = json.loads((out / "final/run.json").read_text())
+    (tmp_path / "same.py").write_text("\n".join(f"{key} = {value!r}" for key, value in full.items()))
     for config in (record["config"], full):  # releases wrote the full paths
         (out / "final/run.json").write_text(json.dumps(record | {"config": config}))
         capsys.readouterr()
-        with ExitStack() as lock:
-            assert RunFolder(objective_for(Config(**full))).open(lock)
-        assert "other settings" not in capsys.readouterr().err
+        train.main([str(tmp_path / "same.py")])
+        said = capsys.readouterr().err
+        assert ("already finished" in said, "other settings" in said) == (True, False)
 
 
 def test_hub_names_stay_and_lists_and_mixtures_lose_their_paths():

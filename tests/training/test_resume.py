@@ -106,7 +106,7 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, data_dir, damage, capsys)
 def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, data_dir, monkeypatch):
     before = snapshot(train_tiny(data_dir, tmp_path, stop_at_step=3) / "checkpoints")
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
-    done = run("train.py", *tiny_flags(data_dir, tmp_path), status=1, preexec_fn=limit)
+    done = run("train.py", *tiny_flags(data_dir, tmp_path), status=1, cold=True, preexec_fn=limit)
     assert "could not save" in done.stderr
     assert "Traceback" not in done.stderr
 

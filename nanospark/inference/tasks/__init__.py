@@ -1,1 +1,1 @@
-"""Score a model on a corpus and on zero-shot tasks."""
+"""Evaluation tasks: loading them, and scoring a model on them."""

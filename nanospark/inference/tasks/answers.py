@@ -12,10 +12,9 @@ from typing import Any
 from tqdm import tqdm
 
 from model import Llama
+from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.inference.decoding import generate, text_stream
 from nanospark.inference.tasks.questions import Question, Task, last_number
-from nanospark.token_files.chat_template import Template, for_chat
-from tokenizer import Tokenizer
 
 MAX_NEW_TOKENS = 256
 STOPS = {"number": ("Question:", "</s>", "<|im_end|>"), "letter": ("\n", "</s>")}
@@ -26,9 +25,11 @@ def prompts_of(task: Task, tokenizer: Tokenizer) -> list[list[int]]:
     """With a chat template, the examples are earlier turns. Without one they are plain text."""
     if not tokenizer.chat_template:
         return [tokenizer.encode_prompt(task.prompts(index)[0]) for index in range(len(task.questions))]
+    from nanospark.token_files.chat_template import Template
+
     template, prompts = Template(tokenizer), []
     for index, question in enumerate(task.questions):
-        turns = [("system", question.system)] * bool(question.system)
+        turns = [("system", question.system)] if question.system else []
         turns += [turn for asked, answer in task.examples(index) for turn in (("user", asked), ("assistant", answer))]
         turns.append(("user", question.contexts[0]))
         prompts.append(template.prompt([{"role": role, "content": content} for role, content in turns]))
@@ -37,7 +38,10 @@ def prompts_of(task: Task, tokenizer: Tokenizer) -> list[list[int]]:
 
 def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: bool = True) -> list[str]:
     prompts, config = prompts_of(task, tokenizer), model.config
-    tokenizer = for_chat(tokenizer) if tokenizer.chat_template else tokenizer  # so that it stops at the end of a turn
+    if tokenizer.chat_template:
+        from nanospark.token_files.chat_template import for_chat
+
+        tokenizer = for_chat(tokenizer)  # so that it stops at the end of a turn
     token_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * model.norm.weight.element_size()
     pending, answers = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), dict[int, str]()
     with tqdm(total=len(prompts), desc=task.name, unit=" answers", leave=False, delay=2) as bar:
@@ -74,7 +78,8 @@ def final_letter(answer: str, letters: list[str]) -> str | None:
     >>> [final_letter(answer, ["A", "B"]) for answer in ("A cat, so B.", "B. A cat", " b", "Both")]
     ['B', 'B', 'B', None]
     """
-    if quoted := re.match(rf"\W*([{''.join(letters)}])([.:)] |\W*$)", answer, re.IGNORECASE):
+    quoted = re.match(rf"\W*([{''.join(letters)}])([.:)] |\W*$)", answer, re.IGNORECASE)
+    if quoted:
         return quoted[1].upper()
     return next((word for word in reversed(re.findall(r"\w+", answer)) if word in letters), None)
 

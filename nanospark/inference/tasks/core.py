@@ -15,9 +15,9 @@ import yaml
 
 from nanospark.common.errors import UserError, first_line, say
 from nanospark.common.storage import cache_folder, draft_of, expand, locked
+from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length
 from nanospark.inference.tasks.questions import Question, Row, Task
 from nanospark.text_readers.records import json_rows, naming, open_text
-from tokenizer import Tokenizer, common_prefix_length
 
 BUNDLE_URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
 LAYOUT_OF_TYPE = {"multiple_choice": "multiple choice", "schema": "context choice", "language_modeling": "continuation"}
@@ -35,7 +35,8 @@ def find_bundle(source: str) -> Any:
 
 def download_bundle() -> Any:
     with locked(cache_folder(), wait=True):
-        if not (path := cache_folder() / "eval_bundle.zip").exists():
+        path = cache_folder() / "eval_bundle.zip"
+        if not path.exists():
             say(f"downloading {BUNDLE_URL}")
             try:
                 with urllib.request.urlopen(BUNDLE_URL, timeout=30) as reply, draft_of(path).open("wb") as file:

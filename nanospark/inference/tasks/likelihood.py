@@ -1,4 +1,4 @@
-"""Score a causal model: its loss on a corpus, and its accuracy on tasks.
+"""Score a causal model on a task, by the likelihood of each choice.
 
 A question's choices share a prefix, which we compute only once. Their tokens form a prefix tree, flattened into one
 row. Each token attends only to its ancestors, and has the position that it would have in its own sequence:
@@ -8,28 +8,23 @@ row. Each token attends only to its ancestors, and has the position that it woul
     ends         6    6    6    4     6     6         a token is visible from its own index up to this one
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from fused import chunk_tokens, chunked_loss
-from model import IGNORE, Llama
+from fused import chunk_tokens
+from model import Llama
 from nanospark.common.errors import UserError
+from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length
 from nanospark.devices.device import fastest_backends, rows_per_batch
 from nanospark.inference.tasks.core import core_split
 from nanospark.inference.tasks.questions import EXACT, Question, Task
 from nanospark.model_files.weights import check_outputs
-from nanospark.text_readers.records import Document
-from nanospark.token_files.data_folder import OFFSET, DataFolder
-from nanospark.token_files.engines import choose_engine
-from tokenizer import Tokenizer, common_prefix_length
 
 MAX_TREE_TOKENS = 1024  # attention is quadratic, so past this a sequence with little in common starts a new tree
-Batches = Iterator[tuple[np.ndarray, np.ndarray]]  # (B, T) inputs, and their (B x T,) targets
 
 
 @dataclass
@@ -75,8 +70,8 @@ def lm_eval_split(task: Task, index: int, tokenizer: Tokenizer) -> list[tuple[li
     """Each text starts with the BOS, if there is one. Otherwise an EOS takes the place of an empty context."""
     question, prompts, first = task.questions[index], task.prompts(index), tokenizer.encode_prompt("")
     texts = [f"{prompt} {choice}" for prompt, choice in zip(prompts, question.choices, strict=True)]
-    pairs = split_choices(question, prompts, texts, tokenizer)
-    return [(first * (tokenizer.bos_id is not None or not context) + context, targets) for context, targets in pairs]
+    pairs, has_bos = split_choices(question, prompts, texts, tokenizer), tokenizer.bos_id is not None
+    return [(first + context if has_bos or not context else context, targets) for context, targets in pairs]
 
 
 def sequences_of(task: Task, index: int, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
@@ -153,73 +148,6 @@ def score_batch(model: Llama, trees: list[Tree], width: int) -> tuple[np.ndarray
         log_probabilities[mine] = log_softmax[rows, targets].cpu().numpy()
         is_greedy[mine] = log_softmax.argmax(dim=-1).cpu().numpy()[rows] == targets
     return scored[:, 2], log_probabilities, is_greedy
-
-
-def score_corpus(
-    model: Llama, tokenizer: Tokenizer, batches: Iterable[list[Document]], seq_len: int
-) -> dict[str, float]:
-    """Like validation in training: the documents are joined with EOS tokens, and cut into consecutive windows."""
-    encode, n_bytes = choose_engine(tokenizer)[1], 0
-
-    def encoded(documents: list[Document]) -> np.ndarray:
-        nonlocal n_bytes
-        n_bytes += sum(document.n_bytes for document in documents)
-        ids, lengths = encode([document.text for document in documents])
-        return np.insert(ids.astype(np.int64), *tokenizer.document_marks(lengths))
-
-    total, n_targets = summed_loss(model, windows_of(map(encoded, batches), seq_len, model.frequencies.device))
-    return loss_scores(total, n_targets, n_bytes)
-
-
-def n_validation_tokens(folder: DataFolder, limit: int | None) -> int:
-    """The number of tokens in the first `limit` validation documents."""
-    n_documents = min(limit or 2**62, folder.meta["val"]["documents"])
-    return int(np.fromfile(folder.path / "val.docs", OFFSET, count=n_documents)[-1])
-
-
-def score_data_folder(model: Llama, folder: DataFolder, limit: int | None, seq_len: int) -> dict[str, float]:
-    """Score the validation split, or its first `limit` documents."""
-    ids = np.memmap(folder.path / "val.bin", folder.dtype, mode="r")[: n_validation_tokens(folder, limit)]
-    pieces, split = np.array_split(ids, 1 + len(ids) // 2**20), folder.meta["val"]
-    is_whole, token_bytes = len(ids) == split["tokens"], folder.tokenizer.token_bytes
-    n_bytes = split["bytes"] if is_whole else sum(int(token_bytes[piece].sum()) for piece in pieces)
-    return loss_scores(*summed_loss(model, windows_of(pieces, seq_len, model.frequencies.device)), n_bytes)
-
-
-def windows_of(pieces: Iterable[np.ndarray], seq_len: int, device: torch.device) -> Batches:
-    """Join the arrays of ids, and cut them into consecutive windows. Every id but the first is a target once."""
-    size, pending = rows_per_batch(seq_len, device) * seq_len, np.zeros(0, dtype=np.int64)
-    for ids in pieces:
-        pending = np.concatenate([pending, ids])
-        while len(pending) > size:
-            yield pending[:size].reshape(-1, seq_len), pending[1 : size + 1]
-            pending = pending[size:]
-    for start in range(0, len(pending) - 1, seq_len):  # the rest go one at a time, so that none needs padding
-        window = pending[start : start + seq_len + 1]
-        yield window[None, :-1], window[1:]
-
-
-@torch.inference_mode()
-def summed_loss(model: Llama, batches: Batches) -> tuple[float, int]:
-    """The loss, summed over the targets that are not IGNORE, and their number."""
-    device, total, n_targets = model.frequencies.device, 0.0, 0
-    with tqdm(unit=" tokens", leave=False, delay=2) as bar, fastest_backends(device, model.config.dim):
-        for inputs, targets in batches:
-            scored = np.flatnonzero(targets != IGNORE)  # only these need logits
-            hidden = model.hidden_states(torch.tensor(inputs, device=device)).flatten(0, 1)[scored]
-            labels = torch.tensor(targets[scored], device=device)
-            total += float(chunked_loss(model.validation_loss, [], model.config.vocab_size, hidden, labels))
-            n_targets += len(scored)
-            bar.update(inputs.size)
-    return total, n_targets
-
-
-def loss_scores(total: float, n_targets: int, n_bytes: int | None = None) -> dict[str, float]:
-    """The figures of a summed loss. `n_bytes` is the size of the text that the targets encode."""
-    check_outputs(torch.tensor(total))
-    loss = total / max(n_targets, 1)
-    per_byte = {} if n_bytes is None else {"bits_per_byte": total / math.log(2) / max(n_bytes, 1), "bytes": n_bytes}
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": n_targets, **per_byte}
 
 
 def verdicts(task: Task, likelihoods: list[np.ndarray], is_greedy: list[np.ndarray]) -> dict[str, list[bool]]:

@@ -13,7 +13,6 @@ from nanospark.common.storage import expand
 from nanospark.inference.tasks.core import core_tasks, find_bundle
 from nanospark.inference.tasks.questions import Row, Task, make_task
 from nanospark.text_readers.files import list_files
-from nanospark.text_readers.hub_data_sets import commit_of, stream_rows, subsets_of
 from nanospark.text_readers.records import COMPRESSIONS, json_rows, kind_of, naming, open_text
 
 
@@ -68,7 +67,8 @@ def load_tasks(sources: Iterable[str], limit: int | None = None, n_shots: int = 
             if name not in found:
                 found[name] = task_from_hub(name, limit)
             continue
-        if bundle := find_bundle(source):
+        bundle = find_bundle(source)
+        if bundle:
             found |= {f"core/{task.name}": task for task in core_tasks(bundle, limit)}
             continue
         files = [path] if path.is_file() else [file for file in list_files(path).files if kind_of(file) == "json"]
@@ -116,6 +116,8 @@ def task_from_file(path: Path, limit: int | None) -> Task:
 
 
 def task_from_hub(name: str, limit: int | None) -> Task:
+    from nanospark.text_readers.hub_data_sets import commit_of, stream_rows, subsets_of
+
     data_set, subset, split, translate = HUB_TASKS[name]
 
     def rows() -> Iterator[tuple[str, Row]]:

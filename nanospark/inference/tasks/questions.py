@@ -81,7 +81,8 @@ def make_task(name: str, rows: Iterable[tuple[str, Any]]) -> Task:
             question = f"{row['instruction']}\n\n{row['input']}" if row.get("input") else row["instruction"]
             row = {"question": question, "answer": row["output"]} | row
         layout = layout or layout_of(row, where)
-        if missing := [key for key in LAYOUTS[layout] if key not in row]:
+        missing = [key for key in LAYOUTS[layout] if key not in row]
+        if missing:
             raise UserError(f"{where} lacks {missing[0]!r}, which a {layout} task needs.")
         questions.append(make_question(layout, row, where))
     if not questions:
@@ -107,10 +108,12 @@ def make_question(layout: str, row: Row, where: str) -> Question:
 
     def options(key: str, gold_key: str, names: Iterable[str] = ()) -> tuple[list[str], int]:
         """The texts to choose from, and the index of the right one, which the row may also give by its name."""
-        if not isinstance(values := row[key], list) or len(values) < 2:
+        values = row[key]
+        if not isinstance(values, list) or len(values) < 2:
             raise UserError(f"{where}: {key} must be a list of two or more texts.")
         indexes = {str(n): n for n in range(len(values))} | dict(zip(names, range(len(values)), strict=False))
-        if (gold := indexes.get(str(row[gold_key]).removesuffix(".0"))) is None:  # 1.0 and "1" are fine too
+        gold = indexes.get(str(row[gold_key]).removesuffix(".0"))
+        if gold is None:  # 1.0 and "1" are fine too
             raise UserError(
                 f"{where}: {gold_key} must be an index from 0 to {len(values) - 1}, not {row[gold_key]!r:.40}."
             )
@@ -135,11 +138,13 @@ def make_question(layout: str, row: Row, where: str) -> Question:
         )
     question, system = text(row["question"], "question"), text(row.get("system") or "", "system", may_be_empty=True)
     if layout == "number":
-        if not re.search("[0-9]", last_number(answer := str(row["answer"])) or ""):
+        answer = str(row["answer"])
+        if not re.search("[0-9]", last_number(answer) or ""):
             raise UserError(f"{where}: the answer must end in a number, and it ends in {answer[-40:]!r}.")
         return Question(where, [question], [text(answer, "answer")], 0, system)
     choices, gold = options("choices", "answer", string.ascii_uppercase)
-    if len(letters := list(string.ascii_uppercase[: len(choices)])) < len(choices):
+    letters = list(string.ascii_uppercase[: len(choices)])
+    if len(letters) < len(choices):
         raise UserError(f"{where} has {len(choices)} choices, and there are only 26 letters.")
     listing = "".join(f"{letter}. {choice}\n" for letter, choice in zip(letters, choices, strict=True))
     return Question(where, [f"{question.strip()}\n{listing}Answer:"] * len(choices), letters, gold, system)

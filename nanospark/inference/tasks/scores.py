@@ -1,5 +1,6 @@
 """Score any model on tasks, for score.py and for a run's eval_tasks."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,10 +8,13 @@ import numpy as np
 
 from config import Config
 from nanospark.common.errors import UserError
+from nanospark.common.settings import OneOrMore
+from nanospark.common.tokenizer_files import Tokenizer
+from nanospark.inference.decoding import is_denoiser
 from nanospark.inference.tasks.answers import judge, write_answers
 from nanospark.inference.tasks.likelihood import grow_trees, lm_eval_split, log_likelihoods, verdicts
+from nanospark.inference.tasks.loading import load_tasks
 from nanospark.inference.tasks.questions import EXACT, GENERATED, Task
-from tokenizer import Tokenizer
 
 Scores = dict[str, float]
 ACCURACIES = ("acc", "acc_norm", "acc_strict")
@@ -26,13 +30,12 @@ def check_tasks(tasks: list[Task], objective: str, tokenizer: Tokenizer | None =
                 lm_eval_split(task._replace(n_shots=0), index, tokenizer)
 
 
-def score_task(
-    model: Any, tokenizer: Tokenizer, objective: Any, task: Task, seq_len: int, cuda_graphs: bool = True
-) -> Scores:
-    if objective != "causal":
-        from nanospark.inference.denoisers import pseudo_log_likelihoods
+def score_task(model: Any, tokenizer: Tokenizer, task: Task, seq_len: int, cuda_graphs: bool = True) -> Scores:
+    if is_denoiser(model):
+        from nanospark.inference.tasks.denoisers import pseudo_log_likelihoods
 
-        likelihoods = pseudo_log_likelihoods(model, tokenizer, Config(objective=objective, seq_len=seq_len), task)
+        cfg = Config(objective=model.objective, seq_len=seq_len)
+        likelihoods = pseudo_log_likelihoods(model, tokenizer, cfg, task)
         return summarise(task, verdicts(task, likelihoods, []))
     if task.layout in GENERATED:
         judged = list(map(judge, task.questions, write_answers(model, tokenizer, task, cuda_graphs)))
@@ -46,11 +49,13 @@ def score_task(
 
 def summarise(task: Task, hits: dict[str, list[bool]]) -> Scores:
     """`centered` rescales the accuracy, so that guessing scores 0 and a perfect model 1."""
-    scores: Scores = {"items": (n_items := len(task.questions))}
+    n_items = len(task.questions)
+    scores: Scores = {"items": n_items}
     for name, each in hits.items():
         share = float(np.mean(each))
         scores |= {name: share, f"{name}_stderr": math.sqrt(share * (1 - share) / max(n_items - 1, 1))}
-    if (chance := task.core_chance) is None:
+    chance = task.core_chance
+    if chance is None:
         chance = sum(1 / len(each.choices) for each in task.questions if len(each.choices) > 1) / n_items
     return scores | {"chance": chance, "centered": (scores["acc"] - chance) / (1 - chance)}
 
@@ -64,3 +69,17 @@ def mean_of(tasks: list[Task], scores: dict[str, Scores]) -> Scores:
             mean[name] = (math.hypot(*values) if name.endswith("stderr") else sum(values)) / len(values)
     core = [scores[task.name]["centered"] for task in tasks if task.core_chance is not None]
     return mean | ({"core": sum(core) / len(core)} if core else {})
+
+
+@functools.cache
+def tasks_of_run(sources: OneOrMore, limit: int, objective: str) -> list[Task]:
+    """A run's eval_tasks."""
+    tasks = load_tasks([sources] if isinstance(sources, str) else sources, limit)
+    check_tasks(tasks, objective)
+    return tasks
+
+
+def accuracies(model: Any, tokenizer: Tokenizer, tasks: list[Task]) -> Scores:
+    """What a run logs: each task's accuracy, and their centered mean."""
+    scores = {task.name: score_task(model, tokenizer, task, model.config.seq_len, cuda_graphs=False) for task in tasks}
+    return {name: each["acc"] for name, each in scores.items()} | {"centered_mean": mean_of(tasks, scores)["centered"]}

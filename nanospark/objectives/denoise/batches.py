@@ -171,6 +171,7 @@ BATCH_MAKERS = {"bert": bert, "roberta": roberta, "albert": bert, "electra": rob
 
 class DenoisingDataset(Dataset):
     scores_every_token = False
+    lengths_vary = False  # every row is padded to seq_len
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

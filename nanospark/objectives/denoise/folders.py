@@ -18,24 +18,22 @@ from nanospark.common.errors import UserError, say_once
 from nanospark.common.foreign_tokenizers import GENERATION
 from nanospark.common.model_folder import WEIGHT_FILES, find_model
 from nanospark.common.storage import read_json, write_json
+from nanospark.common.tokenizer_files import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from nanospark.model_files.extending import extended_rows, with_new_rows
 from nanospark.model_files.forks import check_same_code, marked_if_forked
-from nanospark.model_files.hf_config import HF_NAMES, own_section, read_config, read_denoiser_config
+from nanospark.model_files.hf_config import HF_NAMES, checked_value, options_in, own_section, read_config
 from nanospark.model_files.meta_init import weights_on_meta
 from nanospark.model_files.models import (
     check_rows,
     check_shapes,
-    extended_rows,
     load_into,
     read_renamed,
     stored_weights,
-    with_new_rows,
     write_weights,
 )
-from nanospark.model_files.tensor_files import NamedTensors, read_headers, read_tensors, write_tensors
-from nanospark.model_files.weights import finite, tied_names
+from nanospark.model_files.weights import NamedTensors, finite, read_headers, read_tensors, tied_names, write_tensors
 from nanospark.objectives.denoise.models import Encoder, FactorisedEmbedding, Seq2Seq
 from nanospark.objectives.denoise.vocabulary import Vocabulary
-from tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 
 GENERATOR = "generator"  # ELECTRA's generator is a model folder inside the discriminator's
 CLASSIFIER = "classifier.safetensors"  # the sentence-order or detection head, which transformers does not read
@@ -124,11 +122,24 @@ def save_denoiser(model: Any, tokenizer: Tokenizer, cfg: Config, folder: Path) -
     vocabulary.framed_tokenizer().save(folder, model.config.seq_len)
 
 
+def read_denoiser_config(folder: Path) -> ModelConfig:
+    """The config of an encoder, or of each half of an encoder-decoder."""
+    hf = read_config(folder)[0]
+    try:
+        stack = hf.get("decoder", hf)
+        stack = stack | stack["rope_parameters"] | {"tie_word_embeddings": hf.get("tie_word_embeddings", True)}
+        return ModelConfig(
+            **{ours: checked_value(theirs, stack[theirs]) for ours, theirs in HF_NAMES.items()} | options_in(hf)
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder}/config.json describes no model: {error}.") from None
+
+
 def find_denoiser(name: str | Path) -> Path:
     return find_model(name, [*WEIGHT_FILES, *TOKENIZER_FILES, CLASSIFIER, f"{GENERATOR}/*"])
 
 
-def open_denoiser(folder: Path) -> tuple[Encoder | Seq2Seq, NamedTensors]:
+def open_denoiser(folder: Path) -> tuple[Any, NamedTensors]:
     """The stored model on the meta device, and its weights, whose names and shapes have been checked."""
     hf, config = read_config(folder)[0], read_denoiser_config(folder)
     with weights_on_meta():
@@ -152,8 +163,10 @@ def load_denoiser(
     if hf["architectures"][0] not in ("EuroBertForMaskedLM", "T5GemmaForConditionalGeneration"):
         raise UserError(f"{folder} is a {hf['architectures'][0]}, which has no head to predict tokens with.")
     model, weights = open_denoiser(folder)
-    check_rows(tokenizer := load_tokenizer(folder), model.config, name)
+    tokenizer = load_tokenizer(folder)
+    check_rows(tokenizer, model.config, name)
     load_into(model, weights, device, dtype)
+    model.objective = read_config(folder)[1]  # sampling and scoring must corrupt text as training did
     return model, tokenizer
 
 

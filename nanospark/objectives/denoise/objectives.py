@@ -16,21 +16,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import Config
+from data import Batch
 from fused import chunked_loss
-from lora import trainable
 from model import IGNORE, ModelConfig
 from nanospark.common.errors import UserError
 from nanospark.common.model_folder import TRAINED
-from nanospark.model_files.hf_config import read_config, read_denoiser_config
+from nanospark.common.tokenizer_files import Tokenizer
+from nanospark.model_files.forks import fingerprint
+from nanospark.model_files.hf_config import read_config
 from nanospark.model_files.meta_init import constructed_weights
-from nanospark.model_files.tensor_files import NamedTensors, write_tensors
-from nanospark.model_files.weights import fill, loading_buffers, persistent_buffers
+from nanospark.model_files.weights import NamedTensors, fill, loading_buffers, persistent_buffers, write_tensors
 from nanospark.objectives.causal import Objective, random_weights
 from nanospark.objectives.denoise.batches import MODE_PREFIXES, DenoisingDataset, n_targets
-from nanospark.objectives.denoise.folders import save_denoiser, trainable_weights
+from nanospark.objectives.denoise.folders import load_denoiser, read_denoiser_config, save_denoiser, trainable_weights
 from nanospark.objectives.denoise.models import Encoder, Seq2Seq
+from optim import trainable
 
 Sums = dict[str, Tensor]
+WITHIN_DOCUMENTS = ("bert", "albert", "bart")  # these reorder sentences, so their configs set pack=False
+USED_BY = {"mean_span": ("bart", "t5"), "embedding_dim": ("albert",)}  # keys that only some objectives have
+USED_BY |= {"generator_fraction": ("electra",), "detection_weight": ("electra",)}
 
 
 class Predictions(NamedTuple):
@@ -153,18 +158,17 @@ class Seq2SeqLM(Seq2Seq):
 
 
 class Denoiser(Objective):
-    dataset_class = DenoisingDataset
+    dataset = DenoisingDataset
+    allows_bf16_residual = False
+    trains_as_saved = False
 
-    def __init__(self, cfg: Config, vocab_size: int | None = None) -> None:
-        super().__init__(cfg, vocab_size)
-        self.lengths_vary = self.n_targets_vary = False  # every row is padded to seq_len
-        self.model_classes = (Seq2SeqLM if cfg.has_decoder else Electra if cfg.objective == "electra" else MaskedLM,)
-        self.saved_class = Seq2Seq if cfg.has_decoder else Encoder
-
-    def adapt(self, model: Any) -> Any:
+    def construct(self, cfg: Config, config: ModelConfig) -> Any:
         """`depth` is how many LLaMA blocks' worth of activations the model saves, for the memory estimate."""
-        cfg, config = self.cfg, model.config
-        model.loss, model.n_targets = token_losses, n_targets(cfg)  # `loss` is an attribute, so train.py can compile it
+        model_class = Seq2SeqLM if cfg.has_decoder else Electra if cfg.objective == "electra" else MaskedLM
+        model: Any = model_class(config)
+        model.loss = token_losses  # an attribute, so that train.py can compile it
+        model.n_targets = n_targets(cfg)
+        model.copies_in_checkpoint = 2  # the weights as they are trained, and as they load
         if cfg.has_decoder:  # it has more norms than a LLaMA, and two attention layers in each block of the decoder
             model.depth = config.n_layers * (1.5 + 2 * model.n_targets / cfg.seq_len)
         if cfg.objective == "albert":
@@ -181,32 +185,63 @@ class Denoiser(Objective):
                 module.activation_checkpointing = cfg.activation_checkpointing
         return model
 
-    def read_base_config(self, folder: Path) -> ModelConfig:
-        if (objective := read_config(folder)[1]) != self.cfg.objective:
-            raise UserError(f"{folder} has objective={objective}, so it can't continue with {self.cfg.objective}.")
+    def check_model_code(self, cfg: Config, config: ModelConfig) -> None:
+        fingerprint(self.saved_class(cfg), config)
+
+    def unused_keys(self, cfg: Config) -> list[str]:
+        return [key for key, objectives in USED_BY.items() if cfg.objective not in objectives]
+
+    def init_weights(self, cfg: Config, model: Any) -> None:
+        fill(dict(model.named_parameters()), loading_buffers(model, self.starting_weights(cfg, model)))
+
+    def starting_weights(self, cfg: Config, model: Any) -> NamedTensors:
+        construct = partial(self.construct, cfg, model.config)
+        new = constructed_weights(construct, partial(new_weights, cfg=cfg), cfg.seed)
+        return trainable_weights(model, cfg.init_from, new) if cfg.init_from else new
+
+    def read_base_config(self, cfg: Config, folder: Path) -> ModelConfig:
+        objective = read_config(folder)[1]
+        if objective != cfg.objective:
+            raise UserError(f"{folder} has objective={objective}, so it can't continue with {cfg.objective}.")
         return read_denoiser_config(folder)
 
-    def check_base(self) -> None:
-        deque(starting_weights(self, self.meta_model), maxlen=0)
+    def check_base(self, cfg: Config) -> None:
+        model = self.model(cfg, self.model_config(cfg, cfg.vocab_size))
+        deque(self.starting_weights(cfg, model), maxlen=0)
 
-    def init_weights(self, model: Any) -> None:
-        fill(dict(model.named_parameters()), loading_buffers(model, starting_weights(self, model)))
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {key: getattr(self.cfg, key) for key in ("embedding_dim", "generator_fraction")}
-
-    def save(self, model: Any, weights: NamedTensors, folder: Path, is_final: bool) -> None:
-        save_denoiser(model, self.tokenizer, self.cfg, folder)
+    def save(
+        self, cfg: Config, model: Any, weights: NamedTensors, tokenizer: Tokenizer, folder: Path, is_final: bool
+    ) -> None:
+        save_denoiser(model, tokenizer, cfg, folder)
         if not is_final:  # the model folder has shared and factorised weights expanded, so a resume needs the originals
-            write_tensors(
-                folder / TRAINED, trainable(model) | {name: x.clone() for name, x in persistent_buffers(model).items()}
-            )
+            buffers = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
+            write_tensors(folder / TRAINED, trainable(model) | buffers)
+
+    def saved_class(self, cfg: Config) -> type:
+        return Seq2Seq if cfg.has_decoder else Encoder
+
+    def identity(self, cfg: Config) -> dict[str, Any]:
+        return cfg.values_of(("embedding_dim", "generator_fraction"))
+
+    def load(self, name: str | Path, device: str | torch.device, dtype: torch.dtype) -> tuple[Any, Tokenizer]:
+        return load_denoiser(name, device, dtype)
+
+    def scoring_config(self, model: Any, seq_len: int) -> Config:
+        """The text is corrupted as in validation, at the objective's default rates."""
+        return Config(objective=model.objective, seq_len=seq_len, pack=model.objective not in WITHIN_DOCUMENTS)
+
+    def losses_of_loaded(self, model: Any, batch: Batch) -> Sums:
+        predicted = predict_batch(model, batch)
+        return {"loss": predicted.total, "accuracy": predicted.hits.sum()}
 
 
-def starting_weights(objective: Denoiser, model: Any) -> NamedTensors:
-    cfg = objective.cfg
-    new = constructed_weights(objective.build, partial(new_weights, cfg=cfg), cfg.seed)
-    return trainable_weights(model, cfg.init_from, new) if cfg.init_from else new
+def predict_batch(model: Encoder | Seq2Seq, batch: Batch) -> Predictions:
+    """For a loaded model. If the batch has `places`, its targets are predicted there, and otherwise everywhere."""
+    hidden = model.encode(batch["inputs"], batch["lengths"])
+    if isinstance(model, Seq2Seq):
+        hidden = model.decode(batch["decoder_inputs"], hidden, batch["lengths"])
+    hidden = at_positions(hidden, batch["places"]) if "places" in batch else hidden
+    return predict(token_losses, hidden, model.head.weight, batch["targets"])
 
 
 def new_weights(model: nn.Module, cfg: Config) -> NamedTensors:

@@ -12,9 +12,9 @@ import tokenizers
 from tokenizers import processors
 
 from config import Config
+from nanospark.common.byte_level_bpe import to_bytes
 from nanospark.common.errors import UserError
-from nanospark.common.foreign_tokenizers import to_bytes
-from tokenizer import Tokenizer
+from nanospark.common.tokenizer_files import Tokenizer
 
 SENTINEL = "<extra_id_{}>"
 MODES = ("[R]", "[X]", "[S]")
@@ -63,7 +63,8 @@ class Vocabulary:
             needs["a start token, [CLS] or <s>"] = self.names["cls"] is not None
         if cfg.objective == "ul2":
             needs[f"the mode tokens {', '.join(MODES)}"] = specials >= set(MODES)
-        if missing := [what for what, present in needs.items() if not present]:
+        missing = [what for what, present in needs.items() if not present]
+        if missing:
             raise UserError(
                 f"objective={cfg.objective} needs tokens that this tokenizer lacks: {'; '.join(missing)}.\n"
                 "Train one that has those in special_tokens, in a --data_dir of its own. "
@@ -117,7 +118,8 @@ class Vocabulary:
             if token["content"] == self.names["mask"] or token["id"] in self.sentinels:
                 token["lstrip"] = True  # a mask replaces a word and the space before it
         splitter = spec["pre_tokenizer"] or {}
-        if (step := splitter.get("pretokenizers", [splitter])[0]).get("prepend_scheme") == "always":
+        step = splitter.get("pretokenizers", [splitter])[0]
+        if step.get("prepend_scheme") == "always":
             step["prepend_scheme"] = "first"  # otherwise a space would be inserted after each mask
         pipeline = tokenizers.Tokenizer.from_str(json.dumps(spec))
         first = [] if self.has_decoder else [self.names["cls"]]
