@@ -71,7 +71,7 @@ class ModelConfig:
 
 def rope_frequencies(config: ModelConfig) -> list[float]:
     """For each pair of channels in a head, the angle by which RoPE rotates it per position."""
-    frequencies = [config.rope_theta ** (-pair / config.head_dim) for pair in range(0, config.head_dim, 2)]
+    frequencies = [config.rope_theta ** (-channel / config.head_dim) for channel in range(0, config.head_dim, 2)]
     scaling = config.rope_scaling
     if not scaling:
         return frequencies
@@ -181,7 +181,7 @@ class Block(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = MoE(config, FeedForward) if has_experts else FeedForward(config.dim, config.ffn_dim)
-        self.dropout = nn.Dropout(0.0)  # the dropout key sets this rate, which is not saved with the model
+        self.dropout = nn.Dropout(0.0)  # train.py's --dropout sets this rate, which is not saved with the model
 
     def forward(
         self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
@@ -282,15 +282,15 @@ def initial_weights(
     zero_init_outputs: bool = False,
     alternate_signs: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's name, and the value that it has unless a constructor sets another, as with nn.init.
+    """Each parameter's name and starting value in train.py. We draw on the CPU, so that every device gets the same.
 
-    We draw on the CPU, so the weights don't depend on the device.
+    A value that you set in a module's __init__, for example with nn.init, overrides this.
     """
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, parameter in model.named_parameters():
         value = torch.empty(parameter.shape, device="cpu")
         if name == "norm.weight" and alternate_signs:
-            # With all ones here, a tied head would start out predicting each input token itself.
+            # The final norm starts at -1, 1, -1, ... With all ones, a tied head would predict each input token itself.
             yield name, torch.tensor([-1.0, 1.0]).repeat(len(value) // 2)
         elif parameter.ndim <= 1:
             yield name, value.fill_(0 if name.endswith("bias") else 1)

@@ -40,7 +40,7 @@ def peak_factor(cfg: "Config") -> float:
 def warm_up_again(step: int, extended_at: int, cfg: "Config") -> float:
     """A further factor for a finished run that was extended, whose learning rate had decayed to almost zero."""
     n_added = cfg.max_steps - extended_at
-    return min(1, (step + 1 - extended_at) / max(1, 0.1 * n_added)) if extended_at else 1
+    return min(1, (step + 1 - extended_at) / max(1, 0.1 * n_added))
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:

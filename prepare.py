@@ -4,8 +4,8 @@
     python prepare.py --corpus=books/ --data_dir=data/books --vocab_size=8192
     python prepare.py --corpus='web/*.jsonl.zst' --tokenizer=tiktoken:gpt2 --data_dir=data/web
 
-The documents are read as a stream, and split into training and validation text. Each is encoded and gets an EOS.
-A .bin file is those token ids, one document after another, with no header, as in nanoGPT.
+The documents are read as a stream, and split into training and validation text. Each document is encoded,
+and gets an EOS. A .bin file is those token ids, one document after another, with no header, as in nanoGPT.
 
 Run the same command again to resume after an interruption. A finished folder is never changed.
 """
@@ -21,7 +21,7 @@ from config import TOKENIZER_KEYS, Config, Given, read_given
 from nanospark.common.errors import run_script
 from nanospark.common.prefetch import prefetch
 from nanospark.common.storage import locked
-from nanospark.common.tokenizer_files import Tokenizer, keep_tokenizer, named_tokenizer, tokenizer_in
+from nanospark.common.tokenizer_files import Tokenizer, named_tokenizer, save_tokenizer, tokenizer_in
 from nanospark.text_readers.default_folders import with_folders
 from nanospark.text_readers.records import Document
 from nanospark.text_readers.sources import conversations_in, corpus_for
@@ -37,14 +37,19 @@ from tokenizer import check_recipe, limit_threads, sample_texts, train_tokenizer
 
 
 def prepare(cfg: Config, corpus: SplitCorpus, folder: Path) -> None:
-    """`corpus` yields batches of documents. In each, `held_out` is True for those that go to validation.
+    """Write the corpus into `folder`, as train.bin and val.bin.
 
-    Those are the documents of val_corpus or, without one, val_fraction of the text, chosen by a hash of each document.
+    A document is a text file, a line of JSON or a row of a table. The corpus yields them in batches, and marks those
+    for validation as `held_out`: the documents of val_corpus or, without one, val_fraction of the text, chosen by a
+    hash of each document. A long document, such as one big input.txt, is cut into pieces for that.
     """
     draft = Draft(cfg, corpus, folder)  # a hidden folder, so that an interrupted preparation can resume
 
     # The tokenizer is the one that the config names or the folder has. Otherwise we train one on the training text.
-    tokenizer = draft.tokenizer or train_tokenizer(cfg, sample_texts(corpus)[0])
+    tokenizer = draft.tokenizer
+    if not tokenizer:
+        training_texts, _ = sample_texts(corpus)
+        tokenizer = train_tokenizer(cfg, training_texts)
     tokenizer, engine_name, encode = make_encoder(cfg, tokenizer, draft.tokenizer_folder, corpus.is_chat)
     dtype = DTYPES[dtype_name(tokenizer)]  # little-endian uint16, or uint32 for more than 65,536 tokens
     writer = draft.start_writing(tokenizer)
@@ -67,7 +72,8 @@ def prepare(cfg: Config, corpus: SplitCorpus, folder: Path) -> None:
                 break
     encoded_batches.close()  # after max_tokens, stop reading ahead
 
-    overlap = draft.separate_splits()  # a passage that is in both splits is cut from one
+    # A passage of 128 bytes or more that is in both splits leaves val.bin, or with a val_corpus, train.bin.
+    overlap = draft.remove_overlap()
     draft.finish(overlap, engine_name)  # writes meta.json, and moves the files into `folder`
 
 
@@ -83,23 +89,23 @@ def encode_text(documents: list[Document], tokenizer: Tokenizer, engine: Engine,
     n_added = 1 if tokenizer.bos_id is None else 2
     if max_doc_tokens:
         encoded = encoded.truncated(max_doc_tokens - n_added, tokenizer)
-    places, added_ids = tokenizer.document_marks(encoded.lengths)
-    ids = np.insert(encoded.ids, places, added_ids)
+    positions, bos_and_eos = tokenizer.document_marks(encoded.lengths)  # where to insert them, and their ids
+    ids = np.insert(encoded.ids, positions, bos_and_eos)
     if encoded.sentence_starts is not None:
-        sentence_starts = np.insert(encoded.sentence_starts, places, False)
+        sentence_starts = np.insert(encoded.sentence_starts, positions, False)
     return Encoded(ids, encoded.lengths + n_added, encoded.n_bytes, sentence_starts)
 
 
 def make_encoder(
     cfg: Config, tokenizer: Tokenizer, folder: Path, is_chat: bool
 ) -> tuple[Tokenizer, str, Callable[[list[Document]], Encoded]]:
-    """Save the tokenizer in `folder`. Returns it, the name of what encodes, and a function that encodes a batch."""
+    """Save the tokenizer in `folder`. Returns it, a label for the report, and a function that encodes a batch."""
     if is_chat:
-        from nanospark.token_files.chat_template import Template, encode_conversations, keep_chat_tokenizer
+        from nanospark.token_files.chat_template import Template, encode_conversations, save_chat_tokenizer
 
-        tokenizer = keep_chat_tokenizer(tokenizer, folder, cfg)
+        tokenizer = save_chat_tokenizer(tokenizer, folder, cfg)
         return tokenizer, "its chat template", partial(encode_conversations, template=Template(tokenizer))
-    tokenizer = keep_tokenizer(tokenizer, folder, cfg.eos_token)
+    tokenizer = save_tokenizer(tokenizer, folder, cfg.eos_token)
     if cfg.objective != "causal":
         from nanospark.objectives.denoise.vocabulary import Vocabulary
 
@@ -111,32 +117,43 @@ def make_encoder(
 def ensure_prepared(cfg: Config, given: Given) -> None:
     """Write data_dir. If it is finished already, only check that it holds what the command asks for."""
     folder = Path(str(cfg.data_dir))
-    if not (folder / "meta.json").exists():
-        if cfg.dry_run:
-            return describe_dry_run(cfg, folder)
-        named = named_tokenizer(cfg)  # a wrong name or path fails here, before a folder is made
-        corpus = None if any(folder.glob("*.bin")) else SplitCorpus(cfg)
-        with locked(folder, wait=True):
-            move_into_place(folder)  # a draft that was complete when its command was killed
-            if not (folder / "meta.json").exists():  # another process may have finished it while we waited
-                flagged = cfg.values_of(key for key in TOKENIZER_KEYS if key in given.flags)
-                check_recipe(tokenizer_in(folder, cfg.eos_token), flagged, folder)
-                return prepare(cfg, corpus, folder) if corpus else adopt_bare_files(cfg, given, folder, named)
-    check_folder(cfg, given, DataFolder(folder))
+    if (folder / "meta.json").exists():
+        return check_folder(cfg, given, DataFolder(folder))
+    if cfg.dry_run:
+        return describe_dry_run(cfg, folder)
+
+    # We open the tokenizer and the corpus first, so that a wrong name or path fails before a folder is made.
+    tokenizer = named_tokenizer(cfg)
+    has_bin_files = any(folder.glob("*.bin"))
+    corpus = None if has_bin_files else SplitCorpus(cfg)
+    with locked(folder, wait=True):
+        move_into_place(folder)  # does nothing, unless a command was killed just as its draft was complete
+        if (folder / "meta.json").exists():  # that, or another process, has finished it
+            return check_folder(cfg, given, DataFolder(folder))
+        # A tokenizer that is already in the folder must agree with flags such as --vocab_size.
+        tokenizer_flags = {key: given.flags[key] for key in TOKENIZER_KEYS if key in given.flags}
+        check_recipe(tokenizer_in(folder, cfg.eos_token), tokenizer_flags, folder)
+        if corpus:
+            prepare(cfg, corpus, folder)
+        else:  # .bin files without a meta.json, such as nanoGPT's, are used as they are
+            adopt_bare_files(cfg, given, folder, tokenizer)
 
 
 def main(argv: list[str]) -> None:
-    cfg, given = with_folders(read_given(argv, __doc__), is_made_from)
+    given = read_given(argv, __doc__)  # only the keys that the config file and the flags set
+    cfg, given = with_folders(given, has_data=is_made_from)  # all keys; by default, data_dir is named after the corpus
     limit_threads(cfg.workers)
-    if isinstance(cfg.data_dir, dict) or is_prepared(cfg):
+    if isinstance(cfg.data_dir, dict) or is_prepared(cfg):  # a dict is a mixture of folders that are prepared
         return check_folders(cfg, given)
     folder = Path(cfg.data_dir)
-    if cfg.plans:  # budget_minutes or params chooses the vocabulary, and how much to read
+    if cfg.plans:  # with budget_minutes or params, a plan chooses the vocabulary and how much to read
         from nanospark.training.plan import with_data_plan  # imported late, since it needs torch
 
         if not cfg.dry_run:
             discard_draft_of_other_text(cfg, folder)
         cfg = with_data_plan(cfg, given)
+
+    # For fine-tuning, keep_corpus is a second corpus that the model should not forget. It goes into data_dir/keep.
     if cfg.keep_corpus and not (folder / "keep/meta.json").exists():
         corpus_for(cfg.keep_corpus, cfg)  # a wrong path fails before the long part
     ensure_prepared(cfg, given)

@@ -26,8 +26,8 @@ from nanospark.common.tokenizer_files import (
     EOS_NAMES,
     Tokenizer,
     check_free_for_tokenizer,
-    keep_tokenizer,
     named_tokenizer,
+    save_tokenizer,
     tokenizer_in,
 )
 from nanospark.text_readers.default_folders import with_folders
@@ -323,7 +323,7 @@ def main(argv: list[str]) -> None:
         if not named:
             wanted = {key: value for key, value in recipe_of(cfg, texts).items() if key == "text" or key in given}
             check_recipe(existing, wanted, folder)
-        tokenizer = keep_tokenizer(named or existing or train_tokenizer(cfg, texts), folder, cfg.eos_token)
+        tokenizer = save_tokenizer(named or existing or train_tokenizer(cfg, texts), folder, cfg.eos_token)
 
     warn_of_markers(texts, tokenizer.special_tokens)
     ids, per_word = encode_sample(tokenizer, held_out)

@@ -52,9 +52,9 @@ from optim import Optimizer, as_device_scalar, lr_factor, warm_up_again
 
 def build_model(cfg: Config, objective: Objective, device: torch.device) -> Any:
     """We build on the meta device, then shard, then allocate, so that under FSDP no GPU holds the whole model."""
-    model = objective.model(cfg, cfg.model_config)  # the Llama of model.py; chat, for one, has a subclass
-    is_dense_pretraining = objective.allows_bf16_residual and not (cfg.init_from or cfg.n_experts)
-    if cfg.bf16_residual and is_dense_pretraining and device.type == "cuda" and cfg.precision == "bf16":
+    model = objective.model(cfg, cfg.model_config)  # the Llama of model.py, on the meta device: it has no memory yet
+    suits_bf16 = objective.allows_bf16_residual and not (cfg.init_from or cfg.n_experts)  # a new, dense Llama
+    if cfg.bf16_residual and suits_bf16 and device.type == "cuda" and cfg.precision == "bf16":
         model.residual_dtype = torch.bfloat16  # less memory traffic; in three seeds, the loss moved by under 0.01
     if cfg.fsdp:
         shard(model, blocks_of(model), device, cfg.precision)
@@ -131,7 +131,9 @@ def train(
     optimizer = Optimizer(model, cfg, model.config.dim)
     # Small gradients underflow in fp16, so the scaler scales the loss up. In other precisions it does nothing.
     scaler = GradScaler(device.type, enabled=cfg.precision == "fp16")
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler}  # what a checkpoint stores; a fork adds its own
+    # What a checkpoint stores. To store more, add a dict of tensors, or any object that has a flat state_dict.
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    # `progress` counts steps and tokens. Only the loop below changes it; everything else just reads it.
     progress = run.resume(state)  # loads the newest checkpoint, if there is one
     announce(cfg, model, optimizer, data, device)
 
@@ -141,37 +143,39 @@ def train(
     ddp = with_ddp(model, device) if world_size() > 1 and not cfg.fsdp else model
     plain_step = partial(train_step, ddp, optimizer, scaler, cfg.precision)
     # A CUDA graph records the step's kernels once, and replays them without Python.
-    step = GraphedStep(plain_step, model, optimizer, scaler, enabled=bool(cfg.cuda_graphs))
+    run_step = GraphedStep(plain_step, model, optimizer, scaler, enabled=bool(cfg.cuda_graphs))
 
     batches = training_batches(data, progress.step, device)  # random windows of train.bin, and their next tokens
-    if n_skipped_logits(cfg, model.config):  # only for sampled_softmax
+    if n_skipped_logits(cfg, model.config) > 0:  # only with sampled_softmax
         from nanospark.objectives.sampled_softmax import with_candidates
 
         batches = with_candidates(batches, data, progress.step, device)
 
-    with Clock(cfg, progress, device, started) as clock, Logger(cfg, data, progress.step) as log, closing(step):
+    with Clock(cfg, progress, device, started) as clock, Logger(cfg, data, progress.step) as log, closing(run_step):
         if progress.step == 0 and cfg.init_from:  # measure the pretrained model, as a baseline
             with clock.paused("evaluation"):
                 log.validation(0, evaluate(model, data, progress))
         if progress.step == 0:
-            with clock.paused("tasks"):
-                log.tasks(0, score_and_sample(model, run))  # only with eval_tasks or sample_tokens
+            with clock.paused("tasks"):  # benchmarks such as PIQA, and a sample; only with eval_tasks or sample_tokens
+                log.tasks(0, score_and_sample(model, run))
 
-        while progress.done < 1:
-            lr_share = lr_factor(progress.done, cfg) * warm_up_again(progress.step, progress.extended_at, cfg)
+        while progress.done < 1:  # the share of the run that is done, from 0 to 1
+            lr_share = lr_factor(progress.done, cfg)
+            if progress.extended_at:  # a finished run was given more steps
+                lr_share *= warm_up_again(progress.step, progress.extended_at, cfg)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * lr_share
 
-            micro_batches, counts = next(batches)
+            micro_batches, counts = next(batches)  # counts["tokens"] is the step's tokens, over all ranks
             # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
             torch.manual_seed(hash64(cfg.seed, progress.step, rank()).item())
-            divisors = {name: max(count, 1) for name, count in counts.items()}
-            sums, grad_norm = step(micro_batches, divisors)
+            nonzero_counts = {name: max(count, 1) for name, count in counts.items()}  # the step divides by them
+            sums, grad_norm = run_step(micro_batches, nonzero_counts)
 
             progress.step += 1
             progress.tokens += int(counts["tokens"])
             progress.done = clock.share_done(progress.step)  # of max_steps, or of the time budget
-            progress.val_loss = None
+            progress.val_loss = None  # these weights have not been evaluated yet
             log.show_progress(progress)
             due = clock.whats_due(progress)  # the same on every rank
 
@@ -185,23 +189,24 @@ def train(
                 if cfg.adaptive_capacity and model.config.n_experts:
                     adapt_capacity(model, losses, progress.step, cfg)
             if due.evaluate:
-                step.make_room()  # frees the CUDA graphs if memory is short
+                run_step.make_room()  # frees the CUDA graphs if memory is short
                 with clock.paused("evaluation"):
                     scores = evaluate(model, data, progress)
                 log.validation(progress.step, scores)
                 progress.val_loss = comparable_loss(scores)
                 progress.best_val_loss = min(progress.val_loss, progress.best_val_loss or math.inf)
-            if due.save or progress.is_best:
+            if due.save or progress.is_best:  # is_best: this step has the lowest validation loss so far
                 with clock.paused("save"):
                     progress.times = clock.times()
                     run.save(state, progress)
-            if due.tasks:  # after saving, in case it runs out of memory
+            if due.tasks:  # at each evaluation but the last; after saving, in case it runs out of memory
                 with clock.paused("tasks"):
                     log.tasks(progress.step, score_and_sample(model, run))
             if due.stop:  # by Ctrl-C, another signal, max_minutes or stop_at_step
                 log.stopped(progress.step, due.stop)
                 return due.exit_status
 
+        # The last sample comes from final/, below.
         log.tasks(progress.step, score_and_sample(model, run, should_sample=False))
 
     run.write_final(model, progress)  # out_dir/final, which Hugging Face loads
@@ -243,5 +248,5 @@ def main(argv: list[str]) -> int:
     return run_command(read_given(argv, __doc__), time.monotonic())
 
 
-if __name__ == "__main__":  # with several GPUs and no torchrun, this starts one
-    run_on_all_gpus(lambda argv: run_command(given, command_start()), Config(**given), __file__)
+if __name__ == "__main__":  # on a machine with several GPUs, plain `python train.py` restarts itself under torchrun
+    run_on_all_gpus(lambda _: run_command(given, command_start()), Config(**given), __file__)

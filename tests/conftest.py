@@ -1,10 +1,13 @@
 import os
+from pathlib import Path
 
 # Before torch is imported: tests run two at a time, and ranks meet on loopback.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ["PYTHONPATH"] = f"{Path(__file__).parent}/quick_start:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
 
 import pytest
+import quick_start.sitecustomize  # noqa: F401
 from helpers import flags, make_documents, write_jsonl
 
 import prepare

@@ -3,6 +3,7 @@
 Importing torch and its compiler takes several seconds, which is most of a test that starts a command.
 """
 
+import functools
 import multiprocessing
 import os
 import runpy
@@ -12,15 +13,28 @@ import tempfile
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp", "pyarrow.parquet"])
+CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch._inductor.compile_fx",
+        "torch.distributed.run",
+        "torch.distributed.fsdp",
+        "pyarrow.parquet",
+    ]
+)
 
 
-def run(script, arguments, ranks=0, cwd=None, input=""):
-    """Like subprocess.run with captured output. With `ranks`, torchrun forks that many."""
+def run(script, arguments, ranks=0, cwd=None, input="", traced_logs=None):
+    """Like subprocess.run with captured output. With `ranks`, torchrun forks that many.
+
+    With `traced_logs`, torch.compile builds no kernels, and logs what TORCH_LOGS would for that name.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         streams = [Path(scratch, name) for name in ("stdin", "stdout", "stderr")]
         streams[0].write_text(input, encoding="utf-8")
-        process = CONTEXT.Process(target=child, args=(script, arguments, ranks, cwd, dict(os.environ), streams))
+        process = CONTEXT.Process(
+            target=child, args=(script, arguments, ranks, cwd, dict(os.environ), streams, traced_logs)
+        )
         process.start()
         process.join(timeout=400)
         process.kill()
@@ -28,7 +42,7 @@ def run(script, arguments, ranks=0, cwd=None, input=""):
     return subprocess.CompletedProcess(arguments, process.exitcode, stdout, stderr)
 
 
-def child(script, arguments, ranks, cwd, env, streams):
+def child(script, arguments, ranks, cwd, env, streams, traced_logs):
     for number, file in enumerate(streams):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND if number else os.O_RDONLY), number)
     sys.stdin = os.fdopen(0, encoding="utf-8")
@@ -37,6 +51,11 @@ def child(script, arguments, ranks, cwd, env, streams):
     os.chdir(cwd or ".")
     checkout = Path(__file__).parent.parent  # a fork must not find our files, which pytest has put on the path
     sys.path[:] = [os.path.dirname(script), *(entry for entry in sys.path if Path(entry).resolve() != checkout)]
+    if traced_logs:
+        import torch
+
+        torch.compile = functools.partial(torch.compile, backend="aot_eager")
+        torch._logging.set_logs(**{traced_logs: True})
     if ranks:
         from torch.distributed.run import main
 

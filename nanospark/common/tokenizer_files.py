@@ -232,7 +232,7 @@ def tokenizer_in(folder: Path, eos_token: str) -> Tokenizer | None:
     return load_tokenizer(folder, eos_token) if (folder / "tokenizer.json").exists() else None
 
 
-def keep_tokenizer(wanted: Tokenizer, folder: Path, eos_token: str) -> Tokenizer:
+def save_tokenizer(wanted: Tokenizer, folder: Path, eos_token: str) -> Tokenizer:
     """Save the tokenizer in a data folder. If the folder has one, that must be the same, and is returned instead."""
     existing = tokenizer_in(folder, eos_token)
     if not existing:

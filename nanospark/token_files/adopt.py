@@ -7,7 +7,7 @@ import numpy as np
 from config import Config, Given
 from nanospark.common.errors import UserError, say
 from nanospark.common.storage import not_ours, write_file, write_json
-from nanospark.common.tokenizer_files import Tokenizer, check_free_for_tokenizer, keep_tokenizer
+from nanospark.common.tokenizer_files import Tokenizer, check_free_for_tokenizer, save_tokenizer
 from nanospark.token_files.data_folder import COUNTS, DTYPES, OFFSET, SPLITS, DataFolder, dtype_name, make_meta
 from nanospark.token_files.leaks import Leaks
 from nanospark.token_files.report import report_on_tokens, say_report, unknown_tokens
@@ -20,7 +20,7 @@ def adopt_bare_files(cfg: Config, given: Given, folder: Path, named: Tokenizer |
             "to prepare new data, choose another --data_dir."
         )
     has_tokenizer = (folder / "tokenizer.json").exists()
-    adopt(folder, keep_tokenizer(named, folder, cfg.eos_token) if has_tokenizer else named)
+    adopt(folder, save_tokenizer(named, folder, cfg.eos_token) if has_tokenizer else named)
     adopted = DataFolder(folder)
     say(f"using {adopted.describe()}")
     say_report(adopted.meta["report"])

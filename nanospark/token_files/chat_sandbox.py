@@ -47,7 +47,7 @@ if __name__ == "__main__":
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     for line in sys.stdin:
-        signal.alarm(MAX_SECONDS)  # there is no handler, so the alarm kills the process, even inside C code
+        signal.alarm(int(sys.argv[1]))  # there is no handler, so the alarm kills the process, even inside C code
         try:
             source, variables = json.loads(line)
             text = compile_template(source).render(variables)

@@ -26,7 +26,7 @@ import tokenizers
 from config import Config
 from nanospark.common.errors import UserError, say_once
 from nanospark.common.foreign_tokenizers import named_templates
-from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length, keep_tokenizer
+from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length, save_tokenizer
 from nanospark.text_readers.conversations import THOUGHTS, Conversation, Message, trained_indexes
 from nanospark.text_readers.records import Document, without_halves
 from nanospark.text_readers.sources import conversations_in
@@ -89,7 +89,10 @@ class Template:
         self.reserved_pattern, self.special_pattern = any_of(self.reserved), any_of(tokenizer.special_tokens)
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
-            [sys.executable, "-P", chat_sandbox.__file__], stdin=pipe, stdout=pipe, text=True
+            [sys.executable, "-P", chat_sandbox.__file__, str(chat_sandbox.MAX_SECONDS)],
+            stdin=pipe,
+            stdout=pipe,
+            text=True,
         )
         weakref.finalize(self, self.process.__exit__, None, None, None)
 
@@ -247,10 +250,10 @@ class Template:
         yield ids + tail, mask + [False] * len(tail)
 
 
-def keep_chat_tokenizer(tokenizer: Tokenizer, folder: Path, cfg: Config) -> Tokenizer:
-    """`keep_tokenizer` for conversations, whose tokenizer needs a chat template."""
+def save_chat_tokenizer(tokenizer: Tokenizer, folder: Path, cfg: Config) -> Tokenizer:
+    """`save_tokenizer` for conversations, whose tokenizer needs a chat template."""
     wanted = for_chat(tokenizer)
-    kept = keep_tokenizer(wanted, folder, cfg.eos_token)
+    kept = save_tokenizer(wanted, folder, cfg.eos_token)
     if kept.chat_template != wanted.chat_template:
         raise UserError(f"{folder} already has a tokenizer without this chat template. Choose another --data_dir.")
     return kept

@@ -109,7 +109,7 @@ class Draft:
                 shutil.rmtree(self.folder / DRAFT)
                 raise self.corpus.empty_split_error(split, self.writer.counts[other]["documents"])
 
-    def separate_splits(self) -> float:
+    def remove_overlap(self) -> float:
         """Leave no copied passage in both splits. Returns the share of validation that they still have in common."""
         self.check_not_empty()
         if not self.corpus.val:

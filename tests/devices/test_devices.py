@@ -96,9 +96,8 @@ def test_a_back_end_that_fails_on_a_real_block_costs_one_warning(tmp_path, data_
 
 
 def test_ddp_leaves_a_wide_block_whole_and_warns_of_nothing(tmp_path, data_dir):
-    env = {"PYTHONPATH": str(ROOT / "tests/traced_only"), "TORCH_LOGS": "aot_graphs"}
     flags = tiny_flags(data_dir, tmp_path, compile=True, dim=256, ffn_dim=512, max_steps=2, eval_tokens=1)
-    said = run("train.py", *flags, ranks=2, env=env).stderr
+    said = run("train.py", *flags, ranks=2, traced_logs="aot_graphs").stderr
     assert said.count("Backward graph") == 4  # on each rank, one for all the blocks and one for the loss
     assert "broadcast_buffers" not in said
 

@@ -104,8 +104,7 @@ def test_with_plain_text_mixed_in_a_resume_is_exact_and_two_ranks_agree(tmp_path
 
 def test_a_run_compiles_once_whatever_its_batches_hold(tmp_path, chats):
     keys = dict(dim=32, n_layers=2, n_heads=2, ffn_dim=32, vocab_size=300, compile=True, max_steps=8, **chats)
-    env = {"PYTHONPATH": "tests/traced_only", "TORCH_LOGS": "recompiles"}
-    done = run("train.py", *arguments(tmp_path, **keys), env=env)
+    done = run("train.py", *arguments(tmp_path, **keys), traced_logs="recompiles")
     assert "Recompiling" not in done.stderr
     assert "warning: torch.compile" not in done.stderr
     assert_same_run(tmp_path / "out", tuned(tmp_path, "eager", **keys | {"compile": False}), tolerance=2e-4)

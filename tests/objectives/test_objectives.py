@@ -7,7 +7,6 @@ import torch
 import transformers
 from denoisers import ENCODERS, OBJECTIVES, arguments, config_of, pretrain
 from helpers import (
-    ROOT,
     TINY,
     assert_same_run,
     built_model,
@@ -206,8 +205,8 @@ def test_two_compiled_ranks_on_a_mixture_equal_one_eager_rank(folders, tmp_path,
     )
     settings = dict(data_dir={str(folders / objective): 2, str(second): 1}, batch_size=5, optimizer="adamw")
     # The graphs are traced as in any run. Building their kernels would take most of the suite's time.
-    env = {"PYTHONPATH": str(ROOT / "tests/traced_only"), "TORCH_LOGS": "recompiles"}
-    done = run("train.py", *arguments(folders, objective, tmp_path / "two", compile=True, **settings), ranks=2, env=env)
+    traced = {"ranks": 2, "traced_logs": "recompiles"}
+    done = run("train.py", *arguments(folders, objective, tmp_path / "two", compile=True, **settings), **traced)
     assert_same_run(tmp_path / "two", pretrain(folders, objective, tmp_path / "one", **settings), 2e-4)
     assert done.stderr.count("Recompiling") <= 2  # on each rank, once for the second kind of block
     assert len(rows(tmp_path / "two", "val_sources")[0]["val_sources"]) == 2

@@ -199,12 +199,13 @@ def test_a_message_that_spells_a_control_token_stays_text(tmp_path, manner):
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ 'a' * 2 ** 33 }}", "MemoryError|characters"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "over 10 seconds"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "over 2 seconds"),
         ("{% if %}", "Expected an expression"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "never stop"),
     ],
 )
-def test_a_strangers_template_has_limits(tmp_path, template, cause):
+def test_a_strangers_template_has_limits(tmp_path, template, cause, monkeypatch):
+    monkeypatch.setattr("nanospark.token_files.chat_sandbox.MAX_SECONDS", 2)
     with pytest.raises(UserError, match=cause):
         for_chat(load_tokenizer(saved(tmp_path, template=template)))
 
