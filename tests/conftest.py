@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,10 @@ import quick_start.sitecustomize  # noqa: F401
 from helpers import flags, make_documents, write_jsonl
 
 import prepare
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections skip the modules that are imported by now
 
 
 @pytest.fixture(scope="session")

@@ -164,4 +164,4 @@ def test_torchrun_restarts_a_dead_rank_and_passes_on_sigterm(tmp_path, data_dir)
     said = job.communicate(timeout=60)[1]
     assert "resuming from step" in said
     assert "stopped by SIGTERM" in said
-    assert_same_run(train_tiny(data_dir, out, **settings), train_tiny(data_dir, tmp_path / "one", **settings), 1e-3)
+    assert_same_run(*(train_tiny(data_dir, each, max_steps=300) for each in (out, tmp_path / "one")), 1e-3)
