@@ -54,6 +54,12 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join(map(str.rstrip, lines))
 
 
+def some_of(names: list[str]) -> str:
+    """The first five, and the number of the others."""
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from config import TEXT_KEYS, TOKENIZER_KEYS, Config
-from nanospark.common.errors import UserError, say
+from nanospark.common.errors import UserError, say, some_of
 from nanospark.text_readers.default_folders import is_same_corpus
 from nanospark.text_readers.sources import MAX_LISTED_FILES, Corpus
 from nanospark.text_readers.splits import SplitCorpus
@@ -71,5 +71,4 @@ def changed_files(before: dict[str, str], now: dict[str, str]) -> str:
     changes += [f"{file} has changed" for file in before if now.get(file, before[file]) != before[file]]
     if not before or (not changes and len(before) == MAX_LISTED_FILES):
         return "a file that it did not list differs"
-    more = f" and {len(changes) - 5:,} more" if len(changes) > 5 else ""
-    return ", ".join(changes[:5]) + more or "its files are in another order"
+    return some_of(changes) or "its files are in another order"

@@ -19,7 +19,7 @@ from config import DATA_KEYS, MODEL_OPTIONS, Config
 from data import Dataset
 from moe import capacity_factor, set_capacity_factor
 from nanospark.common.cli import commit, source_digests, uncommitted_diff
-from nanospark.common.errors import UserError, diverged, say
+from nanospark.common.errors import UserError, diverged, say, some_of
 from nanospark.common.model_folder import (
     TRAINED,
     best_checkpoint,
@@ -302,7 +302,7 @@ class RunFolder:
         old = before.get("code", digests)
         changed = sorted(name for name in old | digests if old.get(name) != digests.get(name))
         if step and changed:
-            say(f"warning: this run was started with other code. These files differ: {', '.join(changed)}")
+            say(f"warning: this run was started with other code. These files differ: {some_of(changed)}")
         is_new_code = changed or not step or "code" not in before
         diff = uncommitted_diff() if is_new_code else b""
         if diff:
