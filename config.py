@@ -348,7 +348,9 @@ class Config(Settings):
         if found:
             raise UserError(f"{found[0]} works only with objective=causal, not {self.objective}. Leave it out.")
         if self.objective == "ul2" and (self.noise_rate or self.mean_span != Config.mean_span):
-            raise UserError("ul2 has its own noise rates and span lengths: see UL2_MIXTURE in denoise/vocabulary.py.")
+            raise UserError(
+                "ul2 has its own noise rates and span lengths: see UL2_MIXTURE in nanospark/objectives/denoise/."
+            )
         if self.window < 2:
             raise UserError(
                 f"objective={self.objective} needs a seq_len of {FRAMING_TOKENS[self.objective] + 2} or more."
