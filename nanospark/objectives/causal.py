@@ -159,7 +159,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def random_weights(model: nn.Module, cfg: Config) -> NamedTensors:
-    options = {key: getattr(cfg, key) for key in INIT_KEYS}
+    options = cfg.values_of(INIT_KEYS)
     return initial_weights(model, torch.Generator().manual_seed(cfg.seed), **options)
 
 
@@ -179,7 +179,7 @@ def new_config(cfg: Config, n_tokens: int) -> ModelConfig:
         vocab_size=math.ceil(n_tokens / cfg.vocab_multiple) * cfg.vocab_multiple,
         seq_len=cfg.seq_len,
         first_new_token=n_tokens - cfg.new_tokens if cfg.dry_run and cfg.new_tokens else None,
-        **{key: getattr(cfg, key) for key in (*MODEL_KEYS, *MODEL_OPTIONS)},
+        **cfg.values_of((*MODEL_KEYS, *MODEL_OPTIONS)),
     )
     return with_experts(dense, cfg, cfg.expert_dim or cfg.ffn_dim)
 
@@ -202,7 +202,7 @@ def adapted_config(cfg: Config, base: ModelConfig) -> ModelConfig:
             f"{cfg.init_from} has a sliding_window of {config.window['sliding_window']:,} tokens, and nanospark "
             f"supports only a context that fits in it. Lower seq_len={cfg.seq_len}."
         )
-    options = {key: getattr(cfg, key) for key in MODEL_OPTIONS}
+    options = cfg.values_of(MODEL_OPTIONS)
     return replace(
         config, rope_theta=cfg.new_rope_theta or base.rope_theta, seq_len=max(config.seq_len, cfg.seq_len), **options
     )
