@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,29 +30,30 @@ def could_be_hub_id(name: str) -> bool:
     return bool(well_formed) and not name.endswith(".json") and not (slash and Path(owner).exists())
 
 
-def local_or_hub_folder(name: str, what: str, patterns: list[str]) -> Path:
+def local_or_hub_folder(name: str, what: str, patterns: list[str], revision: str | None = None) -> Path:
     """The local folder `name`, or else a cached download of that hub model's files that match `patterns`."""
     if expand(name).is_dir():
         return expand(name)
     if not could_be_hub_id(name):
         raise UserError(f"there is no {what} at {name}. Give a folder or a hub id.")
-    return download(name, tuple(patterns))
+    return download(name, tuple(patterns), revision)
 
 
 @cache
-def download(name: str, patterns: tuple[str, ...]) -> Path:
+def download(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     """If the hub does not answer, use the files that are already in the cache."""
     from huggingface_hub import snapshot_download
 
+    fetch = partial(snapshot_download, name, allow_patterns=list(patterns), revision=revision)
     with hub_request(name, progress_bars="*.safetensors" in "".join(patterns)):
         error = hub_error(name)
         if error:
             with suppress(OSError):  # they are not in the cache either
-                return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=True))
-            if getattr(getattr(error, "response", None), "status_code", None) not in BUSY:
+                return Path(fetch(local_files_only=True))
+            if status_of(error) not in BUSY:
                 raise error
             ask_hub(f"/api/models/{name}")
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(fetch())
 
 
 @cache
@@ -83,8 +84,7 @@ def ask_hub(url: str, headers: dict[str, str] | None = None, reconnect: bool = T
             response = http_backoff("GET", url, **options)
             break
         except Exception as error:
-            has_answered = getattr(error, "response", None) is not None
-            if has_answered or not reconnect or attempt == MAX_RETRIES:
+            if status_of(error) or not reconnect or attempt == MAX_RETRIES:
                 raise
             say_once(f"the connection to the hub failed, so we try again ({first_line(error)[:80]})")
             time.sleep(min(2**attempt, 8))
@@ -129,5 +129,17 @@ def explain(name: str, error: BaseException) -> str:
         return f"{name} is neither a local path nor on the hub. If it is private, run `hf auth login`."
     if re.search("Connect|Timeout|Offline", kinds):
         return f"{name} is not a local path, and the hub can't be reached. Check the network and run the command again."
-    remedy = RATE_LIMIT_REMEDY if "429" in str(error) else "If the hub is busy, run the same command again later."
-    return f"could not load {name}: {first_line(error)}\n{remedy}"
+    statuses = set(map(status_of, chain))
+    message = f"could not load {name}: {first_line(error)}"
+    if 429 in statuses:
+        return f"{message}\n{RATE_LIMIT_REMEDY}"
+    if 404 in statuses:
+        return f"{message}\nThe hub does not have that file or revision. Check the name, or name another revision."
+    if statuses.intersection(BUSY) or re.search("Protocol|ReadError|Chunked", kinds):
+        return f"{message}\nThe hub is busy, so run the same command again later."
+    return message
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status, if the hub has answered."""
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -21,6 +21,7 @@ from urllib.parse import quote
 
 import pyarrow.parquet
 
+from nanospark.common.errors import UserError, first_line
 from nanospark.common.hub import ask_hub, hub_request
 from nanospark.common.prefetch import ahead
 from nanospark.common.storage import expand
@@ -29,6 +30,7 @@ N_CONNECTIONS = 8
 PIECE_BYTES = 2**24  # smaller pieces would reach the hub's limit on requests
 TAIL_BYTES = GAP_BYTES = 2**20  # of a file, which usually covers its footer; of other columns within a piece
 CARD_FILES = ("README.md", ".huggingface.yaml")  # these define a data set's subsets and splits
+BROKEN_REMEDY = "Name another @revision, or download the other files and give their folder."
 Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its file
 
 
@@ -79,21 +81,42 @@ def subsets_of(name: str, commit: str | None) -> list[str]:
         return list(datasets.get_dataset_config_names(str(folder)))
 
 
+class DataFiles(NamedTuple):
+    paths: dict[str, list[str]]  # of each split, in datasets' order
+    is_parquet: bool  # plain parquet files, which we can read without datasets
+
+
 @cache
-def parquet_files(name: str, subset: str | None, split: str, commit: str) -> list[tuple[str, int]]:
-    """The URL and size of each file of the split, in datasets' order. Empty unless they are plain parquet files."""
+def data_files(name: str, subset: str | None, commit: str) -> DataFiles:
     import datasets
 
     sizes = listing(name, commit)[0]
-    if not any(path.endswith(".parquet") for path in sizes):
-        return []
     with outline(name, commit) as folder:
         builder = datasets.load_dataset_builder(str(folder), subset, cache_dir=str(folder.with_name("cache")))
-    paths = [os.path.relpath(file, folder) for file in builder.config.data_files.get(split, ())]
-    is_plain = builder.name == "parquet" and not (builder.config.columns or builder.config.filters)
-    return (
-        [(url_of(name, commit, path), sizes[path]) for path in paths] if is_plain and set(paths) <= sizes.keys() else []
-    )
+    splits = builder.config.data_files.items()
+    paths = {str(split): [os.path.relpath(file, folder) for file in files] for split, files in splits}
+    is_parquet = builder.name == "parquet" and not (builder.config.columns or builder.config.filters)
+    return DataFiles(paths, is_parquet and set().union(*paths.values()) <= sizes.keys())
+
+
+def splits_of(name: str, subset: str | None, commit: str | None) -> list[str]:
+    import datasets
+
+    with hub_request(name):
+        if commit:
+            return list(data_files(name, subset or None, commit).paths)
+        return list(map(str, datasets.load_dataset_builder(os.path.expanduser(name), subset or None).config.data_files))
+
+
+@contextmanager
+def naming_broken_file(path: str) -> Iterator[None]:
+    """The errors of a parser, unlike those of a request, don't say which file they are about."""
+    try:
+        yield
+    except (ValueError, EOFError, pyarrow.ArrowException) as error:
+        raise UserError(
+            f"its file {path} is broken or cut short ({first_line(error)[:120]}). {BROKEN_REMEDY}"
+        ) from None
 
 
 def stream_rows(
@@ -104,11 +127,19 @@ def stream_rows(
 
     name = os.path.expanduser(name)
     with hub_request(name):
-        files = parquet_files(name, subset or None, split, commit) if commit else []
-        if files:
-            opened = map_ahead(lambda number: RemoteParquet(number, column, *files[number]), range(first, len(files)))
+        files = data_files(name, subset or None, commit) if commit else DataFiles({}, False)
+        paths = files.paths.get(split, [])
+        if commit and paths and files.is_parquet:
+            sizes = listing(name, commit)[0]
+
+            def open_file(number: int) -> RemoteParquet:
+                with naming_broken_file(paths[number]):
+                    return RemoteParquet(number, column, url_of(name, commit, paths[number]), sizes[paths[number]])
+
+            opened = map_ahead(open_file, range(first, len(paths)))
             for piece in map_ahead(download, (piece for file in opened for piece in file.pieces())):
-                yield from piece.file.rows(piece.row_groups)
+                with naming_broken_file(paths[piece.file.number]):
+                    yield from piece.file.rows(piece.row_groups)
             return
         load = partial(datasets.load_dataset, name, subset or None, split=split, revision=commit, streaming=True)
         try:
@@ -119,7 +150,8 @@ def stream_rows(
         if rows.info.builder_name == "parquet" and column in (rows.column_names or ()):
             rows = load(columns=[column], features=datasets.Features({column: rows.features[column]}))
         for number in range(first, rows.num_shards):
-            yield from ((number, row) for row in rows.shard(rows.num_shards, number))
+            with naming_broken_file(paths[number] if len(paths) == rows.num_shards else f"number {number + 1}"):
+                yield from ((number, row) for row in rows.shard(rows.num_shards, number))
 
 
 def map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -152,6 +184,8 @@ class RemoteParquet:
         weakref.finalize(self, self.copy.close)
         self.fetch_tail(size - TAIL_BYTES)
         # A parquet file ends with its footer, the footer's length in four bytes, and PAR1.
+        if size < 12 or os.pread(self.copy.fileno(), 4, size - 4) != b"PAR1":
+            raise EOFError(f"its {size:,} bytes do not end in a parquet footer")
         self.fetch_tail(size - 8 - int.from_bytes(os.pread(self.copy.fileno(), 4, size - 8), "little"))
         self.parquet = pyarrow.parquet.ParquetFile(self.copy, buffer_size=2**20, pre_buffer=False)
         names = self.parquet.schema_arrow.names

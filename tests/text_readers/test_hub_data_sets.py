@@ -142,7 +142,19 @@ def test_a_hub_that_stays_busy_ends_with_a_remedy(hub, status, remedy, monkeypat
     monkeypatch.setattr("nanospark.common.hub.MAX_RETRIES", 2)
     hub.fault = lambda path: status
     with pytest.raises(UserError, match=remedy):
-        texts_in("mock/set")
+        texts_in("mock/set429")  # the status decides, and not a number in the URL
+
+
+@pytest.mark.parametrize(("name", "n_bytes"), [("a.parquet", 0), ("a.parquet", 900), ("a.jsonl", 905)])
+def test_a_broken_file_is_named_and_waiting_is_not_advised(hub, name, n_bytes):
+    (folder := hub.root / "mock/broken").mkdir()
+    for file in (folder / f"0{name}", folder / name):
+        table = datasets.Dataset.from_dict({"text": TEXTS})
+        table.to_parquet(file) if name.endswith("parquet") else table.to_json(file)
+    os.truncate(folder / name, n_bytes)
+    with pytest.raises(UserError, match=f"its file {name} is broken or cut short") as error:
+        texts_in("mock/broken")
+    assert "later" not in str(error.value)
 
 
 @pytest.mark.parametrize("settings", [{}, {"dedup": True, "max_docs": 200}, {"val_corpus": "some"}])
@@ -155,7 +167,7 @@ def test_a_resume_skips_finished_files_and_writes_the_same_bytes(hub, tmp_path, 
         return 404 if "a/1" in path and sum("/1.parquet" in name for name, _ in hub.sent) >= 2 else None
 
     hub.fault, hub.sent = fail_in_the_last_file, []
-    with pytest.raises(UserError, match="run the same command again"):
+    with pytest.raises(UserError, match=r"1\.parquet"):
         prepared("mock/set", tmp_path / "parts", tokenizer=data_dir, **settings)
     hub.fault, hub.sent, hub.commit = lambda path: None, [], next(COMMITS)
     parts = prepared("mock/set", tmp_path / "parts", tokenizer=data_dir, **settings)
