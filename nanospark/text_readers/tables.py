@@ -4,12 +4,14 @@ import csv
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from nanospark.common.errors import UserError
 from nanospark.text_readers.conversations import ChatRecord, chat_columns
 
 Lines = Iterator[tuple[int, str]]  # each line with its number
 Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of its first line
+MAX_TITLE_LINES = 10  # above the header, not counting empty ones
 INSIDE_QUOTES = r'(?:[^"]|"")*+'  # a CSV writer doubles every quote within a cell
 
 
@@ -39,19 +41,35 @@ def split_header(header: str, field: str, delimiters: str) -> tuple[str, list[st
     return max(names.items(), key=lambda item: (find_column(field, item[1]) is not None, len(item[1])))
 
 
+def find_header(lines: list[tuple[int, str]], field: str, delimiters: str) -> tuple[int, str]:
+    """The first line that names the text's column, if those above it are titles, which fill fewer cells."""
+    for index, (number, line) in enumerate(lines):
+        delimiter, columns = split_header(line, field, delimiters)
+        titles = (next(csv.reader([title], delimiter=delimiter)) for _, title in lines[:index])
+        if all(sum(map(bool, cells)) < len(columns) for cells in titles):
+            with suppress(UserError):
+                if find_column(field, columns) or chat_columns(field, columns, ""):
+                    return number, line
+    return lines[0]
+
+
 def table_rows(
     open_lines: Callable[[], Lines], field: str, delimiters: str, quoting: str, max_chars: int
 ) -> Iterator[tuple[str, str | ChatRecord | None]]:
     """For each row, its line number and its text or conversation."""
     csv.field_size_limit(max(max_chars, csv.field_size_limit()))
-    lines = open_lines()
-    for first, header in lines:  # noqa: B007
-        if header.lower().startswith("sep=") and len(header) == 6:  # Excel names the delimiter like this
-            delimiters = header[4]
-        elif header.strip(",;\t \n"):
+    filled: list[tuple[int, str]] = []
+    for number, line in open_lines():
+        if line.lower().startswith("sep=") and len(line) == 6 and not filled:  # Excel names the delimiter like this
+            delimiters = line[4]
+        elif line.strip(",;\t \n"):
+            filled.append((number, line))
+        if len(filled) > MAX_TITLE_LINES:
             break
-    else:
+    if not filled:
         return
+    first, header = find_header(filled, field, delimiters)
+    lines = itertools.islice(open_lines(), first, None)
     delimiter, columns = split_header(header, field, delimiters)
     of_chat = chat_columns(field, columns, f"line {first}")
     names = of_chat or [check_column(field, columns, f"the header in line {first}")]

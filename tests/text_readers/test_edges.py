@@ -132,7 +132,7 @@ def tar_gz():
         ("quotes.tsv", None, "close in line 5.*--quoting=none"),
         ("one-column.csv", None, "line 2 has 2 cells.*--quoting=none"),
         ("a.tsv", b'text\n"One\ntwo."\n', "close in line 3.*--quoting=none"),
-        ("a.csv", b"My export\n\nid,text\n1,a\n", "header in line 1 has no column 'text'; it has 'My export'"),
+        ("a.csv", b"My export\n\nid,body\n1,a\n", "header in line 1 has no column 'text'; it has 'My export'"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8" + struct.pack("<I", 1 | 2 << 3)[:3] + b"hi", "zstd -d --long=31"),
         ("a.tar.gz", tar_gz(), "unpack it"),
         ("a.txt", gzip.compress(b"text"), "unpack it"),

@@ -228,3 +228,10 @@ def test_a_half_prepared_folder_of_an_older_release_starts_again(tmp_path, corpu
     prepared(corpus, tmp_path, vocab_size=320, val_fraction=0.1)
     assert "starting again" in capsys.readouterr().err
     assert meta_of(tmp_path) == meta_of(data_dir)
+
+
+@pytest.mark.parametrize("title", ["Survey answers\n", "Survey answers,,\n,,\nExported in May,2024,\n\n"])
+def test_title_rows_above_a_header_are_passed_over(tmp_path, title):
+    table = f'{title}id,email,Text\n1,a@b.c,"Fine, thanks."\n2,d@e.f,text\n'
+    write(tmp_path, {"a.csv": table, "b.csv": "name,kind\nnote,text\n", "notes.txt": "A note. " * 99})
+    assert texts_in(tmp_path) == ["Fine, thanks.", "text", "name,kind\nnote,text\n", "A note. " * 99]
