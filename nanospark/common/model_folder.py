@@ -57,11 +57,12 @@ def is_adapter(folder: Path) -> bool:
 def adapter_base(adapter: Path, files: list[str]) -> Path:
     if not (adapter / ADAPTER_WEIGHTS).is_file():
         raise UserError(f"{adapter} has no {ADAPTER_WEIGHTS}. Save the adapter again with save_pretrained.")
-    name = str(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    settings = read_json(adapter / ADAPTER_CONFIG)
+    name = str(settings.get("base_model_name_or_path") or "")
     if name.endswith("adapter/base") and (adapter / "base").is_dir():  # ours may include its base, and move with it
         name = str(adapter / "base")
     try:
-        base = local_or_hub_folder(name or "./?", "model", ["config.json", *files])
+        base = local_or_hub_folder(name or "./?", "model", ["config.json", *files], settings.get("revision"))
         if is_adapter(base) or not (base / "config.json").is_file():
             raise UserError(f"{name} is not a whole model.")
     except UserError as error:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, tensor
 
 from model import ModelConfig
 from nanospark.common.errors import UserError
@@ -17,11 +17,12 @@ from nanospark.model_files.weights import NamedTensors, read_headers, read_tenso
 TABLES = ("embed_tokens", "lm_head")
 # With these an adapter is not a fixed update of its base's weights. Other variants have tensors that we then refuse.
 UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_bdlora", "arrow_config")
+TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it holds their final values
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, also change the base
 
 
 def renamed(tensors: NamedTensors) -> dict[str, Tensor]:
-    return {re.sub(r"^base_model\.model\.(model\.)?|\.modules_to_save", "", name): tensor for name, tensor in tensors}
+    return {re.sub(r"^base_model\.model\.(model\.)?|\.modules_to_save", "", name): value for name, value in tensors}
 
 
 def config_with_adapter(base: ModelConfig, folder: Path) -> ModelConfig:
@@ -54,9 +55,14 @@ def with_adapter(weights: NamedTensors, base: ModelConfig, folder: Path) -> Iter
         modules = TABLES if unties and module == TABLES[0] else (module,)  # all that read this stored tensor
         try:
             for each in modules:
-                weight = with_trained_values(weight.float(), each, part, unused, settings)
+                weight = with_trained_values(weight.float(), each, part, unused)
+            # peft shares the embedding's trained rows with a tied head, unless the head is given other rows.
+            if len(modules) == 2 and token_ids(TABLES[1], settings) in (None, token_ids(TABLES[0], settings)):
+                weight = with_trained_rows(weight, TABLES[0], unused, settings)
+                unused.pop(f"{TABLES[1]}.{TRAINED_ROWS}", None)
             for each in modules:
                 own = unused.pop(f"{each}.{part}", weight).float()  # from modules_to_save
+                own = with_trained_rows(own, each, unused, settings)
                 yield f"{each}.{part}", with_update(own, each, unused, settings) if part == "weight" else own
         except (KeyError, TypeError, IndexError, RuntimeError):
             raise UserError(f"the adapter {folder} does not fit its base model or its config, at {name}.") from None
@@ -64,17 +70,25 @@ def with_adapter(weights: NamedTensors, base: ModelConfig, folder: Path) -> Iter
         raise cannot_merge(folder, f"the tensor {next(iter(unused))}")
 
 
-def with_trained_values(weight: Tensor, module: str, part: str, unused: dict[str, Tensor], settings: Any) -> Tensor:
-    """An adapter may replace a whole tensor of the base, or some tokens' rows."""
+def with_trained_values(weight: Tensor, module: str, part: str, unused: dict[str, Tensor]) -> Tensor:
+    """An adapter may replace a whole tensor of the base."""
     for layer in ("base_layer", "token_adapter.base_layer", "original_module"):
         weight = unused.pop(f"{module}.{layer}.{part}", weight).float()
-    rows = unused.pop(f"{module}.token_adapter.trainable_tokens_delta", None)
-    if rows is not None:
-        tokens, weight = settings["trainable_token_indices"], weight.clone()
-        if isinstance(tokens, dict):
-            tokens = next((ids for key, ids in tokens.items() if key.endswith(module)), next(iter(tokens.values())))
-        weight[tokens] = rows.float()  # despite its name, it holds their final values
     return weight
+
+
+def token_ids(module: str, settings: Any) -> list[int] | None:
+    """The tokens whose rows the adapter trains in this module. A plain list is for the embedding."""
+    tokens = settings.get("trainable_token_indices")
+    by_module = tokens if isinstance(tokens, dict) else {TABLES[0]: tokens}
+    return next((ids for key, ids in by_module.items() if key.endswith(module)), None)
+
+
+def with_trained_rows(weight: Tensor, module: str, unused: dict[str, Tensor], settings: Any) -> Tensor:
+    rows = unused.pop(f"{module}.{TRAINED_ROWS}", None)
+    if rows is None:
+        return weight
+    return weight.index_copy(0, tensor(token_ids(module, settings)), rows.float())
 
 
 def with_update(weight: Tensor, module: str, unused: dict[str, Tensor], settings: Any) -> Tensor:

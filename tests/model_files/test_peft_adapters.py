@@ -24,6 +24,10 @@ VARIANTS = {
     "head": dict(target_modules=["lm_head"]),
     "whole": dict(modules_to_save=["embed_tokens", "norm"]),
     "rows": dict(trainable_token_indices=[3, 7]),
+    "rows of each": dict(trainable_token_indices={"embed_tokens": [3, 7], "lm_head": [5, 9]}),
+    "rows of the head": dict(trainable_token_indices={"lm_head": [5, 9]}),
+    "rows by name": dict(trainable_token_indices={"embed_tokens": [3, 7]}),
+    "same rows": dict(trainable_token_indices={"embed_tokens": [3, 7], "lm_head": [3, 7]}),
     "tied tables": dict(target_modules=["embed_tokens"], ensure_weight_tying=True),
     "tied whole": dict(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
     "resized": dict(modules_to_save=TABLES),
@@ -66,6 +70,15 @@ def test_peft_opens_the_adapter_of_a_run_from_an_adapter_or_from_a_lora_checkpoi
         for model in (peft.AutoPeftModelForCausalLM.from_pretrained(adapter), open_in_transformers(adapter)):
             torch.testing.assert_close(model(IDS).logits, expected, atol=2e-4, rtol=0)
     export.main([str(tmp_path / "theirs"), f"--gguf={tmp_path / 'theirs.gguf'}"])
+
+
+def test_an_adapters_base_is_downloaded_at_its_revision(bases, tmp_path, monkeypatch):
+    expected = save_adapter(bases[False], tmp_path)
+    named = {"base_model_name_or_path": "owner/two_revisions", "revision": "older"}
+    (file := tmp_path / "adapter_config.json").write_text(json.dumps(json.loads(file.read_text()) | named))
+    monkeypatch.setattr("nanospark.common.hub.hub_error", lambda name: None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: bases[revision != "older"])
+    torch.testing.assert_close(load(tmp_path)[0](IDS), expected, atol=2e-4, rtol=0)
 
 
 def test_our_adapter_opens_without_its_run(tmp_path, monkeypatch):
