@@ -57,7 +57,7 @@ class Config(Settings):
     )
     exclude: OneOrMore = setting(
         (),
-        "leave out these files of a folder or glob, as a gitignore pattern; may be repeated; !PATTERN reads one again",
+        "leave out part of a folder or glob: a path or a gitignore pattern; may be repeated; !PATTERN reads one again",
     )
     val_corpus: str = setting(
         "", "validation text; by default the corpus's own validation files, or val_fraction of it"
@@ -170,7 +170,7 @@ class Config(Settings):
     optimizer: Literal["adamw", "muon"] = setting(
         "adamw", "with muon, Muon trains the blocks' matrices and AdamW the rest", section="Optimizer and schedule"
     )
-    lr: float = setting(1e-3, "peak learning rate of AdamW", 0)
+    lr: float = setting(1e-3, "peak learning rate of AdamW; with init_from, the default suits that model", 0)
     lr_scale: float = setting(1.0, "multiplies all learning rates: lr, embedding_lr and muon_lr", 0)
     lr_width: int | None = setting(
         None, "if dim exceeds this, multiply all learning rates by lr_width / dim (not with LoRA)", 1
@@ -281,7 +281,8 @@ class Config(Settings):
     compile_validation: bool = False
     peak_tokens_per_s: float | None = None  # at an MFU of 100%
     new_rope_theta: float | None = None  # in place of the init_from model's
-    inherited: dict[str, Any] | None = None  # the keys that come from the run that wrote init_from
+    kept_for: str = ""  # while keep_corpus is prepared, with no init_from: the model that will train on it
+    inherited: dict[str, Any] | None = None  # the keys that init_from decides: its run's recipe, or the rates
     plan_keys: frozenset[str] = frozenset()  # the keys that the run's plan.py lists
     timing: Any = None  # how long each part of the run should take, where that is needed
     budget: Any = None  # set if the clock ends the run, and not max_steps

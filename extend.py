@@ -16,7 +16,7 @@ from typing import Literal
 
 from config import Config, CorpusFormat, Quoting
 from nanospark.common.errors import UserError, run_script, say
-from nanospark.common.model_folder import find_model, newest_model, without_local_paths
+from nanospark.common.model_folder import find_model, newest_model, splits_of, without_local_paths, write_splits
 from nanospark.common.settings import OneOrMore, Settings, parse_arguments, setting
 from nanospark.common.storage import (
     differences,
@@ -30,6 +30,7 @@ from nanospark.common.storage import (
     write_json,
 )
 from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
+from nanospark.text_readers.files import check_exclude
 from nanospark.text_readers.records import warn_of_markers
 from nanospark.text_readers.sources import batched, corpus_for
 from nanospark.text_readers.splits import SplitCorpus
@@ -108,6 +109,7 @@ def main(argv: list[str]) -> None:
             say(f"finished writing {out_dir}")
             return print(json.dumps(report))
     check_is_free(out_dir)
+    check_exclude(cfg.exclude, [cfg.corpus, cfg.val_corpus, cfg.second_corpus])
     corpus = SplitCorpus(Config(**{key: value for key, value in cfg.as_dict().items() if key in Config.keys()}))  # noqa: SIM118
     # Imported late, so that --help and a mistyped flag don't wait for torch.
     from nanospark.model_files.extending import Inheritance, save_extended_model
@@ -153,6 +155,7 @@ def main(argv: list[str]) -> None:
         try:
             save(name, base, extended, draft, cfg.split_seed if cfg.new_rows == "random" else None)
             Inheritance(name).pass_on(draft)
+            write_splits(draft, splits_of(name))
             write_json(draft / "extension.json", without_local_paths(report) | {"settings": settings})
         except BaseException:
             shutil.rmtree(draft)

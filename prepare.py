@@ -27,7 +27,14 @@ from nanospark.text_readers.records import Document
 from nanospark.text_readers.sources import conversations_in, corpus_for
 from nanospark.text_readers.splits import SplitCorpus
 from nanospark.token_files.adopt import adopt_bare_files
-from nanospark.token_files.data_check import check_folder, check_folders, for_kept_text, is_made_from, is_prepared
+from nanospark.token_files.data_check import (
+    check_exclude_flags,
+    check_folder,
+    check_folders,
+    for_kept_text,
+    is_made_from,
+    is_prepared,
+)
 from nanospark.token_files.data_folder import DTYPES, DataFolder, dtype_name
 from nanospark.token_files.draft import Draft, discard_draft_of_other_text
 from nanospark.token_files.engines import Engine, choose_engine, find_sentences
@@ -41,7 +48,7 @@ def prepare(cfg: Config, corpus: SplitCorpus, folder: Path) -> None:
 
     A document is a text file, a line of JSON or a row of a table. The corpus yields them in batches, and marks those
     for validation as `held_out`: the documents of val_corpus or, without one, val_fraction of the text, chosen by a
-    hash of each document. A long document, such as one big input.txt, is cut into pieces for that.
+    hash of each document. Of a long document, such as one big input.txt, passages are held out.
     """
     draft = Draft(cfg, corpus, folder)  # a hidden folder, so that an interrupted preparation can resume
 
@@ -142,6 +149,7 @@ def ensure_prepared(cfg: Config, given: Given) -> None:
 def main(argv: list[str]) -> None:
     given = read_given(argv, __doc__)  # only the keys that the config file and the flags set
     cfg, given = with_folders(given, has_data=is_made_from)  # all keys; by default, data_dir is named after the corpus
+    check_exclude_flags(cfg, given)
     limit_threads(cfg.workers)
     if isinstance(cfg.data_dir, dict) or is_prepared(cfg):  # a dict is a mixture of folders that are prepared
         return check_folders(cfg, given)

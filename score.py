@@ -29,6 +29,7 @@ from nanospark.common.model_folder import newest_model
 from nanospark.common.settings import OneOrMore, Settings, parse_arguments, repeatable, setting
 from nanospark.common.storage import expand, record_in
 from nanospark.common.tokenizer_files import Tokenizer
+from nanospark.text_readers.files import check_exclude
 from nanospark.text_readers.records import Document, warn_of_markers
 from nanospark.text_readers.sources import batched, corpus_for
 from nanospark.token_files.data_folder import DataFolder, say_warnings
@@ -84,6 +85,7 @@ def read_corpus(cfg: ScoreSettings) -> DataFolder | Iterator[list[Document]]:
     if "tokenizer_fingerprint" in record_in(expand(cfg.corpus) / "meta.json"):
         return DataFolder(expand(cfg.corpus))
     corpus = corpus_for(cfg.corpus, cfg)
+    check_exclude(cfg.exclude, [cfg.corpus])
     errors = corpus.unreadable({}) if cfg.dry_run else ""
     if errors:
         raise UserError(errors)

@@ -31,8 +31,10 @@ from nanospark.common.tokenizer_files import (
     tokenizer_in,
 )
 from nanospark.text_readers.default_folders import with_folders
+from nanospark.text_readers.files import check_exclude
 from nanospark.text_readers.records import PIECE_CHARS, Document, piece_bounds, warn_of_markers
-from nanospark.text_readers.splits import SplitCorpus, draw
+from nanospark.text_readers.splits import SplitCorpus
+from nanospark.text_readers.splitter import draw
 
 MAX_WORD_CHARS = 128  # merging is quadratic in a word's length, so longer ones are cut for training
 HELD_OUT_BYTES = 2**20
@@ -309,6 +311,7 @@ def main(argv: list[str]) -> None:
     cfg, given = with_folders(read_given(argv, __doc__))
     if not isinstance(cfg.data_dir, str) or not cfg.corpus:
         raise UserError("give some text with --corpus, and one folder with --data_dir.")
+    check_exclude(given.flags.get("exclude", ()), [*cfg.corpora, cfg.val_corpus])
     limit_threads(cfg.workers)
     named = named_tokenizer(cfg)
     texts, held_out = sample_texts(SplitCorpus(cfg))

@@ -135,7 +135,8 @@ def assert_same_run(one, other, tolerance=0):
     for key in ("loss", "val_loss"):
         assert [row["step"] for row in rows(one, key)] == [row["step"] for row in rows(other, key)]
     for key in ("loss", "val_loss", "tokens", "grad_norm"):
-        np.testing.assert_allclose(column(one, key), column(other, key), rtol=tolerance, atol=0)
+        found, expected = (np.array(column(run, key), float) for run in (one, other))  # fp16 may log no grad_norm
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=0)
     ours, theirs = (load_file(folder / "final/model.safetensors") for folder in (one, other))
     assert ours.keys() == theirs.keys()
     for name in ours:

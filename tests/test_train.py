@@ -59,7 +59,8 @@ def test_twenty_steps_equal_transformers(tmp_path, data_dir):
     assert column(ours) == pytest.approx(losses, abs=1e-4)
 
 
-def test_final_opens_in_transformers_and_gives_the_logged_validation_loss(finished_run, data_dir):
+def test_final_opens_in_transformers_and_gives_the_logged_validation_loss(tmp_path, data_dir):
+    finished_run = train_tiny(data_dir, tmp_path, max_steps=60, lr=0.01, vocab_multiple=128, n_kv_heads=2, seq_len=30)
     model, report = AutoModelForCausalLM.from_pretrained(finished_run / "final", output_loading_info=True)
     assert not any(report.values())
     tokenizer = AutoTokenizer.from_pretrained(finished_run / "final")
@@ -67,8 +68,8 @@ def test_final_opens_in_transformers_and_gives_the_logged_validation_loss(finish
     assert [*tokenizer(tokenizer.decode(document[:-1])).input_ids, tokenizer.eos_token_id] == document
 
     tokens = torch.from_numpy(np.fromfile(data_dir / "val.bin", np.uint16).astype(np.int64))
-    assert (len(tokens) - 1) % 32  # the last window is a short one
-    pairs = zip(tokens[:-1].split(32), tokens[1:].split(32), strict=True)
+    assert (len(tokens) - 1) % 30  # the last window is a short one
+    pairs = zip(tokens[:-1].split(30), tokens[1:].split(30), strict=True)
     total = sum(F.cross_entropy(model(x[None]).logits[0], y, reduction="sum").item() for x, y in pairs)
     last = rows(finished_run, "val_loss")[-1]
     assert last["val_loss"] == pytest.approx(total / (len(tokens) - 1), abs=1e-5)

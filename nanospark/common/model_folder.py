@@ -9,13 +9,25 @@ from typing import Any
 
 from nanospark.common.errors import UserError, first_line, say, say_once
 from nanospark.common.hub import could_be_hub_id, local_or_hub_folder
-from nanospark.common.storage import check_version, checksum, expand, quick_digest, read_json
+from nanospark.common.storage import (
+    FORMAT_VERSIONS,
+    check_version,
+    checksum,
+    expand,
+    is_our_model,
+    quick_digest,
+    read_json,
+    record_in,
+    write_json,
+)
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 TRAINED = "trained.safetensors"  # a checkpoint's trainable tensors, where they differ from its model files
 LORA_RECORD = "lora.json"
+SPLIT_FILE, MAX_SPLITS = "split.json", 16  # see text_readers/splitter.py
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # peft's files
-OWN_FILES = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja", "additional_chat_templates/*")
+OWN_FILES: tuple[str, ...] = ("*.safetensors", "*config.json", "*token*.json", "*.index.json", "*.jinja")
+OWN_FILES += ("additional_chat_templates/*", SPLIT_FILE)
 PATH_KEYS = {"corpus", "val_corpus", "keep_corpus", "second_corpus", "tokenizer", "data_dir", "out_dir"}
 PATH_KEYS |= {"init_from", "branch_from", "base", "eval_tasks"}
 
@@ -124,6 +136,28 @@ def checkpoints_after_final(out_dir: Path) -> list[Path]:
         return []
     last = checkpoint_path(out_dir, read_json(record)["progress"]["step"])
     return [path for path in checkpoints_in(out_dir) if path > last]
+
+
+def is_unfinished(out_dir: Path) -> bool:
+    """Whether the folder holds a run that has saved some work, and has more to do."""
+    return bool(checkpoints_after_final(out_dir) if (out_dir / "final").exists() else checkpoints_in(out_dir))
+
+
+def splits_of(model: str | Path) -> list[dict[str, Any]] | None:
+    """How each text that we trained the model on was split, newest first. None if that was not recorded."""
+    folder = find_model(model, [SPLIT_FILE])
+    file = model_file(folder, SPLIT_FILE)
+    record = record_in(file)
+    if "splits" not in record:
+        return None if is_our_model(file.parent) else []
+    check_version(record, "model folder", file)
+    return list(record["splits"])
+
+
+def write_splits(folder: Path, splits: list[dict[str, Any]] | None) -> None:
+    if splits is not None:
+        record = {"format_version": FORMAT_VERSIONS["model folder"], "splits": splits[:MAX_SPLITS]}
+        write_json(folder / SPLIT_FILE, record)
 
 
 def newest_model(name: str | Path) -> str | Path:

@@ -20,7 +20,14 @@ from lora import train_token_row
 from model import Llama, ModelConfig
 from moe import Routing
 from nanospark.common.errors import UserError, say
-from nanospark.common.model_folder import WEIGHT_FILES, find_model, weights_digest
+from nanospark.common.model_folder import (
+    WEIGHT_FILES,
+    find_model,
+    is_unfinished,
+    splits_of,
+    weights_digest,
+    write_splits,
+)
 from nanospark.common.storage import draft_of, locked, not_ours, publish_draft, record_in, start_draft, write_json
 from nanospark.common.tokenizer_files import Tokenizer, model_tokenizer
 from nanospark.model_files.extending import Inheritance, save_extended_model
@@ -216,13 +223,15 @@ class ChatObjective(Objective):
                 start_draft(copy)
                 save_extended_model(name, base, chat, draft_of(copy), None)
                 Inheritance(name, cfg.eos_token).pass_on(draft_of(copy))
+                write_splits(draft_of(copy), splits_of(name))
                 write_json(draft_of(copy) / "extension.json", record)
                 publish_draft(copy)
                 say(f"{name} lacks ChatML's tokens, so the run starts from {copy}, which has rows for them")
         found = record_in(copy / "extension.json")
         if "base_digest" not in found:
             raise not_ours(copy, "out_dir")
-        if found["base_digest"] != record["base_digest"]:
+        is_resumed = found["base"] == name and is_unfinished(Path(cfg.out_dir))  # then the base may have changed since
+        if found["base_digest"] != record["base_digest"] and not is_resumed:
             raise UserError(f"{cfg.out_dir} holds a run from other weights than {name}'s. Choose another --out_dir.")
         return str(copy)
 

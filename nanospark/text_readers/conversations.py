@@ -5,6 +5,7 @@ A field that affects training is either used or refused by name. Any other field
 
 import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -288,14 +289,20 @@ def questions_in(conversation: Conversation) -> list[str]:
     return [message["content"].strip() for message in conversation.messages if message["role"] == "user"]
 
 
-def stock_phrases(sample: list[Conversation]) -> set[str]:
-    """User turns that so many conversations share that they say nothing about any one of them."""
+def text_key(text: str) -> int:
+    """A hash that ignores white space."""
+    letters = "".join(text.split()).encode(errors="replace")
+    return len(letters) << 32 | zlib.crc32(letters)
+
+
+def stock_questions(sample: list[Conversation]) -> list[int]:
+    """The keys of user turns that so many conversations share that they say nothing about any one of them."""
     counts = Counter(question for conversation in sample for question in set(questions_in(conversation)))
-    return {question for question, count in counts.items() if count > max(30, len(sample) / 10)}
+    return sorted(text_key(question) for question, count in counts.items() if count > max(30, len(sample) / 10))
 
 
-def first_question(conversation: Conversation, stock: Collection[str]) -> str:
+def first_question(conversation: Conversation, stock: Collection[int]) -> str:
     """The first user turn that is not a greeting or a stock phrase. Conversations that share it share a split."""
     *earlier, last = questions_in(conversation)
     questions = [turn for turn in earlier if len(turn.encode(errors="replace")) > 12 or re.search(r"[\d?]", turn)]
-    return next((question for question in (*questions, last) if question not in stock), "")
+    return next((question for question in (*questions, last) if text_key(question) not in stock), "")

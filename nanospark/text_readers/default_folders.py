@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from config import OWN_CORPUS_KEYS, PLANNED_DATA_KEYS, Config, Given
-from nanospark.common.model_folder import is_hub_id
+from nanospark.common.model_folder import checkpoints_in, find_model, is_hub_id, is_unfinished, weights_digest
 from nanospark.common.settings import OneOrMore
 from nanospark.common.storage import expand, record_in
 
@@ -49,23 +49,38 @@ def with_folders(given: Given, has_data: HasData | None = None) -> tuple[Config,
             if Path(named).exists() or (owner and not is_same_corpus(owner, cfg.corpus)):
                 folders[key] = named
 
-    # A run goes on with the data that it started with, so that a change of the text is reported.
-    run = run_config_in(Path(folders.get("out_dir", cfg.out_dir)))
-    is_resumed = cfg.init_from and is_same_start(run, cfg) and is_same_corpus(run["corpus"], cfg.corpus)
-    if is_resumed and "data_dir" in folders:
-        folders["data_dir"] = run["data_dir"]
+    # A run goes on with the data that it started with, even if the text has changed.
+    out_dir = Path(folders.get("out_dir", cfg.out_dir))
+    if cfg.init_from and "data_dir" in folders and checkpoints_in(out_dir) and is_run_of(out_dir, cfg):
+        folders["data_dir"] = run_config_in(out_dir)["data_dir"]
     return replace(cfg, **folders), given
 
 
-def is_same_start(run: dict[str, Any], cfg: Config) -> bool:
-    """Whether a run, given by its config, started from the model that init_from names, or likewise from none."""
-    base = run.get("init_from", "")
+def is_run_of(out_dir: Path, cfg: Config) -> bool:
+    """Whether the run in out_dir has this corpus, and started from the model that init_from names or from none."""
+    run = run_config_in(out_dir)
+    base, weights = run.get("init_from", ""), record_in(out_dir / "run.json").get("base_weights")
+    if not (run and is_from_corpus(out_dir, cfg)):
+        return False
     if not (base and cfg.init_from):
-        return bool(run) and base == cfg.init_from
-    is_gone = not (expand(base.removesuffix("/best")).exists() or is_hub_id(base))
-    own_copy = Path(run["out_dir"]) / "base"  # chat makes one, and checks where it came from
-    resumes_itself = is_gone and is_same_corpus(run["out_dir"], cfg.init_from)  # as the manual advises
-    return resumes_itself or Path(base) == own_copy or is_same_corpus(base, cfg.init_from)
+        return bool(base == cfg.init_from)
+    if Path(base) == Path(run["out_dir"], "base"):  # chat trains a copy, which says where it came from
+        copied = record_in(out_dir / "base/extension.json")
+        base, weights = copied.get("base", ""), copied.get("base_digest")
+    if not (expand(base.removesuffix("/best")).exists() or is_hub_id(base)):  # then the manual advises this init_from
+        return is_same_corpus(run["out_dir"], cfg.init_from) or is_same_corpus(base, cfg.init_from)
+    if not is_same_corpus(base, cfg.init_from):
+        return False
+    # A run needs its base only at the start. Once it has finished, other weights in that place make it another run.
+    return not weights or is_hub_id(base) or is_unfinished(out_dir) or weights == weights_digest(find_model(base, []))
+
+
+def is_from_corpus(folder: Path, cfg: Config) -> bool:
+    """Also if the corpus has moved since."""
+    used_for = corpus_in(folder)
+    old_path, new_path = expand(str(used_for)), expand(cfg.corpus_name)
+    has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
+    return is_same_corpus(used_for, cfg.corpus) or has_moved
 
 
 def with_recorded_plan(cfg: Config, given: Given, recorded: dict[str, Any]) -> Config:
@@ -78,8 +93,9 @@ def run_config_in(folder: Path) -> dict[str, Any]:
 
 
 def corpus_in(folder: Path) -> Any:
-    """The corpus that a data folder or a run was made from."""
-    return record_in(folder / "meta.json").get("corpus") or run_config_in(folder).get("corpus")
+    """The corpus that a data folder or a run was made from. A run that was given only a data_dir names none."""
+    run = run_config_in(folder)
+    return run.get("corpus") or record_in(Path(str(run.get("data_dir", folder)), "meta.json")).get("corpus")
 
 
 def is_same_corpus(one: Any, other: OneOrMore) -> bool:
@@ -106,15 +122,11 @@ def folder_for(prefix: str, cfg: Config, data_fits: Callable[[Path], bool]) -> s
     """The folder named after the corpus, with a number if that name is taken by other work or by the user."""
 
     def is_usable(folder: Path) -> bool:
-        used_for = corpus_in(folder)
-        if not used_for:
-            return (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*")))  # ours, or empty
-        old_path, new_path = expand(str(used_for)), expand(cfg.corpus_name)
-        has_moved = old_path.name == new_path.name and new_path.exists() and not old_path.exists()
-        if not (is_same_corpus(used_for, cfg.corpus) or has_moved):
-            return False
-        run = run_config_in(folder)
-        return is_same_start(run, cfg) if run else data_fits(folder)
+        if run_config_in(folder):
+            return is_run_of(folder, cfg)
+        if corpus_in(folder):
+            return is_from_corpus(folder, cfg) and data_fits(folder)
+        return (folder / ".lock").exists() or not (folder.is_file() or any(folder.glob("*")))  # ours, or empty
 
     name = prefix + "+".join(map(short_name, cfg.corpora))[:60]
     numbered = (f"{name}_{number}" for number in itertools.count(2))

@@ -1,10 +1,11 @@
 """Decide which files of a folder or a glob are read, how they are read, and which split each belongs to.
 
-Files are left out by --exclude, by our default patterns, and by .gitignore files as git reads them.
+Files are left out by --exclude, by our defaults, and by .gitignore files as git reads them.
 """
 
 import functools
 import glob
+import itertools
 import os
 import re
 from collections import deque
@@ -14,15 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanospark.common.errors import UserError, say_once
-from nanospark.common.storage import OUR_NAMES, is_our_model, is_our_output, record_in
-from nanospark.text_readers.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes
+from nanospark.common.storage import OUR_NAMES, expand, is_our_model, is_our_output, record_in
+from nanospark.text_readers.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes, read_documents
+from nanospark.text_readers.secrets import HOLDS_SECRETS, holds_secrets
 from nanospark.text_readers.tables import NoTextColumn
 
-# A model can repeat a key that it was trained on, and installed packages are not the user's own text.
-KEYS = ["*.pem", "*.key", "*.ppk", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"]
-SECRETS = [f"{name}.{kind}" for name in ("secrets", "credentials") for kind in ("json", "yaml", "yml", "toml")]
-SECRETS += ["*.env", "*.env.*", *KEYS]
-PACKAGES = ("node_modules/", "bower_components/", "site-packages/", "dist-packages/", "venv/", "__pycache__/")
+PACKAGES = ("node_modules/", "bower_components/", "site-packages/", "dist-packages/", "__pycache__/")
+SYSTEM_FILES = ["[Dd]esktop.ini", "[Tt]humbs.db", "~$*", "*:Zone.Identifier", "Icon\r", "__MACOSX/", "lost+found/"]
+SYSTEM_FILES += ["$RECYCLE.BIN/", "System Volume Information/"]
 CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z", "space": r"\s"}
 GLOB_PART = re.compile(r"(?<![^/])\*\*+(?:/|$)|\*+|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^]])*\]|\\.|.")
 
@@ -30,8 +30,8 @@ Rule = tuple[re.Pattern[str], str]  # matches an absolute path, and gives a reas
 DATA_SET_KINDS = ("json", "csv", "tsv", "parquet", "arrow")
 DATA_SET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 README = re.compile(r"(readme|licen[cs]e|copying|citation)(\.\w+)?", re.IGNORECASE)
-PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----[^\0]{1,200}?[A-Za-z0-9+/]{60}")
 HEAD_BYTES = 8192
+IN_GITIGNORE = "in .gitignore"
 # The words by which the datasets library recognises a split in a file or folder name.
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -66,31 +66,79 @@ def rules_of(lines: Iterable[str], folder: Path, reason: str) -> list[Rule]:
     return rules
 
 
+def exclude_rules(pattern: str, root: Path) -> list[Rule]:
+    """An --exclude is a gitignore pattern. It is also a path, which is the form that tab completion gives."""
+    negation, body = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+    lines = []
+    for choice in expand_braces(body):
+        lines.append(re.sub(r"^\./", "/", choice))
+        for whole in (os.path.abspath, os.path.realpath):  # the corpus or the path may be named through a link
+            path = Path(whole(expand(choice)))
+            if choice and Path(whole(root)) in path.parents:
+                inside = str(path.relative_to(whole(root)))
+                lines.append(f"/{escaped(inside) if path.exists() else inside}")
+    return rules_of((negation + line for line in lines), root, "--exclude")
+
+
+def escaped(name: str) -> str:
+    """The pattern that matches only this name."""
+    return re.sub(r"[*?[\\]", r"\\\g<0>", name)
+
+
+def check_exclude(patterns: str | Sequence[str], sources: Sequence[str]) -> None:
+    """A mistyped --exclude would let private text in, so refuse one that matches nothing in these sources."""
+    paths = [expand(name) for name in sources if name and not name.startswith("hf:")]
+    roots = [root_of(path) for path in paths if path.is_dir() or (glob.has_magic(str(path)) or "{" in str(path))]
+
+    def matches_in(root: Path, pattern: str) -> bool:
+        regexes = [regex for regex, _ in exclude_rules(pattern, root)]
+        entries = (entry for folder in folders_below(root, lambda _: False) for entry in folder.glob("*"))
+        return any(regex.fullmatch(as_matched(entry)) for entry in entries for regex in regexes)
+
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not any(matches_in(root, pattern) for root in roots):
+            raise UserError(
+                f"--exclude={pattern} matches nothing in {', '.join(filter(None, sources))}. "
+                "Give the path of something inside a folder of the corpus, or a gitignore pattern."
+            )
+
+
+def as_matched(path: Path) -> str:
+    """The name of a folder ends in a slash."""
+    return f"{path}/" if path.is_dir() else str(path)
+
+
 class Ignored:
     """The last rule that matches a path decides. --exclude overrides both our defaults and the .gitignore files."""
 
     def __init__(self, root: Path, exclude: Sequence[str], top: Path | None) -> None:
         """The .gitignore files from the folder `top` down apply, or none. Both folders are absolute."""
         self.top, self.in_folder = top, dict[Path, list[Rule]]()
-        self.defaults = rules_of(SECRETS, root, "may hold secrets") + rules_of(PACKAGES, root, "installed packages")
-        self.asked = rules_of(exclude, root, "--exclude")
+        self.defaults = rules_of(SYSTEM_FILES, root, "system files") + rules_of(PACKAGES, root, "installed packages")
+        self.asked = [rule for pattern in exclude for rule in exclude_rules(pattern, root)]
 
     def gitignores(self, folder: Path) -> list[Rule]:
         if self.top and folder not in self.in_folder:
             rules = [] if folder == self.top or (folder / ".git").exists() else self.gitignores(folder.parent)
             for file in filter(Path.is_file, (folder / ".git/info/exclude", folder / ".gitignore")):
-                rules = rules + rules_of(file.read_text("utf-8-sig", "replace").split("\n"), folder, "in .gitignore")
+                rules = rules + rules_of(file.read_text("utf-8-sig", "replace").split("\n"), folder, IN_GITIGNORE)
             self.in_folder[folder] = rules
         return self.in_folder.get(folder, [])
 
     def reason(self, path: Path) -> str:
         """Why the absolute `path` is left out, or "". A `!` in a .gitignore does not bring back a secret."""
-        name = f"{path}/" if path.is_dir() else str(path)
+        name = as_matched(path)
         asked, default, of_git = (
             next((reason for regex, reason in reversed(rules) if regex.fullmatch(name)), None)
             for rules in (self.asked, self.defaults, self.gitignores(path.parent))
         )
-        return (default or of_git or "") if asked is None else asked
+        if asked is not None:
+            return asked
+        if os.path.exists(path / "pyvenv.cfg"):
+            return "installed packages"
+        if path.is_file() and not (default or of_git) and holds_secrets(path, lambda: start_of_text(path)):
+            return HOLDS_SECRETS
+        return default or of_git or ""
 
 
 class Listing(NamedTuple):
@@ -160,6 +208,10 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), exclude: Sequence[str
             part.name in OUR_NAMES and is_output(part.parent) for part in (file, *file.parents)
         )
 
+    def text_size(files: list[Path]) -> int:
+        files = [file for file in files if file.is_file() and not is_ours(file)]
+        return size_of([file for file in files if kind_of(file) or not is_binary(head_of(file))])
+
     def is_ignored(file: Path) -> bool:
         """A glob can reach a file without visiting its folders, so we check those too."""
         whole = Path(os.path.abspath(file))
@@ -173,11 +225,15 @@ def list_files(path: Path, leave_out: Sequence[Path] = (), exclude: Sequence[str
     found, root = [path], root_of(path)
     if path.is_dir():
         repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-        for top in dict.fromkeys([repository, root]):  # a repository often ignores all of its data, as with data/*
+        listings = []
+        for top in dict.fromkeys([repository, root]):  # with the .gitignore files above the folder, and without them
             ignored, skipped = Ignored(root, exclude or (), top), {}
-            found = matches(Path(glob.escape(str(path)), "**"), is_ignored)
-            if any(map(os.path.isfile, found)):
+            listings.append((matches(Path(glob.escape(str(path)), "**"), is_ignored), skipped))
+            if IN_GITIGNORE not in skipped.values():
                 break
+        # People keep their data out of git, and they have named this folder on purpose.
+        is_mostly_ignored = len(listings) == 2 and text_size(listings[0][0]) < text_size(listings[1][0]) / 2
+        found, skipped = listings[is_mostly_ignored]
     elif not path.is_file():
         ignored = Ignored(root, exclude or (), None)
         found = [file for pattern in expand_braces(str(path)) for file in matches(Path(pattern), is_ignored)]
@@ -201,8 +257,17 @@ def head_of(file: Path) -> bytes:
     return b""  # reading the file will report the error
 
 
+def start_of_text(file: Path) -> str:
+    if kind_of(file) in ("document", "parquet", "arrow"):
+        with suppress(UserError):
+            return " ".join(each.text for each in itertools.islice(read_documents(file, "auto", "text"), 50))[
+                :HEAD_BYTES
+            ]
+    return head_of(file).decode("utf-8-sig", errors="replace")
+
+
 def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
-    """Binary files, private keys under any name, and the files that only describe a data set."""
+    """Binary files, and the files that only describe a data set."""
     state_of = functools.cache(lambda folder: record_in(folder / "state.json"))
     reasons = {}
     for file in files:
@@ -211,8 +276,6 @@ def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
             reasons[file] = "data set metadata"
         elif not kind_of(file) and is_binary(head_of(file)):
             reasons[file] = "binary"
-        elif file.stat().st_size < HEAD_BYTES and PRIVATE_KEY.search(head_of(file)):
-            reasons[file] = "may hold secrets"
     rest = [file for file in files if file not in reasons and not README.fullmatch(file.name)]
     if rest and (all(kind_of(file) in DATA_SET_KINDS for file in rest) or named_splits(rest)):
         reasons |= {file: "data set metadata" for file in files if README.fullmatch(file.name)}

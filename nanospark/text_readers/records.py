@@ -38,6 +38,7 @@ MAX_RECORD_CHARS = 16 * 2**20  # a line, a cell or a document
 MAX_JSON_CHARS = 256 * 2**20  # a JSON array, which has to be parsed whole
 WHOLE_FILE_CHARS = 4 * 2**20  # a longer text file is read in pieces
 PIECE_CHARS = 2**16
+WHITE_SPACE = bytes(range(33))  # with the control characters
 NOT_TEXT = "If it is text in another encoding, save it as UTF-8; if it is an archive, unpack it."
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
@@ -58,11 +59,16 @@ Records = Iterator[tuple[str, Any]]
 
 class Document(NamedTuple):
     text: str  # "" for an empty record, which is counted and left out
-    n_bytes: int
-    key: int  # a hash of the text that ignores its spacing, so that copies of a document share a split
+    content: bytes  # the text as UTF-8
+    letters: bytes  # that, without white space
+    key: int  # a hash of `letters`, so that copies of a document share a split however they are wrapped
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
     n_replaced: int = 0  # unpaired surrogates that were replaced with U+FFFD
     chat: Conversation | None = None  # then `text` is that of its messages
+
+    @property
+    def n_bytes(self) -> int:
+        return len(self.content)
 
 
 def kind_of(path: Path) -> str | None:
@@ -250,7 +256,7 @@ def make_document(value: Any, where: str) -> Document:
             f"{where} holds {type(value).__name__}, not text or a list of sentences. Check --text_field."
         )
     if not value or value.isspace():
-        return Document("", 0, 0, ())
+        return Document("", b"", b"", 0, ())
     if len(value) > MAX_RECORD_CHARS:
         raise too_long(where)
     try:
@@ -258,9 +264,8 @@ def make_document(value: Any, where: str) -> Document:
     except UnicodeEncodeError:
         value, n_replaced = without_halves(value)
         content = value.encode()
-    # Normalising all whitespace is slow. token_files/leaks.py finds the copies of long documents that this misses.
-    plain = b" ".join(content.split()) if len(content) < 1024 else content.strip().replace(b"\n", b" ")
-    return Document(value, len(content), len(plain) << 32 | zlib.crc32(plain), starts, n_replaced)
+    letters = content.translate(None, WHITE_SPACE)
+    return Document(value, content, letters, len(letters) << 32 | zlib.crc32(letters), starts, n_replaced)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import itertools
 import os
-import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -15,7 +14,15 @@ from nanospark.common.errors import UserError, require_extra
 from nanospark.common.hub import HUB_SOURCE, could_be_hub_id
 from nanospark.common.storage import digest_of, expand
 from nanospark.text_readers.conversations import CHAT_ONLY, Conversation, text_or_chat
-from nanospark.text_readers.files import list_files, named_splits, not_data_sets, reasons_to_skip, root_of
+from nanospark.text_readers.files import (
+    SPLIT_WORDS,
+    escaped,
+    list_files,
+    named_splits,
+    not_data_sets,
+    reasons_to_skip,
+    root_of,
+)
 from nanospark.text_readers.records import Document, divided, field_of, kind_of, naming, read_documents
 
 BATCH_DOCS, BATCH_BYTES = 4096, 4 * 2**20
@@ -89,6 +96,21 @@ class Corpus:
         part.streams = self.streams if None in splits else {}
         return part
 
+    def hub_validation(self) -> "Corpus | None":
+        """The validation splits of the hub data sets that are named without a split, if they have any."""
+        part = self.only()
+        for name, pinned in self.streams.items():
+            parts = HUB_SOURCE.fullmatch(name.removeprefix("hf:"))
+            if parts and not parts["split"]:
+                from nanospark.text_readers.hub_data_sets import commit_of, splits_of
+
+                commit = pinned or commit_of(parts["name"], parts["revision"])
+                for split in splits_of(parts["name"], parts["subset"], commit):
+                    if SPLIT_WORDS.get(split) == "validation":
+                        part.streams[f"{parts['name']}:{parts['subset'] or ''}:{split}"] = commit
+        part.source = ", ".join(part.streams)
+        return part if part.streams else None
+
     def check_extras(self) -> None:
         """Fail before the first file is read, and not at a PDF an hour later."""
         file = next((file for file in self.files if kind_of(file) == "document"), None)
@@ -123,7 +145,7 @@ class Corpus:
         if len(errors) > 20:
             lines.append(f"{len(errors) - 20:,} more files can't be read.")
         if errors and errors.keys() < self.roots.keys():
-            names = (re.sub(r"[*?[\\]", r"\\\g<0>", os.path.relpath(file, self.roots[file])) for file in errors)
+            names = (escaped(os.path.relpath(file, self.roots[file])) for file in errors)
             lines.append(f"To leave out what can't be read, add {shlex.join(f'--exclude=/{name}' for name in names)}")
         return "\n".join(lines)
 

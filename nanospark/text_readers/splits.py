@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
+import math
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +13,16 @@ import numpy as np
 
 from config import Config
 from nanospark.common.errors import UserError
-from nanospark.common.shuffle import hash64
 from nanospark.common.storage import expand
-from nanospark.text_readers.conversations import first_question, stock_phrases
-from nanospark.text_readers.records import Document, make_document, piece_bounds
+from nanospark.text_readers import splitter as splitting
+from nanospark.text_readers.records import Document
+from nanospark.text_readers.secrets import without_keys
 from nanospark.text_readers.sources import batched, corpus_for
+from nanospark.text_readers.splitter import MIN_VAL_BYTES, Splitter, fit_splitter
 
-SMALL_CORPUS_BYTES = 16 * 2**20  # a corpus up to this size is read whole before it is split
-LONG_DOCUMENT_CHARS = 2**15  # in a larger corpus, a document above this size is held out in pieces
-MIN_VAL_BYTES = 40_000  # about 10,000 tokens, which is enough to compare checkpoints
-Bookmark = dict[
-    str, Any
-]  # JSON from which `training_batches` can go on after a batch, without reading what came before
+# JSON from which `training_batches` can go on after a batch, without reading what came before.
+Bookmark = dict[str, Any]
+WITH_KEYS = "documents_with_a_key_cut_out"
 
 
 class Batch(NamedTuple):
@@ -40,12 +39,6 @@ def own_folders(cfg: Config) -> list[Path]:
     """Our output may lie inside the corpus's folder, and must not become part of the corpus."""
     folders = [Path(folder).resolve() for folder in (*cfg.data_dirs, cfg.out_dir)]
     return [own for own in folders if not any(expand(name).resolve().is_relative_to(own) for name in cfg.corpora)]
-
-
-def draw(documents: list[Document], *seeds: int, stock: Collection[str] = ()) -> np.ndarray:
-    """A number in [0, 1] for each document, which depends on its text, or its first question, and the seeds alone."""
-    keys = [(each.chat and make_document(first_question(each.chat, stock), "").key) or each.key for each in documents]
-    return hash64(*seeds, np.array(keys, dtype=np.uint64)) / 2.0**64
 
 
 class SeenSet:
@@ -85,69 +78,6 @@ def keys_of(documents: list[Document]) -> np.ndarray:
     return np.array([document.key for document in documents], dtype=np.uint64)
 
 
-def part_of(document: Document, start: int, end: int) -> Document:
-    sentences = tuple(at - start for at in document.sentence_starts if start <= at < end)
-    part = make_document(document.text[start:end], "")
-    return part._replace(sentence_starts=sentences, n_replaced=document.n_replaced * (start == 0))
-
-
-class Splitter(NamedTuple):
-    """Holds out the documents whose `draw` is at most a threshold, so that copies end up in the same split.
-
-    A long document is drawn piece by piece, and is cut only around the pieces that are held out.
-    """
-
-    seed: int
-    piece_chars: int
-    stock: list[str]  # questions that many conversations share
-    threshold: float = 0.0
-    lowest: float = 0.0  # this draw is always held out, so that even a tiny val_fraction leaves a validation split
-
-    @classmethod
-    def fit(cls, cfg: Config, first_documents: list[Document]) -> "Splitter":
-        n_bytes = sum(document.n_bytes for document in first_documents)
-        wanted, is_whole_corpus = cfg.val_fraction * n_bytes, n_bytes <= SMALL_CORPUS_BYTES
-        if cfg.val_fraction == Config.val_fraction:  # by default, a small corpus gives up to twice that share
-            wanted = min(max(wanted, MIN_VAL_BYTES), 2 * wanted)
-        piece_chars = min(max(int(wanted / 4), 1024), LONG_DOCUMENT_CHARS) if is_whole_corpus else LONG_DOCUMENT_CHARS
-        new = cls(
-            cfg.split_seed, piece_chars, sorted(stock_phrases([each.chat for each in first_documents if each.chat]))
-        )
-        pieces = [piece for document in first_documents for _, piece in new.pieces(document) if piece.text]
-        draws, which = np.unique(draw(pieces, new.seed, stock=new.stock), return_inverse=True)
-        threshold = cfg.val_fraction
-        if is_whole_corpus:  # in a small corpus, don't leave the size of the split to chance
-            sizes = np.cumsum(np.bincount(which, [piece.n_bytes for piece in pieces]))
-            threshold = draws[np.abs(sizes[:-1] - wanted).argmin()] if len(draws) > 1 else draws[0]
-        return new._replace(threshold=float(threshold), lowest=float(draws[0]))
-
-    def pieces(self, document: Document) -> list[tuple[int, Document]]:
-        """Each piece with its start."""
-        if len(document.text) <= self.piece_chars or document.chat:
-            return [(0, document)]
-        bounds = piece_bounds(document.text, self.piece_chars)
-        return [(start, make_document(document.text[start:end], "")) for start, end in bounds]
-
-    def is_held_out(self, documents: list[Document]) -> np.ndarray:
-        draws = draw(documents, self.seed, stock=self.stock)
-        return (draws <= self.threshold) | (draws == self.lowest)
-
-    def split(self, documents: list[Document], n_empty: int) -> Batch:
-        parts, held_out = [], []
-        for document, is_val in zip(documents, self.is_held_out(documents), strict=True):
-            pieces = self.pieces(document)
-            if len(pieces) == 1:
-                parts.append(document)
-                held_out.append(is_val)
-                continue
-            flags = self.is_held_out([piece for _, piece in pieces])
-            firsts = [0, *np.flatnonzero(np.diff(flags)) + 1]  # the pieces at which the split changes
-            cuts = [*(pieces[first][0] for first in firsts), len(document.text)]
-            parts += [part_of(document, start, end) for start, end in itertools.pairwise(cuts)]
-            held_out += list(flags[firsts])
-        return Batch(parts, np.array(held_out, dtype=bool), n_empty).only(np.array([bool(p.text) for p in parts], bool))
-
-
 class SplitCorpus:
     """The training and validation documents of a config."""
 
@@ -155,16 +85,23 @@ class SplitCorpus:
         if not cfg.corpus:
             raise UserError(f"there is no prepared data in {cfg.data_dir}. Name some text with --corpus.")
         self.cfg = cfg
-        self.val = corpus_for(cfg.val_corpus, cfg) if cfg.val_corpus else None
-        if self.val and "validation" in self.val.splits.values():
-            self.val = self.val.only("validation")
-        self.whole = corpus_for(cfg.corpus, cfg, own_folders(cfg) + (self.val.files if self.val else []))
+        val = corpus_for(cfg.val_corpus, cfg) if cfg.val_corpus else None
+        if val and "validation" in val.splits.values():
+            val = val.only("validation")
+        self.whole = corpus_for(cfg.corpus, cfg, own_folders(cfg) + (val.files if val else []))
         self.train = self.whole.only("train", None)
-        if not self.val and "validation" in self.whole.splits.values():
-            self.val = self.whole.only("validation")
-        self.sources = {"corpus": self.train} | ({"val_corpus": self.val} if self.val else {})
+        if not val and "validation" in self.whole.splits.values():
+            val = self.whole.only("validation")
+        self.sources = {"corpus": self.train} | ({"val_corpus": val} if val else {})
+        self.earlier: list[Splitter] = []  # the splits of the init_from model
+        self.splitter: Splitter | None = None  # once the start of the corpus has been read
         self.cap = ""  # "max_docs" or "max_tokens", if that limit was reached before the end of the corpus
         self.dropped: dict[str, int] = {}  # what was left out, and how much of it
+
+    @cached_property
+    def val(self) -> Any:
+        """The validation text, or None if we draw it. This asks the hub, so only reading the corpus calls it."""
+        return self.sources.get("val_corpus") or self.train.hub_validation()
 
     @cached_property
     def is_chat(self) -> bool:
@@ -176,21 +113,24 @@ class SplitCorpus:
         To go on after a batch, pass its bookmark and, for dedup, the digests of the documents so far.
         """
         validation, seen = SeenSet(), seen or SeenSet()
+        first_val: list[Document] = []
         for batch in self.val_batches():
             validation.add(keys_of(batch.documents))
-        self.dropped |= start["dropped"] if start else {"copies_of_validation_documents": 0, "repeated_documents": 0}
-        for batch, bookmark in self.every_training_batch(
-            start or {"position": (0, 0, 0), "n_docs": 0, "splitter": None}
-        ):
+            first_val = first_val or batch.documents
+        counted = ("copies_of_validation_documents", "repeated_documents", WITH_KEYS)
+        self.dropped |= start["dropped"] if start else dict.fromkeys(counted, 0)
+        start = start or {"position": (0, 0, 0), "n_docs": 0, "splitter": None}
+        for batch, bookmark in self.every_training_batch(start, first_val):
             is_copy = validation.holds(keys_of(batch.documents))
             keep = ~is_copy & (seen.add(digests(batch.documents)) if self.cfg.dedup else True)
             self.dropped["copies_of_validation_documents"] += int(is_copy.sum())
             self.dropped["repeated_documents"] += int((~keep & ~is_copy).sum())
             yield batch.only(keep)._replace(bookmark=bookmark | {"dropped": dict(self.dropped)})
 
-    def every_training_batch(self, start: Bookmark) -> Iterator[tuple[Batch, Bookmark]]:
-        position, n_docs, splitter = tuple(start["position"]), start["n_docs"], start["splitter"]
-        splitter, n_left = splitter and Splitter(*splitter), self.cfg.max_docs and self.cfg.max_docs - n_docs
+    def every_training_batch(self, start: Bookmark, first_val: list[Document]) -> Iterator[tuple[Batch, Bookmark]]:
+        position, n_docs = tuple(start["position"]), start["n_docs"]
+        self.splitter = start["splitter"] and Splitter(**start["splitter"])
+        n_left = self.cfg.max_docs and self.cfg.max_docs - n_docs
 
         def read() -> Iterator[Document]:
             nonlocal position
@@ -198,27 +138,49 @@ class SplitCorpus:
                 yield document
 
         source = read()
-        batches: Iterator[Any] = ((*batch, position) for batch in (batched(source, n_left) if n_left != 0 else ()))
-        if not (self.val or splitter):
+        batches: Iterator[Any] = (
+            (*without_keys(documents), len(documents), n_empty, position)
+            for documents, n_empty in (batched(source, n_left) if n_left != 0 else ())
+        )
+        if not self.splitter:
             first, n_bytes = deque[Any](), 0
-            while n_bytes <= SMALL_CORPUS_BYTES and (batch := next(batches, None)):
+            while n_bytes <= splitting.SMALL_CORPUS_BYTES and (batch := next(batches, None)):
                 first.append(batch)
                 n_bytes += sum(document.n_bytes for document in batch[0])
-            splitter = Splitter.fit(self.cfg, [each for batch in first for each in batch[0]]) if n_bytes else None
+            if n_bytes:
+                given_val = first_val if self.val else None
+                self.splitter = fit_splitter(
+                    self.cfg, [d for batch in first for d in batch[0]], self.earlier, given_val
+                )
             batches = itertools.chain((first.popleft() for _ in range(len(first))), batches)  # frees them as it goes
-        for documents, n_empty, end in batches:
-            n_docs, none_held_out = n_docs + len(documents), np.zeros(len(documents), dtype=bool)
-            batch = splitter.split(documents, n_empty) if splitter else Batch(documents, none_held_out, n_empty)
-            yield batch, {"position": end, "n_docs": n_docs, "splitter": splitter}
+        for documents, n_with_keys, n_read, n_empty, end in batches:
+            n_docs += n_read
+            self.dropped[WITH_KEYS] += n_with_keys
+            batch = Batch(documents, np.zeros(len(documents), dtype=bool), n_empty)
+            if self.splitter and not self.val:
+                batch = Batch(*self.splitter.split(documents), n_empty)
+            yield batch, {"position": end, "n_docs": n_docs, "splitter": self.splitter and vars(self.splitter)}
         try:
             if any(document.text for document in source):
                 self.cap = "max_docs"
         except UserError:  # text past the limit doesn't have to be readable
             self.cap = "max_docs"
 
+    def val_documents(self) -> Iterator[Document]:
+        """With max_docs or max_tokens, a corpus's own validation split is cut to val_fraction of that limit."""
+        cfg, n_bytes = self.cfg, 0
+        max_docs, max_bytes = cfg.max_docs or math.inf, 4 * (cfg.max_tokens or math.inf)
+        for n_docs, document in enumerate(self.val.documents() if self.val else (), 1):
+            yield document
+            n_bytes += document.n_bytes
+            share_of_limit = max(n_docs / max_docs, n_bytes / max_bytes)
+            if share_of_limit >= cfg.val_fraction and n_bytes >= MIN_VAL_BYTES and not cfg.val_corpus:
+                return
+
     def val_batches(self) -> Iterator[Batch]:
         seen, self.dropped["repeated_validation_documents"] = SeenSet(), 0
-        for documents, n_empty in batched(self.val.documents() if self.val else ()):
+        for documents, n_empty in batched(self.val_documents()):
+            documents, _ = without_keys(documents)
             batch = Batch(documents, np.ones(len(documents), dtype=bool), n_empty)
             if self.cfg.dedup:
                 batch = batch.only(seen.add(digests(documents)))
@@ -226,7 +188,7 @@ class SplitCorpus:
             yield batch
 
     def empty_split_error(self, split: str, n_other: int) -> UserError:
-        if split == "train" and any(count for what, count in self.dropped.items() if "repeated" not in what):
+        if split == "train" and any(count for what, count in self.dropped.items() if "cop" in what):
             return UserError(
                 f"all of {self.train.source} is also validation text, which leaves nothing to train on. "
                 "Give different text for validation."

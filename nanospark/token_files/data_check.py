@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from config import DATA_KEYS, PLANNED_DATA_KEYS, TEXT_KEYS, TOKENIZER_KEYS, Config, Given, changed_settings
-from nanospark.common.errors import UserError, say
-from nanospark.common.model_folder import checkpoints_after_final
+from nanospark.common.errors import UserError, first_line, say
+from nanospark.common.model_folder import is_unfinished
 from nanospark.common.settings import read_arguments
 from nanospark.common.storage import differences, expand
 from nanospark.common.tokenizer_files import model_tokenizer, named_tokenizer
@@ -23,6 +23,13 @@ MIN_KEPT_TOKENS = 1_000_000
 
 def is_prepared(cfg: Config) -> bool:
     return all(Path(path, "meta.json").exists() for path in cfg.data_dirs)
+
+
+def check_exclude_flags(cfg: Config, given: Given) -> None:
+    if "exclude" in given.flags and not is_unfinished(Path(cfg.out_dir)):
+        from nanospark.text_readers.files import check_exclude
+
+        check_exclude(cfg.exclude, [*cfg.corpora, cfg.val_corpus, cfg.keep_corpus])
 
 
 def check_folders(cfg: Config, given: Given) -> None:
@@ -56,25 +63,31 @@ def check_folder(cfg: Config, given: Given, folder: DataFolder) -> None:
         remedy = ways_to_go_on(cfg, given, folder) if changed else other_folder_advice(cfg, folder)
         raise UserError(f"{cause}{'; '.join(differing)}.\n{remedy}")
     say(f"using {folder.describe()}")
-    if cfg.init_from and not Path(cfg.out_dir, "run.json").exists():  # only at the first start: it reads all tokens
-        from nanospark.token_files.earlier import earlier_folders, warn_if_trained_on
-
-        warn_if_trained_on(folder, earlier_folders(cfg.init_from))
 
 
 def text_differences(cfg: Config, folder: DataFolder, as_it_is: bool) -> list[str]:
+    """The changes that rule the folder out. An unfinished run goes on with the data that it began with."""
     from nanospark.text_readers.files import list_files
-    from nanospark.text_readers.origin import changed_text
+    from nanospark.text_readers.origin import READER_VERSION, changed_text
 
-    meta = folder.meta
-    if as_it_is:  # the tokens may have been copied to this machine without the text
-        if not (is_same_corpus(meta["corpus"], cfg.corpus) and list_files(expand(cfg.corpora[0])).files):
-            return []
-        cfg = replace(cfg, **meta.get("listed_with", {}))
-        meta = meta | {"sources": {"corpus": meta["sources"]["corpus"]}}
-    run = Path(cfg.out_dir)
-    is_unfinished = (run / "run.json").exists() and (not (run / "final").exists() or checkpoints_after_final(run))
-    return changed_text(meta, cfg, is_in_use=bool(as_it_is or is_unfinished))
+    meta, listed_with = folder.meta, folder.meta.get("listed_with", {})
+    if as_it_is:
+        cfg, meta = replace(cfg, **listed_with), meta | {"sources": {"corpus": meta["sources"]["corpus"]}}
+    names_its_text = is_same_corpus(meta["corpus"], cfg.corpus) and not differences(listed_with, cfg.as_dict())
+    if as_it_is and not (names_its_text and list_files(expand(cfg.corpora[0])).files):
+        return []  # the tokens may have been copied to this machine without the text
+    is_resumed = names_its_text and is_unfinished(Path(cfg.out_dir))
+    try:
+        changes = changed_text(meta, cfg)
+    except UserError as error:
+        if not is_resumed:
+            raise
+        changes = [f"its text no longer opens: {first_line(error)}"]
+    # An older release chose files in other ways, so for its folders a difference may be ours.
+    if changes and (is_resumed or (as_it_is and meta.get("reader_version") != READER_VERSION)):
+        say(f"warning: going on with {folder.path} as it was prepared, although {'; '.join(changes)}")
+        return []
+    return changes
 
 
 def changed_options(cfg: Config, given: Given, folder: DataFolder) -> list[str]:
@@ -99,13 +112,16 @@ def changed_options(cfg: Config, given: Given, folder: DataFolder) -> list[str]:
 
 
 def is_made_from(path: str | Path, cfg: Config, given: Given) -> bool:
-    """Whether this is a finished data folder of the config's corpus as it is now, with its settings and tokenizer."""
+    """Whether this is a finished data folder of the config's corpus as it is now, and suits its other keys."""
     from nanospark.text_readers.origin import changed_text
+    from nanospark.token_files.held_out import EarlierSplits
 
     if not Path(path, "meta.json").exists():
         return False
     folder = DataFolder(path)
-    return not (changed_options(cfg, given, folder) or (cfg.corpus and changed_text(folder.meta, cfg)))
+    if changed_options(cfg, given, folder) or (cfg.corpus and changed_text(folder.meta, cfg)):
+        return False
+    return not cfg.init_from or EarlierSplits(cfg.init_from).suits(folder)
 
 
 def other_folder_advice(cfg: Config, folder: DataFolder) -> str:
@@ -150,6 +166,7 @@ def for_kept_text(cfg: Config, given: Given, main: DataFolder) -> tuple[Config, 
         data_dir=str(main.path / "keep"),
         tokenizer=str(main.path),
         init_from="",
+        kept_for=cfg.init_from,
         lora_rank=0,
         max_docs=None,
         max_tokens=max(main.meta["train"]["tokens"], MIN_KEPT_TOKENS),

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from config import Config
+from config import TEXT_KEYS, Config
 from nanospark.common.errors import UserError, say
+from nanospark.common.model_folder import is_unfinished
 from nanospark.common.storage import (
     FORMAT_VERSIONS,
     check_version,
@@ -23,11 +24,18 @@ from nanospark.common.storage import (
     record_in,
     write_json,
 )
-from nanospark.common.tokenizer_files import Tokenizer, check_free_for_tokenizer, named_tokenizer, tokenizer_in
+from nanospark.common.tokenizer_files import (
+    Tokenizer,
+    check_free_for_tokenizer,
+    model_tokenizer,
+    named_tokenizer,
+    tokenizer_in,
+)
+from nanospark.text_readers.default_folders import is_same_corpus
 from nanospark.text_readers.origin import READER_VERSION, origin_of
 from nanospark.text_readers.splits import Batch, SeenSet, SplitCorpus
-from nanospark.token_files.data_folder import SPLITS, DataFolder
-from nanospark.token_files.earlier import earlier_folders, keep_held_out, warn_if_trained_on
+from nanospark.token_files.data_folder import SPLITS
+from nanospark.token_files.held_out import EarlierSplits
 from nanospark.token_files.report import Tally, make_report, report_on_files, say_report
 from nanospark.token_files.writer import DRAFT, HEADER, BinWriter
 
@@ -43,20 +51,30 @@ class Draft:
         # A tokenizer in the folder is the user's choice. One that we train or copy stays in the draft until the end.
         named, in_folder = named_tokenizer(cfg), tokenizer_in(folder, cfg.eos_token)
         self.tokenizer_folder = folder if in_folder else folder / DRAFT
-        chosen = in_folder or named
         self.origin = origin_of(cfg, corpus)
+        run = resumed_run(cfg)
+        if run:  # its data was deleted, and it can go on only with the tokenizer that it started with
+            self.origin["replaces"] = run["identity"]["data"]
+            named = named or (None if in_folder else model_tokenizer(cfg.out_dir, cfg.eos_token))
+        chosen = in_folder or named
+        base = cfg.init_from or cfg.kept_for
+        self.earlier = EarlierSplits(base) if base else None
+        self.origin["follows"] = self.earlier and self.earlier.digest
         identity = self.origin["sources"] | self.origin["settings"]
-        identity |= {"reader_version": READER_VERSION, "eos_token": cfg.eos_token}
+        identity |= {"reader_version": READER_VERSION, "eos_token": cfg.eos_token, "follows": self.origin["follows"]}
         identity["tokenizer"] = [chosen and chosen.fingerprint, bool(in_folder)]
         self.progress = open_draft(folder, identity)
         self.tokenizer = named or tokenizer_in(self.tokenizer_folder, cfg.eos_token)  # None if one must be trained
-        self.earlier = earlier_folders(cfg.init_from)
 
         # A hub data set may change, so a resumed preparation reads the commit that it started with.
         pinned = self.progress.get("commits", {})
         commits = {key: source.pin(pinned.get(key)) for key, source in corpus.sources.items()}
         self.progress["commits"] = self.origin["commits"] = commits
         self.files = report_on_files(corpus)
+        if self.earlier:
+            self.earlier.pass_to(corpus)
+        if corpus.val and "val_corpus" not in corpus.sources:
+            say(f"the validation text is {corpus.val.source}")
         next(corpus.val_batches(), None)  # a broken val_corpus should fail now, not after the long part
         if self.progress.get("bookmark"):
             counts = self.progress["counts"]["train"]
@@ -112,8 +130,6 @@ class Draft:
     def remove_overlap(self) -> float:
         """Leave no copied passage in both splits. Returns the share of validation that they still have in common."""
         self.check_not_empty()
-        if not self.corpus.val:
-            keep_held_out(self.writer, self.earlier, self.cfg.seq_len)
         overlap = self.writer.remove_leaks(self.corpus.val is not None, self.corpus.dropped)
         self.check_not_empty()
         return overlap
@@ -122,20 +138,28 @@ class Draft:
         """Write meta.json, move the files into place, and print the report."""
         writer, keys = self.writer, self.writer.read_hashes()[0]
         report = make_report(self.cfg, writer.draft, writer.tokenizer, self.corpus, self.tally, keys, overlap)
-        writer.finish(self.origin | {"report": self.files | report})
+        assert self.corpus.splitter
+        split = self.corpus.splitter.stored()
+        split["may_be_seen"] |= bool(self.earlier and self.earlier.stored is None and not self.corpus.val)
+        writer.finish(self.origin | {"report": self.files | report, "split": split})
 
         for split, counts in writer.counts.items():
             sizes = ", ".join(f"{counts[name]:,} {name}" for name in ("documents", "tokens", "bytes"))
             say(f"{split}: {sizes}, {(1 - self.tally.lost) * counts['bytes'] / counts['tokens']:.2f} bytes per token")
         say_report(report)
-        if self.earlier:
-            warn_if_trained_on(DataFolder(self.folder), self.earlier)
         seconds = time.perf_counter() - self.started
         kind = "records whose answers are empty or marked not to train" if self.corpus.is_chat else "empty documents"
         say(
             f"wrote {self.folder} as {writer.dtype} with {engine_name} in {seconds:.1f} s; "
             f"{writer.n_empty:,} {kind} left out"
         )
+
+
+def resumed_run(cfg: Config) -> dict[str, Any]:
+    """The run.json of the unfinished run in out_dir, if this command would prepare its data."""
+    run = record_in(Path(cfg.out_dir, "run.json")) if is_unfinished(Path(cfg.out_dir)) else {}
+    config, keys = run.get("config", {}), cfg.values_of(("data_dir", "exclude", "val_corpus", *TEXT_KEYS))
+    return run if is_same_corpus(config.get("corpus"), cfg.corpus) and not differences(config, keys) else {}
 
 
 def open_draft(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:

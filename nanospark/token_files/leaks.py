@@ -29,10 +29,8 @@ Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the starts, the ends and th
 class Leaks:
     """The spans that a folder's two splits share. `val` and `train` are (spans, 3): start, end, and which hash."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, elsewhere: dict[str, Path] | None = None) -> None:
-        """`elsewhere` may take one of the splits from another folder."""
-        self.folders = dict.fromkeys(SPLITS, folder) | (elsewhere or {})
-        self.tokenizer, self.dtype = tokenizer, DTYPES[dtype_name(tokenizer)]
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.folder, self.tokenizer, self.dtype = folder, tokenizer, DTYPES[dtype_name(tokenizer)]
         self.bounds = {split: np.insert(np.fromfile(self.file(split, "docs"), "<i8"), 0, 0) for split in SPLITS}
         self.stride = int(np.clip((self.size("train") + self.size("val")) // EXACT_TOKENS, 1, 16))
         sample = np.fromfile(self.file("val", "bin"), self.dtype, CHUNK)
@@ -49,7 +47,7 @@ class Leaks:
         self.val = self.find("val", val_spans.__getitem__, hashes[shared])
 
     def file(self, split: str, kind: str) -> Path:
-        return self.folders[split] / f"{split}.{kind}"
+        return self.folder / f"{split}.{kind}"
 
     def size(self, split: str) -> int:
         return int(self.bounds[split][-1])
@@ -152,22 +150,6 @@ class Leaks:
         documents = self.document_of(split, starts)
         firsts, lasts = self.bounds[split][documents], self.bounds[split][documents + 1]
         return np.where(starts - firsts <= scrap, firsts, starts), np.where(lasts - ends <= scrap, lasts, ends)
-
-    def copies_in(self, split: str, is_chat: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and ends of all that `split` shares with the other split, except boilerplate and quotations.
-
-        Conversations, and documents that may be too short to have a span, are compared whole.
-        """
-        hashes = {}
-        for name, bounds in self.bounds.items():
-            ids = np.memmap(self.file(name, "bin"), self.dtype, "r").view(np.ndarray)
-            rows = np.flatnonzero(np.diff(bounds) <= (np.inf if is_chat else 8 * self.span))
-            hashes[name] = rows, np.fromiter((hash(ids[bounds[n] : bounds[n + 1]].tobytes()) for n in rows), np.int64)
-        (rows, ours), (_, theirs) = hashes.pop(split), hashes.popitem()[1]
-        rows, spans = rows[np.isin(ours, theirs)], self.val if split == "val" else self.train
-        is_copied = np.isin(spans[:, 2], self.val[self.copied_spans() & (not is_chat), 2])
-        starts, ends = self.passages(split, spans[is_copied & ~np.isin(self.document_of(split, spans[:, 0]), rows)])
-        return np.union1d(starts, self.bounds[split][rows]), np.union1d(ends, self.bounds[split][rows + 1])
 
     def n_tokens_in(self, split: str, spans: np.ndarray) -> int:
         starts, ends = self.passages(split, spans)

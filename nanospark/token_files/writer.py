@@ -120,33 +120,12 @@ class BinWriter:
         if "answers" in self.counts["val"]:  # a conversation can't be cut
             return leaks.shared_share_of_answers()
         for split, spans in leaks.choose_cuts(val_is_given).items():
-            n_cut = self.cut(leaks, split, *leaks.passages(split, spans))
+            write_json(self.draft / "progress.json", self.header)  # without the counts, which the files will not match
+            changes = leaks.cut(split, *leaks.passages(split, spans))
+            self.counts[split] = {name: count + changes[name] for name, count in self.counts[split].items()}
             what = "training_tokens_that_copy_validation" if split == "train" else "held_out_tokens_that_copy_training"
-            dropped[what] = n_cut
+            dropped[what] = -changes["tokens"]
         return min(leaks.n_shared_tokens() / self.counts["val"]["tokens"], 1.0)
-
-    def cut(self, leaks: Leaks, split: str, starts: np.ndarray, ends: np.ndarray) -> int:
-        """Cut passages out of a split, and return how many tokens it lost."""
-        write_json(self.draft / "progress.json", self.header)  # without the counts, which the files will not match
-        changes = leaks.cut(split, starts, ends)
-        self.counts[split] = {name: count + changes[name] for name, count in self.counts[split].items()}
-        return -changes["tokens"]
-
-    def move(self, leaks: Leaks, source: str, target: str, starts: np.ndarray, ends: np.ndarray) -> None:
-        """Move passages to the end of the other split, where each is a document."""
-        bounds, tokenizer = leaks.bounds[source], self.tokenizer
-        ids = np.memmap(leaks.file(source, "bin"), leaks.dtype, "r")
-        sentences = np.fromfile(leaks.file(source, "sentences"), "<i8")
-        edges = np.fromfile(leaks.file(source, "answers"), "<i8") if "answers" in self.counts[source] else None
-        needs_bos, needs_eos = ~np.isin(starts, bounds) & (tokenizer.bos_id is not None), ~np.isin(ends, bounds)
-        for start, end, bos, eos in zip(starts, ends, needs_bos.tolist(), needs_eos.tolist(), strict=True):
-            passage = np.array([tokenizer.bos_id] * bos + ids[start:end].tolist() + [tokenizer.eos_id] * eos)
-            places = np.arange(len(passage)) + start - bos
-            is_sentence = np.isin(places, sentences[slice(*np.searchsorted(sentences, [start, end]))])
-            scored = None if edges is None else np.searchsorted(edges, places, side="right") % 2 == 1
-            sizes = np.array([len(passage)]), tokenizer.token_bytes[passage].sum(keepdims=True)
-            self.append(target, Encoded(passage, *sizes, is_sentence, scored))
-        self.cut(leaks, source, starts, ends)
 
     def finish(self, origin: dict[str, Any]) -> None:
         """`origin` goes into meta.json, and says which text and settings the folder is made from."""

@@ -17,13 +17,13 @@ import torch
 
 from config import PLANNED_DATA_KEYS, Config, Given
 from nanospark.common.errors import UserError, say
-from nanospark.common.model_folder import checkpoints_in
+from nanospark.common.model_folder import checkpoints_in, is_unfinished
 from nanospark.common.settings import checked, field_named
 from nanospark.common.storage import not_ours, record_in, write_file
 from nanospark.devices.device import choose_precision, matmul_flops, total_memory
 from nanospark.devices.distributed import planned_devices
 from nanospark.objectives.choose import objective_for
-from nanospark.text_readers.default_folders import with_recorded_plan
+from nanospark.text_readers.default_folders import run_config_in, with_recorded_plan
 from nanospark.token_files.report import bytes_per_token, text_bytes
 from nanospark.token_files.writer import DRAFT
 from nanospark.training import plan_rules as rules
@@ -54,6 +54,8 @@ def with_data_plan(cfg: Config, given: Given) -> Config:
     folder = Path(cfg.data_dir)
     unfinished = record_in(folder / DRAFT / "progress.json")
     keys = record_in(folder / "meta.json").get("settings") or unfinished.get("identity")
+    if keys is None and is_unfinished(Path(cfg.out_dir)):  # its data was deleted
+        keys = run_config_in(Path(cfg.out_dir))
     if keys is None and not any(folder.glob("*.bin")):
         device, n_ranks = planned_devices(cfg)
         flops = rules.flops_for(cfg.params or 0)

@@ -25,7 +25,7 @@ from nanospark.devices.distributed import from_all_ranks, on_rank0, planned_devi
 from nanospark.devices.graphs import uses_graphs
 from nanospark.objectives.choose import objective_for
 from nanospark.text_readers.default_folders import is_same_corpus, with_folders
-from nanospark.token_files.data_check import check_folders, is_made_from, is_prepared
+from nanospark.token_files.data_check import check_exclude_flags, check_folders, is_made_from, is_prepared
 from nanospark.token_files.data_folder import DataFolder
 from nanospark.training.estimates import (
     DataSize,
@@ -56,6 +56,7 @@ def resolve(given: Given) -> Config:
 def settle(given: Given, device: torch.device, n_ranks: int, limits: dict[str, Any]) -> Config:
     # The folders, and what the pretrained model decides.
     cfg, given = with_folders(given, is_made_from)
+    check_exclude_flags(cfg, given)
     cfg = replace(cfg, compile=should_compile(cfg, given, device), **limits)
     if cfg.dry_run and cfg.new_tokens and "init_from" not in given.flags and not expand(cfg.init_from).exists():
         say(f"{cfg.init_from} does not exist yet, so this estimate uses the model keys of the config")

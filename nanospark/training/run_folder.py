@@ -26,8 +26,10 @@ from nanospark.common.model_folder import (
     checkpoint_path,
     checkpoints_in,
     find_model,
+    is_unfinished,
     read_checkpoint_state,
     without_local_paths,
+    write_splits,
 )
 from nanospark.common.storage import (
     FORMAT_VERSIONS,
@@ -86,6 +88,9 @@ class RunFolder:
 
         self.tokenizer = data.tokenizer  # the one to save with the model
         self.base: Any = None  # what `open` has read of the init_from model
+        self.base_weights: str | None = None  # a hash of that model as it was when the run began
+        splits = [folder.meta.get("split") for folder in data.folders]  # older and adopted folders have none
+        self.splits: Any = splits if all(splits) else None  # so that a later run holds out the same text
 
     # Every rank calls the methods of this part.
 
@@ -162,6 +167,7 @@ class RunFolder:
                     self.base.save_lora(model, draft, is_final)
                 else:
                     self.objective.save(self.cfg, model, weights, self.tokenizer, draft, is_final)
+                write_splits(draft, self.splits)
             finally:
                 deque(weights, maxlen=0)
 
@@ -185,11 +191,14 @@ class RunFolder:
         if self.cfg.init_from:
             from nanospark.training.base_model import BaseModel
 
-            self.base = BaseModel(self.cfg, self.objective, self.data.tokenizer)
-            self.tokenizer = self.base.tokenizer
+            self.base = BaseModel(self.cfg, self.objective, self.data)
+            self.tokenizer, self.splits = self.base.tokenizer, self.splits and self.base.all_splits()
             self.identity |= self.base.identity()
         lock.enter_context(locked(self.path, wait=False))
         self.check_is_ours()
+        has_saved = checkpoints_in(self.path) or self.final.exists()
+        recorded = record_in(self.path / "run.json").get("base_weights")
+        self.base_weights = recorded if has_saved else self.base and self.base.weights
         for leftover in list(self.path.glob(".*.replaced")):  # an older release was killed while it replaced a model
             set_aside(leftover)
         if not self.final.exists():
@@ -199,6 +208,8 @@ class RunFolder:
             raise UserError(f"{self.final} holds a model that this run did not write. Choose another --out_dir.")
         check_version(done, "run", self.final / "run.json")
         self.check_same_run(done["identity"], self.path)
+        if self.base and not is_unfinished(self.path):
+            self.base.check_is_unchanged(self.base_weights)
         step = done["progress"]["step"]
         if step >= self.cfg.max_steps:
             say(f"this run is already finished, at step {step}: see {self.final}. A larger --max_steps extends it.")
@@ -229,6 +240,13 @@ class RunFolder:
 
     def check_same_run(self, identity: dict[str, Any], where: Path) -> None:
         defaults = {"lora_rank": 0, "qk_norm": False} | json.loads(json.dumps(MODEL_OPTIONS))  # older runs lack these
+        was_prepared_again = any(folder.meta.get("replaces") == identity["data"] for folder in self.data.folders)
+        if was_prepared_again and identity["data"] != self.identity["data"]:
+            say(
+                "warning: this run's data was deleted, and preparing it again gave other tokens. The run goes on with "
+                "those, and may have trained on their validation text. To ignore its losses, give --final=last."
+            )
+            identity = identity | {"data": self.identity["data"]}
         differing = differences(defaults | identity, self.identity)
         if differing:
             remedy = (
@@ -314,6 +332,7 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"identity": self.identity, "route": self.route, "config": self.cfg.as_dict()}
+        record["base_weights"] = self.base_weights
         record["data"] = [
             {"corpus": corpus_name(folder.meta, self.cfg), "tokens": folder.meta["train"]["tokens"]}
             for folder in self.data.folders
@@ -354,7 +373,7 @@ class RunFolder:
             self.save_plan()
         cfg, draft, step = self.cfg, draft_of(self.final), of_weights.step
         if self.base:  # the adapter goes first, since final/ marks the run as finished
-            self.base.publish_adapter(model, self.adapter)
+            self.base.publish_adapter(model, self.adapter, self.splits)
             self.base.inheritance.pass_on(draft)
         record = self.record() | {"config": without_local_paths(cfg.as_dict())}  # people upload final/
         write_json(draft / "run.json", record | {"progress": progress.as_stored(), "final_step": step})
@@ -365,7 +384,7 @@ class RunFolder:
             say(f"it has the weights of step {step}, whose {val_loss_name(self.data)} was the lowest")
         report_last_loss(self.path, of_weights, cfg.model_config.vocab_size, val_loss_name(self.data))
         if cfg.init_from:
-            report_gains(self.data, step)
+            report_gains(self.data, step, self.base.is_unseen)
 
 
 def changed_keys(before: dict[str, Any], cfg: Config) -> list[str]:

@@ -92,8 +92,11 @@ def report_last_loss(out_dir: Path, progress: Progress, vocab_size: int, name: s
         )
 
 
-def report_gains(data: Dataset, step: int) -> None:
-    """Compare each data folder's validation loss before and after fine-tuning, on the same windows."""
+def report_gains(data: Dataset, step: int, is_unseen: list[bool]) -> None:
+    """Compare each data folder's validation loss before and after fine-tuning, on the same windows.
+
+    `is_unseen` says for each folder whether the base has not trained on that text.
+    """
     rows = {row["step"]: row for row in read_metrics(Path(data.cfg.out_dir) / "metrics.jsonl") if "val_loss" in row}
     if 0 not in rows or step not in rows:
         return
@@ -102,8 +105,16 @@ def report_gains(data: Dataset, step: int) -> None:
         prefix = "val_sample_" if "val_sample_loss" in row else "val_"
         return [scores["loss"] for scores in row.get(f"{prefix}sources", {}).values()] or [row[f"{prefix}loss"]]
 
-    for folder, before, after in zip(data.folders, losses(rows[0]), losses(rows[step]), strict=True):
+    cfg, first, last = data.cfg, losses(rows[0]), losses(rows[step])
+    for folder, before, after, is_fair in zip(data.folders, first, last, is_unseen, strict=True):
         change = f"{'gained' if after <= before else 'lost'} {abs(after - before) / max(before, 1e-9):.1%}"
+        change = change if is_fair else "no fair measure"
         say(f"{change} on {folder.meta['corpus']}: the {val_loss_name(data)} went from {before:.3f} to {after:.3f}")
+    if last[0] > first[0]:
+        key = "muon_lr" if cfg.optimizer == "muon" else "lr"
+        say(
+            f"warning: this run ended worse than it began, so {cfg.init_from} is the better model on this text. "
+            f"Train again in another --out_dir, with a lower rate, such as --{key}={getattr(cfg, key) / 10:.2g}."
+        )
     if len(data.folders) == 1:
         say("other text was not measured, and may be forgotten. --keep_corpus mixes some in, and measures it.")

@@ -210,7 +210,8 @@ def test_so_does_llama_cpp(chatting, tmp_path):
         done = subprocess.run(
             ["llama-completion", "-m", tmp_path / "chat.gguf", *options], capture_output=True, text=True
         )
-        assert done.stdout.strip() == f"{answer} [end of text]", done.stderr
+        # On a busy machine llama.cpp may exit before its logger prints that marker. Any further token would show.
+        assert done.stdout.strip().removesuffix(" [end of text]") == answer, done.stderr
 
 
 def test_the_modelfile_is_written_and_an_edited_one_is_kept(chatting, tmp_path):

@@ -15,6 +15,8 @@ from helpers import flags, make_documents, meta_of, prepared, write_jsonl
 from test_folders import texts_in, write
 
 import prepare
+import tokenizer
+import train
 from config import Config
 from nanospark.common.errors import UserError
 from nanospark.text_readers.sources import Corpus
@@ -49,7 +51,8 @@ def test_gitignore_means_what_it_means_to_git(tmp_path):
         write(tmp_path, {".gitignore": outer, "src/.gitignore": inner})
         listed = git(tmp_path, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
         for folder in ("", "src/"):
-            if expected := sorted(name for name in listed if name in TREE and name.startswith(folder)):
+            expected = sorted(name for name in listed if name in TREE and name.startswith(folder))
+            if len(expected) >= (2 if folder else 1):  # of the three in src/; with fewer, rules from above don't apply
                 assert names_in(tmp_path / folder, tmp_path) == expected, (outer, inner, folder)
 
 
@@ -57,6 +60,43 @@ def test_gitignore_means_what_it_means_to_git(tmp_path):
 def test_a_folder_that_its_repository_ignores_whole_is_read_when_named(tmp_path, ignored):
     write(tmp_path, {".git/HEAD": "", ".gitignore": ignored, "data/a.txt": "text"})
     assert names_in(tmp_path / "data") == ["a.txt"]
+
+
+def test_rules_from_above_apply_unless_they_leave_out_most_of_the_text(tmp_path):
+    books = {f"texts/{n}.txt": "A book. " * 50 for n in range(3)}
+    own = {"texts/README.md": "About", "texts/.gitignore": "2.txt", "texts/cover.png": bytes(9000)}
+    write(tmp_path, {".git/HEAD": "", **books, **own})
+    for above in ("texts/*\n!texts/README.md", "*.txt"):
+        write(tmp_path, {".gitignore": above})
+        assert names_in(tmp_path / "texts") == ["0.txt", "1.txt", "README.md"]
+    write(tmp_path, {".gitignore": "1.txt\n*.png"})
+    assert names_in(tmp_path / "texts") == ["0.txt", "README.md"]
+
+
+PATHS = ["notes/private/", "./private", "./notes/private", "{root}/notes/private", "~/notes/private/*", "link/private"]
+
+
+@pytest.mark.parametrize("pattern", [*PATHS, "*.{{csv,json}}", "notes/../notes/private"])
+def test_exclude_takes_paths_and_braces(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(write(tmp_path, {"notes/a.txt": "text", "notes/private/diary [1].csv": "text\nDear diary"}))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to("notes")
+    exclude = pattern.format(root=tmp_path)
+    for corpus in ("notes/", "link", "notes/**/*"):
+        assert [file.name for file in Corpus(corpus, exclude=[exclude]).files] == ["a.txt"]
+    prepare.main(flags(corpus="notes/", exclude=exclude, dry_run=True))
+    assert len(Corpus("notes", exclude=["notes/private/diary [1].csv"]).files) == 1
+
+
+def test_an_exclude_flag_that_matches_nothing_is_an_error_also_for_prepared_data(tmp_path, monkeypatch, data_dir):
+    monkeypatch.chdir(write(tmp_path, {"notes/.hidden": "", "c.py": "exclude = 'drafts/'"}))
+    write_jsonl(tmp_path / "notes/a.jsonl", make_documents(40))
+    command = flags(corpus="notes", tokenizer=data_dir)
+    prepare.main(["c.py", *command])
+    prepare.main([*command, "--exclude=.hidden"])
+    for main in (prepare.main, train.main, tokenizer.main):
+        with pytest.raises(UserError, match="--exclude=notes/privte matches nothing in notes"):
+            main([*command, "--exclude=notes/privte"])
 
 
 def test_secrets_and_installed_packages_are_left_out_and_named(tmp_path, capsys):

@@ -54,7 +54,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         for name, value in (("PIECE_BYTES", 3000), ("TAIL_BYTES", 500), ("GAP_BYTES", 100)):
             monkeypatch.setattr(f"nanospark.text_readers.hub_data_sets.{name}", value)
-        monkeypatch.setattr("nanospark.text_readers.splits.SMALL_CORPUS_BYTES", 100)
+        monkeypatch.setattr("nanospark.text_readers.splitter.SMALL_CORPUS_BYTES", 100)
         yield mock
         gc.collect()  # ends the streams that a test left half read
         for thread in threading.enumerate():
@@ -175,6 +175,23 @@ def test_a_resume_skips_finished_files_and_writes_the_same_bytes(hub, tmp_path, 
     assert meta_of(parts) == meta_of(whole)
     assert documents_in(parts, "train") == documents_in(whole, "train")
     assert sorted(os.listdir(parts)) == sorted(os.listdir(whole))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_data_sets_own_validation_split_is_used_as_it_is_on_disk(hub, tmp_path, data_dir, suffix, monkeypatch):
+    (folder := hub.root / "mock/splits").mkdir()
+    for split, texts in (("train", TEXTS[:200]), ("validation", TEXTS[200:230]), ("test", TEXTS[230:])):
+        table = datasets.Dataset.from_dict({"text": texts})
+        (table.to_parquet if suffix == "parquet" else table.to_json)(folder / f"{split}.{suffix}")
+    on_disk = prepared(folder, tmp_path / "on_disk", tokenizer=data_dir)
+    streamed = prepared("mock/splits", tmp_path / "streamed", tokenizer=data_dir)
+    assert all(documents_in(streamed, split) == documents_in(on_disk, split) for split in ("train", "val"))
+    drawn = prepared("mock/splits::train", tmp_path / "drawn", tokenizer=data_dir)
+    assert sum(meta_of(drawn)[split]["documents"] for split in ("train", "val")) == 200
+    monkeypatch.setattr("nanospark.text_readers.splits.MIN_VAL_BYTES", 1)
+    assert meta_of(prepared("mock/splits", tmp_path / "few", tokenizer=data_dir, max_docs=100))["val"]["documents"] == 5
+    hub.fault = lambda path: 500
+    prepared("mock/splits", streamed, tokenizer=data_dir)  # a finished folder needs no network
 
 
 def test_a_dry_run_says_how_long_preparing_takes(hub, tmp_path, capsys):

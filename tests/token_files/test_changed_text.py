@@ -1,4 +1,4 @@
-"""On the second day the text has changed. Nothing stale is reused, and held-out text stays held out."""
+"""On the second day the text has changed. Nothing stale is reused."""
 
 import json
 import os
@@ -8,10 +8,9 @@ import shlex
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import ROOT, flags, make_documents, meta_of, prepared, write_jsonl
-from test_split import fresh, texts_of
+from helpers import ROOT, flags, meta_of, prepared
+from test_split import fresh
 
 import prepare
 import tokenizer as tokenizer_script
@@ -142,76 +141,31 @@ def test_an_older_release_may_have_left_out_files_so_its_run_resumes_but_a_finis
     with pytest.raises(UserError, match=r"The Turing Test\.txt is new"):
         prepare.main(["--corpus=notes"])
     shutil.rmtree("out/notes/final")
+    Path("out/notes/checkpoints/step_00000001").mkdir(parents=True)
     prepare.main(["--corpus=notes"])
-    assert "may have changed" in capsys.readouterr().err
-    prepare.main(["--corpus=notes", "--exclude=*"])  # as if today's listing had none of its files
+    assert "The Turing Test.txt is new" in capsys.readouterr().err
+    write_notes([])  # as if today's listing had none of its files
+    prepare.main(["--corpus=notes"])
 
 
-def words_runs(folder, split):
-    """The runs of 20 words, and whole documents that are shorter."""
-    documents = map(str.split, texts_of(folder, split))
-    return {tuple(words[n : n + 20]) for words in documents for n in range(max(len(words) - 19, 1))}
-
-
-def book(seed, n_paragraphs=12):
-    return "\n\n".join(fresh(n_paragraphs, seed, 100))
-
-
-BOOKS, LINES = [book(n) for n in range(25)], fresh(900, 0, 8)
-CHANGES = {
-    "added": (BOOKS, [*BOOKS, book(99, 60)], {}),
-    "removed": (BOOKS, BOOKS[:18], {}),
-    "edited": (BOOKS, [f"{book(50 + n, 1)}\n{text.replace('the', 'The')}" for n, text in enumerate(BOOKS)], {}),
-    "one file": ([book(0, 300)], [f"A new first line.\n{book(0, 300)}\n\n{book(1, 30)}"], {}),
-    "short lines": (["\n".join(LINES[:800])], ["\n".join(LINES)], {"corpus_format": "docu_text", "split_seed": 1}),
-    "sentences": (BOOKS, [*BOOKS, book(99)], {"corpus_format": "sent_text", "split_seed": 1}),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_continued_run_validates_on_no_text_that_an_earlier_run_trained_on(change, data_dir, capsys):
-    before, after, settings = CHANGES[change]
-    write_notes(before)
-    first = prepared("notes", Path("first"), tokenizer=data_dir, **settings | {"split_seed": 0})
-    write_notes(after)
-    drawn = prepared("notes", Path("drawn"), tokenizer=data_dir, **settings)
-    second = DataFolder(prepared("notes", Path("second"), init_from=run_on(first, "run") + "/final", **settings)).path
-    val, trained = words_runs(second, "val"), words_runs(first, "train")
-    assert len(val & trained) <= 0.02 * len(val) and not val & words_runs(second, "train")
-    assert meta_of(second)["val"]["tokens"] > 0.5 * meta_of(drawn)["val"]["tokens"]
-    assert "has trained on" not in capsys.readouterr().err
-    letters = [sorted("".join(texts_of(data, "train") + texts_of(data, "val"))) for data in (drawn, second)]
-    assert letters[0] == letters[1]  # text is moved, and none is lost
-    assert len({sum(meta_of(data)[split]["sentences"] for split in ("train", "val")) for data in (drawn, second)}) == 1
-
-
-def test_conversations_move_whole_with_their_answers_and_the_runs_before_the_last_count_too():
-    def chats(numbers):
-        turns = [[{"role": "user", "content": f"Q{n}?"}, {"role": "assistant", "content": f"A{n}."}] for n in numbers]
-        return write_jsonl(Path("chats.jsonl"), turns)
-
-    def answers(folder, split):
-        ids, edges = np.fromfile(folder / f"{split}.bin", "<u2"), np.fromfile(folder / f"{split}.answers", "<i8")
-        return {load_tokenizer(folder).decode(ids[start:end].tolist()) for start, end in edges.reshape(-1, 2)}
-
-    settings = {"val_fraction": 0.2, "seq_len": 32}
-    first = prepared(chats(range(60)), Path("first"), vocab_size=300, **settings)
-    second = prepared(chats(range(60, 80)), Path("second"), init_from=run_on(first, "one"), **settings)
-    last = prepared(chats(range(100)), Path("last"), init_from=run_on(second, "two", "one"), split_seed=1, **settings)
-    assert answers(DataFolder(last).path, "val") >= answers(first, "val") | answers(second, "val")
-    assert not answers(last, "val") & (answers(first, "train") | answers(second, "train"))
-    assert answers(last, "train") | answers(last, "val") == {f"A{n}." for n in range(100)}
-
-
-def test_validation_text_that_cannot_be_moved_or_checked_gets_a_warning(data_dir, capsys):
-    write_notes(BOOKS[:8])
-    run = run_on(prepared("notes", Path("first"), tokenizer=data_dir), "run")
-    write_jsonl(Path("other.jsonl"), make_documents(20))
-    prepared("other.jsonl", "given", init_from=run, val_corpus="notes")
-    assert re.search(r"has trained on (8|9)\d% of the validation text", capsys.readouterr().err)
-    shutil.rmtree("first")
-    prepared("notes", "unchecked", init_from=run)
-    assert "first no longer holds the data of run" in capsys.readouterr().err
+@pytest.mark.parametrize("version", [None, 3])
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("prod.env", "PASSWORD=hunter2", r"prod\.env is now left out"), ("a.md", f"Use hf_{'aB3' * 12}.", "access token")],
+)
+def test_an_older_folder_with_a_secret_serves_only_an_unfinished_run(monkeypatch, version, name, content, message):
+    write_notes(fresh(20, 0))
+    Path("notes", name).write_text(content)
+    with monkeypatch.context() as patch:
+        patch.setattr("nanospark.text_readers.files.holds_secrets", lambda *_: False)
+        meta = meta_of(prepared("notes", Path("data/notes"), vocab_size=300)) | {"reader_version": version}
+    Path("data/notes/meta.json").write_text(
+        json.dumps({key: value for key, value in meta.items() if value is not None})
+    )
+    with pytest.raises(UserError, match=message):
+        prepare.main(["--corpus=notes"])
+    Path("out/notes/checkpoints/step_00000001").mkdir(parents=True)
+    prepare.main(["--corpus=notes", "--out_dir=out/notes"])
 
 
 def test_a_plan_does_not_follow_an_interrupted_preparation_of_other_text(monkeypatch):

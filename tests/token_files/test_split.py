@@ -55,12 +55,12 @@ def test_a_novel_and_a_note_are_split_by_size_and_nothing_is_lost(prepare, seed)
     assert 0.055 < val_share(folder) < 0.085
     parts = sorted(texts_of(folder, "train") + texts_of(folder, "val"), key="".join(texts).index)
     assert "".join(parts) == "".join(texts)
-    assert len(parts) < 16
+    assert len(parts) <= 20  # it is cut only around the 8 or 9 passages that make up 40 kB
 
 
 def test_a_large_corpus_of_long_documents_is_split_by_size_too(prepare, monkeypatch):
-    monkeypatch.setattr("nanospark.text_readers.splits.SMALL_CORPUS_BYTES", 1000)
-    monkeypatch.setattr("nanospark.text_readers.splits.LONG_DOCUMENT_CHARS", 1000)
+    monkeypatch.setattr("nanospark.text_readers.splitter.SMALL_CORPUS_BYTES", 1000)
+    monkeypatch.setattr("nanospark.text_readers.splitter.LONG_DOCUMENT_BYTES", 1000)
     assert val_share(prepare(["\n\n".join(fresh(200, n)) for n in range(2)], val_fraction=0.2)) == pytest.approx(
         0.2, 0.3
     )
