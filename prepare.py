@@ -31,13 +31,13 @@ from nanospark.token_files.data_check import (
     check_exclude_flags,
     check_folder,
     check_folders,
-    for_kept_text,
     is_made_from,
     is_prepared,
 )
 from nanospark.token_files.data_folder import DTYPES, DataFolder, dtype_name
 from nanospark.token_files.draft import Draft, discard_draft_of_other_text
 from nanospark.token_files.engines import Engine, choose_engine, find_sentences
+from nanospark.token_files.kept_text import for_kept_text
 from nanospark.token_files.report import describe_dry_run
 from nanospark.token_files.writer import Encoded, move_into_place
 from tokenizer import check_recipe, limit_threads, sample_texts, train_tokenizer

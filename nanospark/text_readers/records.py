@@ -60,8 +60,7 @@ Records = Iterator[tuple[str, Any]]
 class Document(NamedTuple):
     text: str  # "" for an empty record, which is counted and left out
     content: bytes  # the text as UTF-8
-    letters: bytes  # that, without white space
-    key: int  # a hash of `letters`, so that copies of a document share a split however they are wrapped
+    key: int  # a hash of the text that ignores its spacing, so that copies of a document share a split
     sentence_starts: tuple[int, ...]  # offsets into `text`, where the corpus marks sentences
     n_replaced: int = 0  # unpaired surrogates that were replaced with U+FFFD
     chat: Conversation | None = None  # then `text` is that of its messages
@@ -69,6 +68,13 @@ class Document(NamedTuple):
     @property
     def n_bytes(self) -> int:
         return len(self.content)
+
+    def letters(self) -> bytes:
+        return self.content.translate(None, WHITE_SPACE)
+
+
+def key_of(content: bytes) -> int:
+    return len(content) << 32 | zlib.crc32(content)
 
 
 def kind_of(path: Path) -> str | None:
@@ -86,6 +92,8 @@ def read_documents(
         for where, value in read_records(path, layout, field, as_text, separator, quoting):
             for document in divided(text_or_chat(value) if has_columns else value, where, separator):
                 chat = document.chat
+                if not has_columns and 1024 <= document.n_bytes <= PIECE_CHARS:  # people rewrap and indent their files
+                    document = document._replace(key=key_of(document.letters()))
                 if not chat and layout == "chat" and document.text:
                     raise no_conversation(where)
                 yield document._replace(chat=chat._replace(where=f"{path}: {where}")) if chat else document
@@ -256,7 +264,7 @@ def make_document(value: Any, where: str) -> Document:
             f"{where} holds {type(value).__name__}, not text or a list of sentences. Check --text_field."
         )
     if not value or value.isspace():
-        return Document("", b"", b"", 0, ())
+        return Document("", b"", 0, ())
     if len(value) > MAX_RECORD_CHARS:
         raise too_long(where)
     try:
@@ -264,8 +272,9 @@ def make_document(value: Any, where: str) -> Document:
     except UnicodeEncodeError:
         value, n_replaced = without_halves(value)
         content = value.encode()
-    letters = content.translate(None, WHITE_SPACE)
-    return Document(value, content, letters, len(letters) << 32 | zlib.crc32(letters), starts, n_replaced)
+    # Removing all white space is slow. token_files/leaks.py finds the copies of long documents that this misses.
+    plain = content.translate(None, WHITE_SPACE) if len(content) < 1024 else content.strip().replace(b"\n", b" ")
+    return Document(value, content, key_of(plain), starts, n_replaced)
 
 
 def field_of(row: Any, field: str, where: str) -> Any:

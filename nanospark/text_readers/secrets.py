@@ -4,10 +4,11 @@ A file that exists to hold secrets is left out whole. From any other text we cut
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.compute
 
@@ -41,12 +42,18 @@ KEY_FORMATS = {
     "GitHub": r"\b(?:gh[pousr]_[A-Za-z0-9]{36,}|github_pat_[A-Za-z0-9]{22}_\w+)",
     "Hugging Face, npm, Stripe": r"\b(?:hf|npm|[rs]k_live)_[A-Za-z0-9]{24,}",
     "OpenAI, Anthropic": r"\bsk-(?:[A-Za-z0-9]{32,}|(?:proj|svcacct|ant)-[\w-]{32,})",
-    "GitLab, Slack, PyPI": r"\b(?:glpat-|xox[abprs]-\d|pypi-AgEI)[\w-]{20,}",
+    "GitLab, Slack, PyPI": r"\bglpat-[\w-]{20,}|\b(?:xox[abprs]-\d|pypi-AgEI)[\w-]{28,}",
     "AWS": r"\bA[KS]IA[A-Z0-9]{16}\b|(?i:secret_?access_?key)\W{1,5}[A-Za-z0-9+/]{40}",
     "Google": r"\bAIza[\w-]{35}|\bGOCSPX-[\w-]{28}",
 }
-# Every key above contains one of these. They start with a rare character, so searching for them is ten times as fast.
-KEY_HINTS = (r"_(?:[A-Za-z0-9]{22}|(?i:access_key))", r"-(?:[\w-]{20}|----(?:BEGIN|END) )", r"A(?:[KS]IA|Iza|ccessKey)")
+ANY_KEY = "|".join(KEY_FORMATS.values())
+# Every key above contains one of these. They start with a rare character, so searching for them is much faster.
+KEY_HINTS = (
+    r"_(?:[A-Za-z0-9]{22}|(?i:access_key))",
+    r"-(?:[\w-]{28}|----(?:BEGIN|END) )",
+    "glpat-",
+    r"A(?:[KS]IA[A-Z0-9]{16}|Iza|ccessKey)",
+)
 
 
 def is_prose(text: str) -> bool:
@@ -85,24 +92,27 @@ def cut_keys(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = pyarrow.scalar(value.encode(errors="surrogatepass"))
-    cut = pyarrow.compute.replace_substring_regex(text, "|".join(KEY_FORMATS.values()), "")
+    cut = pyarrow.compute.replace_substring_regex(text, ANY_KEY, "")
     return cut.as_py().decode(errors="surrogatepass")
+
+
+def rows_that_match(contents: list[bytes], regexes: Iterable[str]) -> set[int]:
+    # pyarrow.array would be simpler, but it imports pandas, which takes as long as preparing 15 MB.
+    offsets = np.cumsum([0, *map(len, contents)], dtype=np.int64)
+    buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(b"".join(contents))]
+    array = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(contents), buffers)
+    matches = (pyarrow.compute.match_substring_regex(array, regex) for regex in regexes if contents)
+    return {row for found in matches for row in pyarrow.compute.indices_nonzero(found).to_pylist()}
 
 
 def without_keys(documents: list[Document]) -> tuple[list[Document], int]:
     """The documents with their keys cut out, and how many of them had one."""
-    contents = pyarrow.array([document.content for document in documents], pyarrow.large_binary())
-    hinted = {
-        row
-        for hint in KEY_HINTS
-        for row in pyarrow.compute.indices_nonzero(pyarrow.compute.match_substring_regex(contents, hint)).to_pylist()
-    }
-    cleaned, n_cut = list(documents), 0
-    for row in hinted:
-        document = documents[row]
-        text = cut_keys(document.text)
-        if text != document.text:
-            chat = document.chat and document.chat._replace(messages=cut_keys(document.chat.messages))
-            cleaned[row] = make_document(text, "")._replace(chat=chat, sentence_starts=document.sentence_starts[:1])
-            n_cut += 1
-    return [document for document in cleaned if document.text], n_cut
+    contents = [document.content for document in documents]
+    hinted = sorted(rows_that_match(contents, KEY_HINTS))
+    found = [hinted[index] for index in rows_that_match([contents[row] for row in hinted], [ANY_KEY])]
+    cleaned = list(documents)
+    for row in found:
+        text, _, _, sentence_starts, _, chat = documents[row]
+        chat = chat and chat._replace(messages=cut_keys(chat.messages))
+        cleaned[row] = make_document(cut_keys(text), "")._replace(chat=chat, sentence_starts=sentence_starts[:1])
+    return [document for document in cleaned if document.text], len(found)

@@ -41,27 +41,29 @@ def draw(documents: list[Document], *seeds: int, stock: Collection[int] = ()) ->
 
 
 class Marks(NamedTuple):
-    """Offsets count the `letters` of some documents, one document after another."""
+    """Offsets count the bytes of some documents without their white space, one document after another."""
 
     bounds: np.ndarray  # (documents + 1,) where each document starts, and the last one ends
+    is_long: np.ndarray  # (documents,) True where passages are held out, and not the whole
     offsets: np.ndarray  # (marks,)
     hashes: np.ndarray  # (marks,) uint32
 
     @classmethod
     def of(cls, documents: list[Document], whole_bytes: int) -> Self:
-        bounds = np.cumsum([0, *(len(each.letters) for each in documents)])
-        joined = b"".join(each.letters for each in documents) + bytes(MARK_BYTES)
-        letters = np.frombuffer(joined, np.uint8) | 32  # A to Z become lower case
+        texts = [document.letters() for document in documents]
+        bounds = np.cumsum([0, *map(len, texts)])
+        letters = np.frombuffer(b"".join([*texts, bytes(MARK_BYTES)]), np.uint8) | 32  # A to Z become lower case
         quick: np.ndarray = letters  # an 8-bit hash of eight bytes, which is cheap to compute at every offset
         for width, multiplier in ((1, 37), (2, 101), (4, 203)):
             quick = quick[:-width] * multiplier + quick[width:]
         is_mark = quick[: bounds[-1]] * 157 < 256 // MARK_SPACING
-        is_mark[bounds[:-1][are_long(documents, whole_bytes)]] = True  # so that even a repeated sentence has one
+        is_long = (np.diff(bounds) > whole_bytes) & np.array([not each.chat for each in documents], dtype=bool)
+        is_mark[bounds[:-1][is_long]] = True  # so that even a repeated sentence has one
         offsets = np.flatnonzero(is_mark)
         offsets = offsets[offsets + MARK_BYTES <= bounds[np.searchsorted(bounds, offsets, "right")]]
         windows = np.ndarray(bounds[-1], f"V{MARK_BYTES}", letters, strides=1)  # overlapping views, with no copy
         words = windows[offsets].view("<u8").reshape(-1, MARK_BYTES // 8)
-        return cls(bounds, offsets, (hash64(*words.T) >> np.uint64(32)).astype(np.uint32))
+        return cls(bounds, is_long, offsets, (hash64(*words.T) >> np.uint64(32)).astype(np.uint32))
 
 
 class Sketch:
@@ -133,8 +135,7 @@ class Splitter:
         return self.is_chat == other.is_chat and (not can_tell or Sketch(self.trained).share_of(hashes) > 0.01)
 
     def candidates(self, documents: list[Document], marks: Marks, max_draw: float) -> Candidates:
-        is_long = are_long(documents, self.whole_bytes)
-        draws = draw(documents, self.seed, stock=self.stock)
+        is_long, draws = marks.is_long, draw(documents, self.seed, stock=self.stock)
         whole = Candidates(draws, marks.bounds[:-1], marks.bounds[1:]).only(~is_long & (draws <= max_draw))
 
         # Each byte lies in length / MARK_SPACING passages. With that factor, a threshold is the share that is held out.
@@ -174,27 +175,26 @@ class Splitter:
     def split(self, documents: list[Document]) -> tuple[list[Document], np.ndarray]:
         """The documents, cut around the passages that are held out, and for each part whether it is held out."""
         is_drawn = draw(documents, self.seed, stock=self.stock) <= max(self.threshold, self.lowest)
-        rows = np.flatnonzero(is_drawn | are_long(documents, self.whole_bytes))  # finding marks is slow, so only these
+        may_be_long = np.array([document.n_bytes > self.whole_bytes for document in documents], dtype=bool)
+        rows = np.flatnonzero(is_drawn | may_be_long)  # finding marks is slow, so we look only at these
         some = [documents[row] for row in rows]
         marks = Marks.of(some, self.whole_bytes)
         _, starts, ends = self.held_out(some, marks)
         edges: dict[int, list[int]] = {}  # by row: start, end, start, ..., counted from the document's start
         for index, start, end in zip(np.searchsorted(marks.bounds, starts, "right") - 1, starts, ends, strict=True):
             edges.setdefault(rows[index], []).extend([start - marks.bounds[index], end - marks.bounds[index]])
-        parts = [part for row, each in enumerate(documents) for part in cut_at(each, edges.get(row, []))]
+        lengths = dict(zip(rows, np.diff(marks.bounds), strict=True))
+        parts: list[tuple[Document, bool]] = []
+        for row, document in enumerate(documents):
+            is_whole = row not in edges or edges[row] == [0, lengths[row]]
+            parts += [(document, row in edges)] if is_whole else cut_at(document, edges[row])
         return [part for part, _ in parts], np.array([is_held_out for _, is_held_out in parts], dtype=bool)
-
-
-def are_long(documents: list[Document], whole_bytes: int) -> np.ndarray:
-    return np.array([len(each.letters) > whole_bytes and not each.chat for each in documents], dtype=bool)
 
 
 def cut_at(document: Document, edges: list[int]) -> list[tuple[Document, bool]]:
     """The parts between the edges, of which every second one is held out. Those grow to whole words."""
-    if edges in ([], [0, len(document.letters)]):
-        return [(document, bool(edges))]
     content, text = document.content, document.text
-    at_letters = np.append(np.flatnonzero(np.frombuffer(content, np.uint8) > 32), len(content))
+    at_letters = np.flatnonzero(np.frombuffer(content + b"$", np.uint8) > 32)  # with one past the end
     cuts, n_bytes, n_chars = [0], 0, 0
     for index, at in enumerate(at_letters[edges].tolist()):
         while at < len(content) and content[at] >> 6 == 2:  # inside a character of several bytes

@@ -18,8 +18,6 @@ from nanospark.common.tokenizer_files import model_tokenizer, named_tokenizer
 from nanospark.text_readers.default_folders import is_same_corpus, with_recorded_plan
 from nanospark.token_files.data_folder import DataFolder
 
-MIN_KEPT_TOKENS = 1_000_000
-
 
 def is_prepared(cfg: Config) -> bool:
     return all(Path(path, "meta.json").exists() for path in cfg.data_dirs)
@@ -45,6 +43,8 @@ def check_folders(cfg: Config, given: Given) -> None:
         cfg = with_recorded_plan(cfg, given, folder.meta["settings"])
     check_folder(cfg, given, folder)
     if cfg.keep_corpus:
+        from nanospark.token_files.kept_text import for_kept_text
+
         check_folder(*for_kept_text(cfg, given, folder), DataFolder(folder.path / "keep"))
 
 
@@ -150,25 +150,3 @@ def ways_to_go_on(cfg: Config, given: Given, folder: DataFolder) -> str:
     needed = {key: path for key, path in free.items() if key in given}
     train_on = command(params="", branch_from="", **needed, init_from=cfg.out_dir)
     return f"To train the model on:  {train_on}\nTo start over:  {command(**free)}"
-
-
-def for_kept_text(cfg: Config, given: Given, main: DataFolder) -> tuple[Config, Given]:
-    """The command that prepares keep_corpus. It reads as many tokens as the main corpus has, so a stream ends too."""
-    flags = {key: value for key, value in given.flags.items() if key not in DATA_KEYS}
-    if "keep_corpus" in flags:
-        flags["corpus"] = cfg.keep_corpus
-    cfg = replace(
-        cfg,
-        corpus=cfg.keep_corpus,
-        corpus_format="auto" if cfg.corpus_format == "chat" else cfg.corpus_format,
-        val_corpus="",
-        keep_corpus="",
-        data_dir=str(main.path / "keep"),
-        tokenizer=str(main.path),
-        init_from="",
-        kept_for=cfg.init_from,
-        lora_rank=0,
-        max_docs=None,
-        max_tokens=max(main.meta["train"]["tokens"], MIN_KEPT_TOKENS),
-    )
-    return cfg, Given(dict(given), flags, given.argv).without_file_keys("max_tokens")

@@ -93,9 +93,9 @@ def test_the_same_text_gets_the_same_split_and_other_text_the_one_it_would_get_a
 
 def test_a_large_corpus_follows_the_numbers_alone_and_says_when_that_is_not_enough(data_dir, monkeypatch):
     monkeypatch.setattr("nanospark.text_readers.splitter.SMALL_CORPUS_BYTES", 1000)
-    write_notes(texts := [book(100, 120), *NOTES])
+    write_notes(texts := [book(100, 120), *fresh(100, 200, 250)])
     model = model_of(first := prepared("notes", Path("first"), tokenizer=data_dir, val_fraction=0.15), "model")
-    write_notes([*fresh(30, 9), *map(textwrap.fill, texts)])
+    write_notes([*fresh(30, 9), *(textwrap.fill(text, subsequent_indent="  ") for text in texts)])
     second = prepared("notes", Path("second"), init_from=model, val_fraction=0.4)
     assert leaked_share(second, first) <= 0.02 and not meta_of(second)["split"]["may_be_seen"]
     write_notes([f"Dear diary, {text}" for text in texts])
@@ -183,8 +183,8 @@ def test_cutting_a_document_loses_no_character_and_holds_out_at_least_what_was_a
     chance = random.Random(seed)
     text = "".join(chance.choices(["a", "ö", "학", "😀", " ", "\n", "word", "語" * 20], k=60))
     document = make_document(f"{text}.", "")
-    edges = sorted(chance.sample(range(len(document.letters) + 1), 4))
+    edges = sorted(chance.sample(range(len(document.letters()) + 1), 4))
     parts = cut_at(document, edges)
     assert "".join(part.text for part, _ in parts) == document.text
-    is_held_out = np.concatenate([[flag] * len(part.letters) for part, flag in parts])
+    is_held_out = np.concatenate([[flag] * len(part.letters()) for part, flag in parts])
     assert is_held_out[edges[0] + 3 : edges[1]].all() and is_held_out[edges[2] + 3 : edges[3]].all()
