@@ -239,7 +239,9 @@ class Config(Settings):
         None, "sequences per forward pass; by default, what fits in memory or a CPU's cache", 1
     )
     compile: bool = setting(True, "use torch.compile; on MPS it is off unless you give this key")
-    cuda_graphs: bool | None = setting(None, "replay each step as a CUDA graph; by default on one GPU, not on several")
+    cuda_graphs: bool | None = setting(
+        None, "replay each step as a CUDA graph; by default on one NVIDIA GPU, unless lengths vary"
+    )
     activation_checkpointing: bool = setting(
         False, "recompute each block in the backward pass, to save memory; turned on if a row would not fit"
     )

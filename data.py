@@ -248,7 +248,7 @@ def load_batches(
     micro_batch_size: int,
     device: torch.device,
     same_counts: bool = False,
-    few_shapes: bool = False,
+    few_shapes: Callable[[], bool] = lambda: False,
 ) -> Iterator[tuple[list[Batch], Counts]]:
     """For each array of sample numbers in `steps`: this rank's micro-batches, and the counts over all ranks."""
 
@@ -257,7 +257,8 @@ def load_batches(
         rows, counts = read(mine), Counter[str]()
         fields = (np.split(field, len(mine) // micro_batch_size) for field in rows)
         parts = [type(rows)(*part) for part in zip(*fields, strict=True)]
-        batches = [data.make_batch(part, parts if few_shapes else ()) for part in parts]
+        like = parts if few_shapes() else ()
+        batches = [data.make_batch(part, like) for part in parts]
         for batch in batches:
             counts.update(data.count(batch))
         return [pin_memory(batch, device) for batch in batches], counts
@@ -281,10 +282,15 @@ def load_batches(
         yield batches, totals
 
 
-def training_batches(data: Dataset, first_step: int, device: torch.device) -> Iterator[tuple[list[Batch], Counts]]:
-    """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are."""
+def training_batches(
+    data: Dataset, first_step: int, device: torch.device, few_shapes: Callable[[], bool] = lambda: False
+) -> Iterator[tuple[list[Batch], Counts]]:
+    """Step s reads the batch_size samples that start at s x batch_size, however many ranks there are.
+
+    `few_shapes` says whether CUDA graphs are still in use, since only they are worth the extra padding.
+    """
     cfg = data.cfg
     samples = (step * cfg.batch_size + np.arange(cfg.batch_size) for step in itertools.count(first_step))
     # If every rank has the same counts, a step needs no all-reduce for them.
     same_counts = data.scores_every_token and cfg.pack and cfg.batch_size % world_size() == 0
-    return load_batches(data, data.read, samples, cfg.micro_batch, device, same_counts, bool(cfg.cuda_graphs))
+    return load_batches(data, data.read, samples, cfg.micro_batch, device, same_counts, few_shapes)

@@ -48,7 +48,12 @@ def stream_text(
 
 
 def print_samples(
-    model: Any, tokenizer: Tokenizer, prompts: list[str], max_new_tokens: int, cuda_graphs: bool = True, **sampling: Any
+    model: Any,
+    tokenizer: Tokenizer,
+    prompts: list[str],
+    max_new_tokens: int,
+    cuda_graphs: bool | None = None,
+    **sampling: Any,
 ) -> None:
     """Stream the first prompt's text. The others run in the same batch, and are printed after it."""
     if is_denoiser(model):  # it never decodes with a CUDA graph

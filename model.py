@@ -111,6 +111,8 @@ class KVCache:
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         batch, heads, n_new, head_dim = keys.shape
+        if self.length + n_new > self.capacity:
+            raise IndexError(f"a KV cache of {self.capacity} positions can't hold {self.length + n_new}")
         if self.length == 0:
             self.keys, self.values = keys.new_empty(2, batch, heads, self.capacity, head_dim)
         start, self.length = self.length, self.length + n_new
@@ -217,6 +219,10 @@ class Llama(nn.Module):
         if config.tie_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.register_buffer("frequencies", torch.tensor(rope_frequencies(config)), persistent=False)
+
+    def new_caches(self, capacity: int) -> list[KVCache]:
+        """For generating: one for each call of a block in `hidden_states`."""
+        return [KVCache(capacity) for _ in self.layers]
 
     def hidden_states(
         self,

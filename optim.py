@@ -176,10 +176,12 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype, tf32: bool = False) -> T
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     before = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else before
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    torch.backends.cuda.matmul.fp32_precision = before
+    try:
+        for a, b, c in NEWTON_SCHULZ:
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    finally:  # a run goes on after an error in a CUDA graph's capture
+        torch.backends.cuda.matmul.fp32_precision = before
     return x.mT if tall else x
 
 

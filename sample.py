@@ -30,7 +30,7 @@ class SampleSettings(Settings):
     top_p: float = setting(1.0, "sample from the likeliest tokens that together reach this probability", 0, 1)
     seed: int = setting(0, "random seed", 0, 2**32 - 1)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
-    cuda_graphs: bool = setting(True, "on a GPU, replay each decoding step of a causal model as a CUDA graph")
+    cuda_graphs: bool | None = setting(None, "replay each decoding step as a CUDA graph; by default on an NVIDIA GPU")
 
 
 def main(argv: list[str]) -> None:

@@ -62,7 +62,7 @@ class ScoreSettings(Settings):
     quoting: Quoting = setting("auto", "whether a table's cells may be quoted")
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
-    cuda_graphs: bool = setting(True, "on a GPU, replay each decoding step of a generated answer as a CUDA graph")
+    cuda_graphs: bool | None = setting(None, "generate answers with a CUDA graph; by default on an NVIDIA GPU")
     dry_run: bool = setting(False, "only check that the tasks and the corpus can be read; MODEL is not opened")
 
 

@@ -37,7 +37,7 @@ from nanospark.devices.distributed import (
     with_ddp,
     world_size,
 )
-from nanospark.devices.graphs import GraphedStep, own_stream
+from nanospark.devices.graphs import BrokenCapture, GraphedStep, own_stream
 from nanospark.model_files.weights import materialize
 from nanospark.objectives.causal import Objective, adapt_capacity, blocks_of, n_skipped_logits
 from nanospark.objectives.choose import objective_for
@@ -143,9 +143,10 @@ def train(
     ddp = with_ddp(model, device) if world_size() > 1 and not cfg.fsdp else model
     plain_step = partial(train_step, ddp, optimizer, scaler, cfg.precision)
     # A CUDA graph records the step's kernels once, and replays them without Python.
-    run_step = GraphedStep(plain_step, model, optimizer, scaler, enabled=bool(cfg.cuda_graphs))
+    run_step = GraphedStep(plain_step, model, optimizer, scaler, progress.step, enabled=bool(cfg.cuda_graphs))
 
-    batches = training_batches(data, progress.step, device)  # random windows of train.bin, and their next tokens
+    # Random windows of train.bin, and their next tokens.
+    batches = training_batches(data, progress.step, device, run_step.is_on)
     if n_skipped_logits(cfg, model.config) > 0:  # only with sampled_softmax
         from nanospark.objectives.sampled_softmax import with_candidates
 
@@ -170,7 +171,12 @@ def train(
             # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
             torch.manual_seed(hash64(cfg.seed, progress.step, rank()).item())
             nonzero_counts = {name: max(count, 1) for name, count in counts.items()}  # the step divides by them
-            sums, grad_norm = run_step(micro_batches, nonzero_counts)
+            try:
+                sums, grad_norm = run_step(micro_batches, nonzero_counts)
+            except BrokenCapture:  # CUDA can't go on in this process, but the weights are still right
+                progress.times = clock.times()
+                run.save(state, progress)
+                raise
 
             progress.step += 1
             progress.tokens += int(counts["tokens"])
@@ -186,10 +192,11 @@ def train(
             if due.log:
                 speed = clock.speed(progress.tokens)
                 log.training(progress, losses | speed | step_statistics(model, optimizer, lr_share, grad_norm))
-                if cfg.adaptive_capacity and model.config.n_experts:
-                    adapt_capacity(model, losses, progress.step, cfg)
+            if due.evaluate or due.save:
+                run_step.check_and_make_room()  # compares a CUDA graph with a plain step; frees it if memory is short
+            if due.log and cfg.adaptive_capacity and model.config.n_experts:
+                adapt_capacity(model, losses, progress.step, cfg)
             if due.evaluate:
-                run_step.make_room()  # frees the CUDA graphs if memory is short
                 with clock.paused("evaluation"):
                     scores = evaluate(model, data, progress)
                 log.validation(progress.step, scores)

@@ -113,14 +113,17 @@ def graph_checks(scratch: Path) -> Iterator[Check]:
         found = json.loads(python("-m", "benchmarks.graphs", "weights", *case).splitlines()[-1])
         # Only dropless experts may lack a graph, on a GPU that has no grouped matmul.
         is_excused = "moe" in case[1] and ON_GPU and torch.cuda.get_device_capability()[0] not in (9, 10)
-        return found["error"] if found["graphs"] or is_excused else math.inf, f"{found['graphs']} graph(s)"
+        as_expected = {"hidden": found["was_stopped"], "no_replay": not found["graphs"]}
+        is_expected = as_expected.get(case[0], found["graphs"] or is_excused)
+        return found["error"] if is_expected else math.inf, f"{found['graphs']} graph(s)"
 
-    for name, case in graph_cases(scratch, is_toy=True).items():
-        yield (
-            f"Weights with a CUDA graph: {name}",
-            partial(compare, case),
-            WITH_CHOICES if name == "experts" else ROUNDED,
-        )
+    cases = graph_cases(scratch, is_toy=True)
+    eager = overridden([*cases["a momentum on a schedule"][1:], "--compile=False"])
+    cases |= {"a hidden value stops the run": ["hidden", *eager], "a wrong replay is caught": ["no_replay", *eager]}
+    cases |= {"a weight whose storage moves": ["storage", *eager]} if ON_GPU or "--all" in sys.argv else {}
+    for name, case in cases.items():
+        limit = WITH_CHOICES if name == "experts" else ROUNDED
+        yield f"Weights with a CUDA graph: {name}", partial(compare, case), limit
 
 
 def time_graphs(scratch: Path) -> bool:
@@ -140,10 +143,11 @@ def time_graphs(scratch: Path) -> bool:
         try:
             found = json.loads(python("-m", "benchmarks.graphs", "speed", *case).splitlines()[-1])
         except SystemExit as failure:
-            rows.append([name, "FAILED", "", "", cause_of(failure)])
+            rows.append([name, "FAILED", "", "", "", cause_of(failure)])
             continue
         cells = [(f"{run['tokens_per_s']:,.0f}", f"{run['busy']:.0%}" if ON_GPU else "") for run in found.values()]
-        rows.append([name + " (not captured)" * (not found["graph"]["graphs"]), *cells[0], *cells[1]])
+        name += " (not captured)" * (not found["graph"]["graphs"])
+        rows.append([name, *cells[0], *cells[1], f"{found['graph']['steps_per_check']:.1f}"])
     model, tokenizer = load_model(
         scratch / ("base_135m" if ON_GPU else "base"), device := choose_device("auto"), inference_dtype(device)
     )
@@ -153,8 +157,8 @@ def time_graphs(scratch: Path) -> bool:
         n_tokens = len(list(generate(model, tokenizer, [[5]], 256, temperature=0, cuda_graphs=cuda_graphs)))
         speeds[cuda_graphs] = f"{n_tokens / (time.perf_counter() - started):,.0f}"
     print()
-    rows.append(["generating", speeds[True], "", speeds[False], ""])
-    print_table(["Run", "Tokens/s with a CUDA graph", "Busy", "Tokens/s without", "Busy"], rows)
+    rows.append(["generating", speeds[True], "", speeds[False], "", ""])
+    print_table(["Run", "Tokens/s with a CUDA graph", "Busy", "Tokens/s without", "Busy", "One check, in steps"], rows)
     return all(row[1] != "FAILED" for row in rows)
 
 

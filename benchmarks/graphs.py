@@ -3,7 +3,8 @@
     python -m benchmarks.graphs weights FORK FLAGS...    how far a graphed run's weights end from the plain run's
     python -m benchmarks.graphs speed FORK FLAGS...      tokens/s and the GPU's busy share, with and without a graph
 
-FORK is none, or a fork that changes a Python number on a schedule: momentum or attribute. It prints one line of JSON.
+FORK is none, or a fork that changes something on a schedule: momentum, attribute, storage, or hidden, which only a
+comparison with a plain step can find. With no_replay, a replay does nothing. It prints one line of JSON.
 """
 
 import json
@@ -17,11 +18,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import train
 from benchmarks.common import answer_help, overridden
-from benchmarks.stand_in import cuda_graphs_on_the_cpu
+from benchmarks.stand_in import Graph, cuda_graphs_on_the_cpu
+from model import RMSNorm
+from nanospark.common.errors import UserError
 from nanospark.common.model_folder import checkpoints_in
 from nanospark.devices.graphs import GraphedStep
 from nanospark.model_files.weights import read_tensors
@@ -38,6 +42,12 @@ def running(fork: str, after_step: Callable[[Progress], None] = lambda progress:
     n_graphs: list[int] = []
     models: list[Any] = []
     optimizers: list[Any] = []
+    factor, real_norm = np.ones(1), RMSNorm.forward
+    graph_class = torch.cuda.CUDAGraph if ON_GPU else Graph
+    faults: dict[str, Any] = {
+        "hidden": patch.object(RMSNorm, "forward", lambda norm, x: real_norm(norm, x) * float(factor[0])),
+        "no_replay": patch.object(graph_class, "replay", lambda graph: None),
+    }
     real_optimizer, real_show, real_close = train.Optimizer, Logger.show_progress, GraphedStep.close
 
     def change(model: Any, step: int) -> None:
@@ -45,6 +55,10 @@ def running(fork: str, after_step: Callable[[Progress], None] = lambda progress:
             optimizers[-1].cfg = replace(optimizers[-1].cfg, muon_momentum=0.5 + 0.2 * min(max(step - 3, 0), 2))
         elif fork == "attribute":
             model.norm.eps = 0.1 ** (5 - 2 * min(max(step - 3, 0), 2))
+        elif fork == "storage" and step == 4:
+            model.norm.weight.data = model.norm.weight.data.clamp(max=0.9)
+        elif fork == "hidden":
+            factor[0] = 1.0 if step < 4 else 2.0
 
     def new_optimizer(model: Any, *arguments: Any) -> Any:
         models[:] = [model]
@@ -65,6 +79,7 @@ def running(fork: str, after_step: Callable[[Progress], None] = lambda progress:
         patch.object(train, "Optimizer", new_optimizer),
         patch.object(GraphedStep, "close", close),
         patch.object(Logger, "show_progress", show_progress),
+        faults.get(fork, nullcontext()),
         nullcontext() if ON_GPU else cuda_graphs_on_the_cpu(),
     ):
         yield n_graphs
@@ -81,9 +96,15 @@ def weights(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:
 
     with running(fork) as n_graphs:
         start, plain = run("start", "--cuda_graphs=False", "--stop_at_step=1"), run("plain", "--cuda_graphs=False")
-        run("graphed", "--stop_at_step=13")
-        error = ((run("graphed") - plain).norm() / (plain - start).norm()).item()
-    return {"error": error, "graphs": n_graphs[-1]}
+        advised = []
+        try:
+            run("graphed", "--stop_at_step=13")
+        except UserError as error:
+            if fork != "hidden" or "--cuda_graphs=False" not in str(error):
+                raise
+            advised = ["--cuda_graphs=False"]
+        distance = (run("graphed", *advised) - plain).norm() / (plain - start).norm()
+    return {"error": distance.item(), "graphs": n_graphs[-1], "was_stopped": bool(advised)}
 
 
 def timed(fork: str, flags: list[str]) -> dict[str, Any]:
@@ -101,13 +122,22 @@ def timed(fork: str, flags: list[str]) -> dict[str, Any]:
                 (profiler.stop if progress.step == last else profiler.start)()
 
     quiet = ["--eval_every=0", "--save_every=0", "--log_every=10", "--max_steps=1000", f"--stop_at_step={last}"]
-    with running(fork, after_step) as n_graphs:
+    real_check, check_seconds = GraphedStep.run_both_ways, [0.0]
+
+    def timed_check(*arguments: Any, **options: Any) -> Any:
+        started = time.perf_counter()
+        outputs = real_check(*arguments, **options)
+        check_seconds.append(time.perf_counter() - started)
+        return outputs
+
+    with running(fork, after_step) as n_graphs, patch.object(GraphedStep, "run_both_ways", timed_check):
         train.main(overridden([*flags, *quiet]))
     (start, before), (end, after), busy = marks[0], marks[1], None
     if profiler:
         kernels = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
         busy = sum(event.device_time_total for event in kernels) / 1e6 / PROFILED * TIMED / (end - start)
-    return {"tokens_per_s": (after - before) / (end - start), "busy": busy, "graphs": sum(n_graphs)}
+    speeds = {"tokens_per_s": (after - before) / (end - start), "busy": busy, "graphs": sum(n_graphs)}
+    return speeds | {"steps_per_check": check_seconds[-1] / (end - start) * TIMED}
 
 
 def speed(fork: str, flags: list[str], scratch: Path) -> dict[str, Any]:

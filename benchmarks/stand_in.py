@@ -1,9 +1,10 @@
 """A stand-in for CUDA graphs on a CPU, so that devices/graphs.py runs there too. It is slow, and only for checks.
 
 Like a real capture, it records each operation with its Python numbers, changes no tensor, and refuses a read to the
-host. A replay runs no Python of the step, and writes into the same tensors each time.
+host. A replay runs no Python of the step, and writes into the same memory each time.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -12,7 +13,7 @@ from unittest.mock import MagicMock, patch
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def refuse(*_: Any, **__: Any) -> None:
@@ -44,7 +45,8 @@ class Graph(TorchDispatchMode):
         # reshape and contiguous count as views, but may copy.
         is_view = operation.is_view and all(shares_memory(args[0], each) for each in tree_leaves(result))
         if operation.namespace != "profiler" and torch.Tag.inplace_view not in operation.tags and not is_view:
-            self.operations.append((operation, args, kwargs, result))
+            # A real graph holds addresses. Aliases, too, stay with the old memory after `weight.data = ...`.
+            self.operations.append((operation, *tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))))
         return result
 
     def replay(self) -> None:
@@ -52,7 +54,7 @@ class Graph(TorchDispatchMode):
         with torch.inference_mode():
             for operation, args, kwargs, result in self.operations:
                 for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
-                    if isinstance(old, Tensor) and old is not new:
+                    if isinstance(old, Tensor) and not shares_memory(old, new):
                         old.copy_(new)
 
 
@@ -76,11 +78,33 @@ def cuda_graphs_on_the_cpu() -> Iterator[list[Graph]]:
         graphs.append(Graph())
         return graphs[-1]
 
-    cuda = {name: MagicMock() for name in ("Stream", "current_stream", "set_sync_debug_mode", "get_device_properties")}
-    cuda["get_device_properties"].return_value.total_memory = 2
+    cuda = {name: MagicMock() for name in ("Stream", "current_stream", "set_sync_debug_mode")}
+    cuda["mem_get_info"] = MagicMock(return_value=(2**40, 2**40))
     with ExitStack() as patches:
         patches.enter_context(patch("nanospark.devices.graphs.has_graphs", lambda device: True))
         patches.enter_context(
             patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture, stream=nullcontext, **cuda)
         )
         yield graphs
+
+
+# How a replay could go wrong, by the operations that it then leaves out.
+FAULTS = {"no update": "adamw|_foreach_add", "stale gradients": "backward", "stale outputs": "."}
+
+
+@contextmanager
+def replaying_wrongly(fault: str) -> Iterator[None]:
+    """The operations that a replay leaves out keep no result from the capture, since a real one computes nothing."""
+    replay = Graph.replay
+
+    def replay_some(graph: Graph) -> None:
+        skipped = [each for each in graph.operations if re.search(FAULTS[fault], str(each[0]))]
+        graph.operations = [each for each in graph.operations if not re.search(FAULTS[fault], str(each[0]))]
+        with torch.inference_mode():
+            for operation, _, _, result in skipped:
+                for tensor in tree_leaves(result) if not operation._schema.is_mutable else ():
+                    _ = tensor.zero_() if isinstance(tensor, Tensor) else None
+        replay(graph)
+
+    with patch.object(Graph, "replay", replay_some):
+        yield

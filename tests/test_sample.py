@@ -2,11 +2,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bases import save_base
 from helpers import run
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
+import model as model_py
 import sample
+from nanospark.inference import decoding
 from nanospark.inference.decoding import generate, pick, text_stream
 from nanospark.model_files.models import load_model
 
@@ -94,3 +97,52 @@ def test_prompts_stay_text_and_can_be_typed(finished_run):
         input="çay\n",
     )
     assert done.stdout == "007\n---\n[1, 2]\nçay\n"
+
+
+def run_layers_twice(monkeypatch):
+    def hidden_states(self, tokens, mask=None, caches=None, **_):
+        positions = torch.arange(tokens.size(1)) + (caches[0].length if caches else 0)
+        x, rope = self.embed_tokens(tokens), model_py.rope_at(positions, self.frequencies)
+        for index, block in list(enumerate(self.layers)) * 2:
+            x, _ = block(x, rope, mask, caches[index] if caches else None, None)
+        return self.norm(x)
+
+    monkeypatch.setattr(model_py.Llama, "hidden_states", hidden_states)
+
+
+def mix_in_the_previous_token(monkeypatch):
+    real = model_py.FeedForward.forward
+    monkeypatch.setattr(model_py.FeedForward, "forward", lambda self, x: real(self, x + F.pad(x, (0, 0, 1, -1))))
+
+
+def scale_by_position(monkeypatch):
+    """This works with a cache, but not after left padding."""
+    real = model_py.rope_at
+    monkeypatch.setattr(model_py, "rope_at", lambda at, f: tuple(x * (1 + at[:, None, None] / 9) for x in real(at, f)))
+
+
+@pytest.mark.parametrize("edit", [run_layers_twice, mix_in_the_previous_token, scale_by_position, lambda _: None])
+def test_a_fork_generates_what_its_forward_pass_gives(finished_run, monkeypatch, capsys, edit):
+    llama, tokenizer = load_model(finished_run)
+    tokenizer.stop_ids, prompts = [], [tokenizer.encode_prompt(text) for text in ("No 5. The cat", "No")]
+    edit(monkeypatch)
+    expected = [list(prompt) for prompt in prompts]
+    for ids in expected * 12:
+        ids.append(llama(torch.tensor([ids]))[0, -1, : tokenizer.vocab_size].argmax().item())
+    for n_rows in (1, 2):
+        steps = list(decoding.generate(llama, tokenizer, prompts[:n_rows], 12, temperature=0))
+        assert list(map(list, zip(*steps, strict=True))) == [ids[-12:] for ids in expected[:n_rows]]
+        is_right = edit.__name__ == "<lambda>" or (edit is scale_by_position and n_rows == 1)
+        assert ("so it generates without" in capsys.readouterr().err) != is_right
+
+
+@pytest.mark.parametrize("keys", [{"n_layers": 80}, {"seq_len": 2}, {"qk_norm": True}, {"n_experts": 4}], ids=str)
+def test_the_stock_model_keeps_its_cache(keys):
+    assert all(decoding.cache_gives_same_logits(model_py.ModelConfig(**keys), n_padding) for n_padding in (0, 3))
+
+
+def test_a_cache_that_overflows_is_an_error():
+    cache, one_token = model_py.KVCache(1), torch.zeros(1, 1, 1, 2)
+    cache.extend(one_token, one_token)
+    with pytest.raises(IndexError, match="can't hold 2"):
+        cache.extend(one_token, one_token)

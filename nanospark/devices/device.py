@@ -381,6 +381,8 @@ def training_backends(cfg: Config, device: torch.device, lengths_vary: bool) -> 
     autograd, compile_early = torch._functorch.config, "force_non_lazy_backward_lowering"
     with (
         fastest_backends(device, cfg.model_config.dim, lengths_vary),
+        # At such lengths, the backward pass of cuDNN's masked attention can give NaN on an H100, from torch 2.11 on.
+        without_cudnn_attention(cfg.seq_len % 128 == 64),
         share_cpu_when_busy(device.type == "cpu"),
         torch.compiler.set_stance("default"),  # a failure to compile changes the stance, and this restores it
         # Compile the backward pass together with the forward pass, where we can catch a failure. Not in torch 2.9.

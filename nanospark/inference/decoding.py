@@ -3,22 +3,27 @@
 Shapes: B rows, V vocabulary size.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from config import MODEL_OPTIONS
-from model import KVCache, Llama
+from model import KVCache, Llama, ModelConfig
+from nanospark.common.errors import say
 from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.devices import graphs
 from nanospark.devices.device import fastest_backends, rows_per_batch, without_cudnn_attention
-from nanospark.model_files.forks import fingerprint
+from nanospark.model_files.forks import fingerprint, probe_model, tiny_copy
 from nanospark.model_files.weights import check_outputs
+
+CACHE_VERDICTS: WeakKeyDictionary[Llama, dict[bool, bool]] = WeakKeyDictionary()  # of can_use_cache
 
 
 def is_denoiser(model: Any) -> bool:
@@ -80,6 +85,58 @@ def padding_mask(padding: Tensor, positions: Tensor, n_keys: int) -> Tensor:
     return (keys <= queries) & (keys >= padding.view(-1, 1, 1, 1)) | (keys == queries)
 
 
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def cache_gives_same_logits(config: ModelConfig, n_padding: int) -> bool:
+    """Whether this model.py computes with a KV cache, and after left padding, what its forward pass computes.
+
+    As in check_is_causal, we use a tiny fp32 model with large weights, where rounding can't hide a difference.
+    """
+    tiny, tokens = tiny_copy(config)
+    n_padding = min(n_padding, tiny.seq_len - 1)
+    tokens = tokens[:, n_padding:]
+    padded, length = torch.nn.functional.pad(tokens, (n_padding, 0)), tiny.seq_len
+    ends = sorted({max(1, end) for end in (length // 2, length - 2, length - 1, length)})  # two prompts, then steps
+    try:
+        model, found = probe_model(Llama, tiny), []
+        caches = model.new_caches(length)
+        for start, end in itertools.pairwise([0, *ends]):
+            mask = padding_mask(torch.tensor([n_padding]), torch.arange(start, end), end) if n_padding else None
+            found.append(model.logits(model.hidden_states(padded[:, start:end], mask, caches)))
+        expected = model(tokens)
+        return bool((torch.cat(found, dim=1)[:, n_padding:] - expected).abs().max() <= 0.01 * expected.std())
+    except (RuntimeError, IndexError, AssertionError):
+        return False
+
+
+def can_use_cache(model: Llama, is_padded: bool) -> bool:
+    verdicts = CACHE_VERDICTS.setdefault(model, {})
+    if is_padded not in verdicts:
+        verdicts[is_padded] = cache_gives_same_logits(model.config, n_padding=3 * is_padded)
+        if not verdicts[is_padded]:
+            fault = "a KV cache and padding" if is_padded else "a KV cache"
+            say(f"this fork's model gives other logits with {fault}, so it generates without, which is slower")
+    return verdicts[is_padded]
+
+
+def decode_without_cache(
+    model: Llama, texts: dict[int, list[int]], n_steps: int, n_ids: int, draw: Callable[[], Tensor], **sampling: Any
+) -> Iterator[dict[int, int]]:
+    """Like `decode`, with a whole forward pass for each text and token."""
+    device, so_far = model.frequencies.device, {row: list(text) for row, text in texts.items()}
+    for _ in range(n_steps):
+        rows = list(texts)
+        if not rows:
+            return
+        hidden = [model.hidden_states(torch.tensor([so_far[row]], device=device))[:, -1] for row in rows]
+        logits = model.logits(torch.cat(hidden))[:, :n_ids]
+        check_outputs(logits.amax(dim=-1))
+        ids = dict(zip(rows, sample_ids(logits, draw()[rows].to(device), **sampling).tolist(), strict=True))
+        for row, token in ids.items():
+            so_far[row].append(token)
+        yield ids
+
+
 @torch.inference_mode()
 def decode(
     model: Llama,
@@ -87,17 +144,19 @@ def decode(
     texts: dict[int, list[int]],
     n_ids: int,
     draw: Callable[[], Tensor],
-    cuda_graphs: bool = True,
+    max_new_tokens: int,
+    cuda_graphs: bool | None = None,
     **sampling: Any,
 ) -> Iterator[dict[int, int]]:
-    """Add `texts` to the caches, and yield each one's next id until they are full. Ids from `n_ids` on are padding.
+    """Add `texts` to the caches, and yield each one's next id, until they are full or after `max_new_tokens`.
 
-    Texts go by their number, which also indexes the random numbers that `draw` returns. Remove a text from `texts`
-    when it is finished.
+    Ids from `n_ids` on are padding. Texts go by their number, which also indexes the random numbers that `draw`
+    returns. Remove a text from `texts` when it is finished.
     """
     device, width, rows = model.frequencies.device, max(map(len, texts.values())), list(texts)
     padding = torch.tensor([width - len(texts[row]) for row in rows], device=device)  # RoPE sees only distances
     is_padded = bool(padding.any())
+    n_positions = min(caches[0].capacity, caches[0].length + width + max_new_tokens - 1)  # that we will fill
 
     def next_ids(hidden: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         logits = model.logits(hidden[:, -1])[:, :n_ids]
@@ -120,8 +179,10 @@ def decode(
 
     def fixed_step(tokens: Tensor, start: Any, draws: Tensor) -> tuple[Tensor, Tensor]:
         position = torch.as_tensor(start, device=device).view(1)
-        fixed: list[Any] = [FixedCache(cache.keys, cache.values, position) for cache in caches]
-        mask = padding_mask(padding, position, caches[0].capacity)
+        fixed: list[Any] = [
+            FixedCache(cache.keys[:, :, :n_positions], cache.values[:, :, :n_positions], position) for cache in caches
+        ]
+        mask = padding_mask(padding, position, n_positions)
         return next_ids(model.hidden_states(tokens, mask, fixed, positions=position), draws)
 
     def run(step: Callable[..., Any], tokens: Tensor) -> tuple[Tensor, dict[int, int]]:
@@ -146,16 +207,19 @@ def decode(
         return tokens[: len(rows)]
 
     # A fork's attention may work out its position from the number of keys, which a fixed cache would get wrong.
-    use_graph = cuda_graphs and graphs.has_graphs(device) and not (MODEL_OPTIONS or fingerprint(Llama, model.config))
+    use_graph = graphs.wants_graphs(cuda_graphs, device) and not (MODEL_OPTIONS or fingerprint(Llama, model.config))
     with without_cudnn_attention(), graphs.own_stream(device, use_graph):
+        if not can_use_cache(model, is_padded):
+            yield from decode_without_cache(model, texts, n_positions - width + 1, n_ids, draw, **sampling)
+            return
         left_padded = [[0] * (width - len(text)) + text for text in texts.values()]
         prefill = prefill_in_parts if len(rows) > rows_per_batch(width, device) else plain_step
         tokens, ids = run(prefill, torch.tensor(left_padded, device=device))
         yield ids
         for cache in caches if use_graph else ():  # masked keys still reach the kernel, so they must not be NaN
-            cache.keys[:, :, cache.length :] = cache.values[:, :, cache.length :] = 0
+            cache.keys[:, :, cache.length : n_positions] = cache.values[:, :, cache.length : n_positions] = 0
         step = graphs.Graphed(fixed_step, device) if use_graph else plain_step
-        while texts and caches[0].length < caches[0].capacity:
+        while texts and caches[0].length < n_positions:
             tokens, ids = run(step, tokens if use_graph else drop_finished(tokens))  # a graph's shapes are fixed
             yield ids
 
@@ -174,8 +238,8 @@ def generate(
     draw = partial(torch.rand, len(prompts), generator=torch.Generator().manual_seed(seed))
     texts = {row: prompt[-context:] for row, prompt in enumerate(prompts)}
     while n_left and texts:
-        caches = [KVCache(min(context, max(map(len, texts.values())) + n_left - 1)) for _ in model.layers]
-        for ids in decode(model, caches, texts, tokenizer.vocab_size, draw, **sampling):
+        caches = model.new_caches(min(context, max(map(len, texts.values())) + n_left - 1))
+        for ids in decode(model, caches, texts, tokenizer.vocab_size, draw, n_left, **sampling):
             for row, token in ids.items():
                 texts[row].append(token)
                 if token in tokenizer.stop_ids or should_stop(row, token):

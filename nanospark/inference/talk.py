@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from model import KVCache, Llama
+from model import Llama
 from nanospark.common.errors import UserError, say
 from nanospark.common.tokenizer_files import Tokenizer, common_prefix_length
 from nanospark.inference.decoding import decode, text_stream
@@ -24,7 +24,7 @@ class Chat:
         self.draw = partial(torch.rand, 1, generator=torch.Generator().manual_seed(seed))
         self.system: list[Message] = [{"role": "system", "content": system}] if system else []
         self.turns: list[Message] = []
-        self.caches = [KVCache(self.context) for _ in model.layers]
+        self.caches = model.new_caches(self.context)
         self.cached_ids: list[int] = []
 
     def prompt_for(self, question: Message, room: int) -> list[int]:
@@ -50,7 +50,8 @@ class Chat:
         for cache in self.caches:
             cache.length = n_kept
         self.cached_ids, sampling["temperature"] = ids, temperature
-        steps = decode(self.model, self.caches, {0: ids[n_kept:]}, self.tokenizer.vocab_size, self.draw, **sampling)
+        texts, n_ids = {0: ids[n_kept:]}, self.tokenizer.vocab_size
+        steps = decode(self.model, self.caches, texts, n_ids, self.draw, limit, **sampling)
         for token in (step[0] for step in itertools.islice(steps, limit)):
             ids.append(token)
             if token in self.template.stop_ids:

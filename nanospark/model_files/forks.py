@@ -106,6 +106,16 @@ def fingerprint(model_class: type, config: ModelConfig) -> list[float] | None:
     return None if has_default_options and is_close(FINGERPRINTS[key], stock) else FINGERPRINTS[key]
 
 
+def tiny_copy(config: ModelConfig) -> tuple[ModelConfig, torch.Tensor]:
+    """A narrow model with the same options, and (1, T) tokens that fill its context."""
+    n_tokens, n_layers = min(config.seq_len, 256), min(config.n_layers, 40)
+    tiny = TINY | {key: getattr(config, key) for key in ("qk_norm", "qkv_bias")}
+    tiny |= dict(n_layers=n_layers, seq_len=n_tokens)
+    if config.n_experts:  # only in the last layer, since further layers would amplify the experts' rounding
+        tiny |= TINY_MOE | dict(dense_layers=tuple(range(n_layers - 1)))
+    return replace(config, **tiny), (16 * noise("tokens", 1, n_tokens) + 16).long()
+
+
 @torch.no_grad()
 def check_is_causal(config: ModelConfig) -> None:
     """Refuse a fork whose logits depend on later tokens.
@@ -113,15 +123,11 @@ def check_is_causal(config: ModelConfig) -> None:
     We use a tiny fp32 model with large weights. In the run's own, zero_init_outputs would hide a leak, and rounding
     could look like one.
     """
-    n_tokens, n_layers = min(config.seq_len, 256), min(config.n_layers, 40)
-    tiny = TINY | {key: getattr(config, key) for key in ("qk_norm", "qkv_bias")}
-    tiny |= dict(n_layers=n_layers, seq_len=n_tokens)
-    if config.n_experts:  # only in the last layer, since further layers would amplify the experts' rounding
-        tiny |= TINY_MOE | dict(dense_layers=tuple(range(n_layers - 1)))
-    tokens = (16 * noise("tokens", 1, n_tokens) + 16).long().expand(2, -1)
+    tiny, tokens = tiny_copy(config)
+    n_tokens, tokens = tiny.seq_len, tokens.expand(2, -1)
     is_changed = torch.arange(n_tokens) >= torch.tensor([[n_tokens - 1], [n_tokens // 3 + 1]])  # (2, T)
     with suppress(RuntimeError, IndexError, AssertionError), torch.random.fork_rng(devices=[]):  # `fingerprint` warns
-        model, logits = probe_model(Llama, replace(config, **tiny)).train(), []
+        model, logits = probe_model(Llama, tiny).train(), []
         for rows in (tokens, (tokens + is_changed) % 32):
             torch.default_generator.manual_seed(0)  # for a fork's own dropout
             logits.append(model(rows)[~is_changed])

@@ -26,7 +26,7 @@ from nanospark.devices.graphs import uses_graphs
 from nanospark.objectives.choose import objective_for
 from nanospark.text_readers.default_folders import is_same_corpus, with_folders
 from nanospark.token_files.data_check import check_exclude_flags, check_folders, is_made_from, is_prepared
-from nanospark.token_files.data_folder import DataFolder
+from nanospark.token_files.data_folder import DataFolder, holds_conversations
 from nanospark.training.estimates import (
     DataSize,
     check_memory,
@@ -106,7 +106,7 @@ def settle(given: Given, device: torch.device, n_ranks: int, limits: dict[str, A
         cfg,
         model_config=objective_for(cfg).model_config(cfg, cfg.data_size.vocab_size),
         precision=precision,
-        cuda_graphs=uses_graphs(cfg, device),
+        cuda_graphs=uses_graphs(cfg, device, holds_conversations(cfg.data_dirs)),
         asked=cfg.values_of(("precision", "cuda_graphs")),
         peak_tokens_per_s=None if cfg.dry_run else peak_tokens_per_s(cfg, model, device, precision),
     )

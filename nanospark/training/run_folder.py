@@ -87,6 +87,7 @@ class RunFolder:
         self.identity |= cfg.values_of(IDENTITY_KEYS) | objective.identity(cfg)
 
         self.tokenizer = data.tokenizer  # the one to save with the model
+        self.saved_step: int | None = None
         self.base: Any = None  # what `open` has read of the init_from model
         self.base_weights: str | None = None  # a hash of that model as it was when the run began
         splits = [folder.meta.get("split") for folder in data.folders]  # older and adopted folders have none
@@ -133,7 +134,9 @@ class RunFolder:
     def save(self, state: State, progress: Progress) -> None:
         """Everything goes into a hidden folder, which is renamed last, so a resume never sees half a checkpoint."""
         started, path = time.perf_counter(), checkpoint_path(self.path, progress.step)
-        model = self.on_host(state["model"])
+        if progress.step == self.saved_step:
+            return
+        model, self.saved_step = self.on_host(state["model"]), progress.step
         is_finite = torch.stack([local(weight).isfinite().all() for weight in trainable(model).values()]).all().item()
         if sum_over_ranks([float(not is_finite)])[0]:
             raise diverged("a weight", progress.step)

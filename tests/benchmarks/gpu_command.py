@@ -18,5 +18,7 @@ def test_the_gpu_command_runs_here_too():
         "Trainer, eager",
         "1 graph(s)",
         "Busy",
+        "a hidden value stops the run",
+        "a wrong replay is caught",
     ):
         assert row in done.stdout

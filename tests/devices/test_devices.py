@@ -187,6 +187,7 @@ def test_cudnn_attention_is_off_wherever_lengths_vary(finished_run, data_dir, co
     sample.main([str(finished_run), "--max_new_tokens=2"])
     score.main([str(finished_run), f"--corpus={corpus}", f"--task={tmp_path / 'task.jsonl'}", "--limit=1"])
     train_tiny(data_dir, tmp_path / "run", pack=False, max_steps=1)
+    train_tiny(data_dir, tmp_path / "with a faulty kernel", seq_len=192, max_steps=1)
     assert seen
     assert not any(seen)
     assert torch.backends.cuda.cudnn_sdp_enabled()

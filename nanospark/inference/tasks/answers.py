@@ -36,7 +36,7 @@ def prompts_of(task: Task, tokenizer: Tokenizer) -> list[list[int]]:
     return prompts
 
 
-def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: bool = True) -> list[str]:
+def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: bool | None = None) -> list[str]:
     prompts, config = prompts_of(task, tokenizer), model.config
     if tokenizer.chat_template:
         from nanospark.token_files.chat_template import for_chat
@@ -58,7 +58,7 @@ def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: b
 
 
 def write_batch(
-    model: Llama, tokenizer: Tokenizer, prompts: list[list[int]], stops: Sequence[str], cuda_graphs: bool
+    model: Llama, tokenizer: Tokenizer, prompts: list[list[int]], stops: Sequence[str], cuda_graphs: bool | None
 ) -> list[str]:
     streams, texts = [text_stream(tokenizer, ids) for ids in prompts], [""] * len(prompts)
     stop = re.compile("|".join(map(re.escape, stops)))

@@ -30,7 +30,7 @@ def check_tasks(tasks: list[Task], objective: str, tokenizer: Tokenizer | None =
                 lm_eval_split(task._replace(n_shots=0), index, tokenizer)
 
 
-def score_task(model: Any, tokenizer: Tokenizer, task: Task, seq_len: int, cuda_graphs: bool = True) -> Scores:
+def score_task(model: Any, tokenizer: Tokenizer, task: Task, seq_len: int, cuda_graphs: bool | None = None) -> Scores:
     if is_denoiser(model):
         from nanospark.inference.tasks.denoisers import pseudo_log_likelihoods
 
