@@ -10,9 +10,9 @@ HUB_TESTS = tests/common/test_commands.py tests/test_prepare.py
 quickstart: $(VENV)/.requirements
 	$(BIN)/python train.py configs/quickstart.py
 
-# chat.sh reads MINUTES, CORPUS and the rest from the environment, where make puts them.
+# chat.py reads MINUTES, CORPUS and the rest from the environment, where make puts them.
 chat: $(VENV)/.requirements
-	@PATH="$(abspath $(BIN)):$$PATH" bash chat.sh
+	@exec $(BIN)/python chat.py
 
 test: setup-test
 	$(BIN)/ruff check .

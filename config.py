@@ -185,6 +185,7 @@ class Config(Settings):
     muon_weight_decay: float = setting(0.0, "weight decay of Muon", 0)
     muon_bf16: bool = setting(False, "in a bf16 run, also run Muon's Newton-Schulz iteration in bf16")
     dropout: float = setting(0.0, "dropout on the embeddings and on each attention and feed-forward output", 0, 0.99)
+    input_noise: float = setting(0.0, "replace this share of the input tokens with random ones, in training", 0, 0.99)
     sampled_softmax: int = setting(
         0, "train with a softmax over this many sampled tokens, which is faster for a small model; 0 uses all", 0, 2**16
     )
@@ -276,6 +277,7 @@ class Config(Settings):
     # These are not keys. resolve() works them out, in nanospark/training/resolve.py.
     model_config: Any = None  # the ModelConfig of model.py
     data_size: Any = None  # the vocabulary and the tokens of the data; in a dry run, perhaps an estimate
+    size: Any = None  # a dict of its parameters and its FLOPs per token, for run.json
     micro_batch: int = 1  # micro_batch_size if that is given, and otherwise what fits
     asked: dict[str, Any] | None = None  # precision and cuda_graphs before they were settled, for the run's records
     device_memory: int = 0  # in bytes, of the smallest device of any rank
@@ -333,7 +335,7 @@ class Config(Settings):
 
     def check_xla(self) -> None:
         unsupported = ["lora_rank", "activation_checkpointing", "adaptive_capacity", "cuda_graphs"]
-        unsupported += ["sampled_softmax", "dropout"]
+        unsupported += ["sampled_softmax", "dropout", "input_noise"]
         found = [key for key in (*unsupported, "budget_minutes", "params") if getattr(self, key)]
         if found:
             raise UserError(f"{found[0]} does not work with device=xla. Leave it out.")
@@ -345,7 +347,7 @@ class Config(Settings):
             )
 
     def check_denoising(self) -> None:
-        unsupported = ["lora_rank", "n_experts", "qk_norm", "sampled_softmax", "dropout"]
+        unsupported = ["lora_rank", "n_experts", "qk_norm", "sampled_softmax", "dropout", "input_noise"]
         unsupported += ["shift_windows"] if self.device == "xla" else ["shift_windows", "fsdp"]
         found = [key for key in unsupported if getattr(self, key)]
         if found:

@@ -282,6 +282,13 @@ def load_batches(
         yield batches, totals
 
 
+def with_noise(batch: Batch, rate: float, vocab_size: int) -> Batch:
+    """Replace some inputs with random tokens, and leave the targets alone. This helps a run that repeats its text."""
+    inputs = batch["inputs"]
+    is_replaced = torch.rand(inputs.shape, device=inputs.device) < rate
+    return batch | {"inputs": torch.where(is_replaced, torch.randint_like(inputs, vocab_size), inputs)}
+
+
 def training_batches(
     data: Dataset, first_step: int, device: torch.device, few_shapes: Callable[[], bool] = lambda: False
 ) -> Iterator[tuple[list[Batch], Counts]]:

@@ -34,7 +34,14 @@ def main(argv: list[str]) -> None:
     require_extra("gguf", "gguf")
     import gguf  # imported late, so that --help doesn't wait for torch
 
-    from nanospark.model_files.gguf import add_config, add_tensors, add_tokenizer, architecture_of, check_exportable
+    from nanospark.model_files.gguf import (
+        add_config,
+        add_tensors,
+        add_tokenizer,
+        architecture_of,
+        check_exportable,
+        needs_new_ollama,
+    )
     from nanospark.model_files.hf_config import read_model_config
     from nanospark.model_files.models import check_rows, open_model, stored_weights
 
@@ -61,6 +68,7 @@ def main(argv: list[str]) -> None:
     writer = gguf.GGUFWriter(draft, architecture_of(config), use_temp_file=True)
     writer.add_name(out.stem)
     add_tokenizer(writer, tokenizer, n_tokens, prompt, template_prefix)
+    needs_new = needs_new_ollama(writer)
     add_config(writer, config, n_tokens)
     add_tensors(writer, stored_weights(folder, config), config, n_tokens, cfg.dtype)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -73,8 +81,10 @@ def main(argv: list[str]) -> None:
     finally:
         draft.unlink(missing_ok=True)
     say(f"wrote {out}: {out.stat().st_size / 1e6:,.1f} MB in {cfg.dtype}")
+    if needs_new:
+        say("warning: it needs Ollama 0.30 or later. Older ones split its text into other tokens, without an error.")
     if tokenizer.chat_template:
-        write_modelfile(out, tokenizer, go_template)
+        write_modelfile(out, tokenizer, go_template, needs_new)
 
 
 if __name__ == "__main__":

@@ -102,6 +102,17 @@ class Linear(nn.Linear):
         return torch.bmm(self.blocks, column).view(*x.shape[:-1], -1)
 
 
+class Dropout(nn.Dropout):
+    """nn.Dropout. On a CPU, drawing a random number for each element would take a fifth of a small model's step."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        # The fractional part of a product of two large random numbers is uniform, so one a token and a channel will do.
+        of_tokens, of_channels = 32 + 32 * torch.rand(*x.shape[:-1], 1), 32 + 32 * torch.rand(x.size(-1))
+        return torch.where((of_tokens * of_channels).frac() >= self.p, x / (1 - self.p), 0)
+
+
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
     """F.scaled_dot_product_attention (SDPA) on (B, H, T, K), where keys and values may have fewer heads."""
     n_keys, group = keys.size(2), queries.size(1) // keys.size(1)

@@ -183,7 +183,7 @@ class Block(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.mlp = MoE(config, FeedForward) if has_experts else FeedForward(config.dim, config.ffn_dim)
-        self.dropout = nn.Dropout(0.0)  # train.py's --dropout sets this rate, which is not saved with the model
+        self.dropout = fused.Dropout(0.0)  # train.py's --dropout sets this rate, which is not saved with the model
 
     def forward(
         self, x: Tensor, rope: Rope, mask: Tensor | None, cache: KVCache | None, is_real: Tensor | None
@@ -212,7 +212,7 @@ class Llama(nn.Module):
         self.residual_dtype = torch.float32  # whatever the matmuls' dtype; on a GPU, train.py may set bf16
         self.loss_weights = {"loss": 1.0}  # train.py multiplies each loss of `forward` by this, and adds them up
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
-        self.dropout = nn.Dropout(0.0)
+        self.dropout = fused.Dropout(0.0)
         self.layers = nn.ModuleList(Block(config, config.has_experts(layer)) for layer in range(config.n_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.lm_head = Linear(config.dim, config.vocab_size, bias=False)

@@ -3,6 +3,7 @@
 python plot.py out/spark_v4 --out=spark_v4.png
 python plot.py out/spark_v4 out/spark_v4_fast --x=time --out=race.png
 python plot.py out/quickstart_sweep --out=sweep.png          each variant's mean over its seeds
+python plot.py out/default_sweep --x=flops --out=law.png     a scaling law
 """
 
 import math
@@ -27,7 +28,9 @@ SMOOTH_FROM = 100  # a curve with this many points is drawn faint, under its run
 @dataclass(frozen=True)
 class PlotSettings(Settings):
     out: str = setting("plot.png", "the image to write: .png, .svg, .pdf or .jpg")
-    x: Literal["tokens", "time", "steps"] = setting("tokens", "the horizontal axis")
+    x: Literal["tokens", "time", "steps", "flops", "params"] = setting(
+        "tokens", "the horizontal axis; flops and params draw each run's final loss, and fit a power law"
+    )
     y: tuple[str, ...] = repeatable(
         "draw only this metric of metrics.jsonl, such as val_bits_per_byte; may be repeated"
     )
@@ -40,8 +43,10 @@ class Run:
         if not file.is_file():
             raise UserError(f"{path} has no metrics.jsonl. Name the --out_dir of a run.")
         self.rows = [row for row in read_metrics(file) if isinstance(row, dict) and "step" in row]
-        record = file.with_name("run.json")
-        identity, self.config = (record_in(record).get(part, {}) for part in ("identity", "config"))
+        record = record_in(file.with_name("run.json"))
+        identity, self.config = record.get("identity", {}), record.get("config", {})
+        final = record_in(file.with_name("final") / "run.json")  # empty until the run is finished
+        self.size: dict[str, Any] = {"flops": final.get("flops"), "params": final.get("parameters")}
         self.dense_layers, self.uses_muon = identity.get("dense_layers", []), identity.get("optimizer") == "muon"
         for row in self.rows:  # each source of a mixture gets a panel
             sources = row.get("val_sample_sources", row.get("val_sources", {}))
@@ -187,6 +192,42 @@ def draw_sweep(variants: dict[str, list[Run]], axis: str, chosen: tuple[str, ...
     return figure
 
 
+def draw_scaling_law(variants: dict[str, list[Run]], axis: str, chosen: tuple[str, ...] = ()) -> Any:
+    """Each run's last score against its size, and the least-squares line through them on log axes."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import ScalarFormatter
+
+    finished = {name: [run for run in runs if run.size[axis]] for name, runs in variants.items()}
+    runs = [run for seeds in finished.values() for run in seeds]
+    if len({run.size[axis] for run in runs}) < 2:
+        raise UserError(f"--x={axis} needs finished runs that recorded at least two sizes. Try --vary params=A,B,C.")
+    for name in (name for name in variants if len(finished[name]) < len(variants[name])):
+        say(f"warning: leaving out a run of {name}, which is unfinished or has not recorded its size")
+    # Bits per byte can be compared across tokenizers. Chat and denoising have only a loss.
+    has_bits = all(len(run.curve("val_bits_per_byte", "steps")[1]) for run in runs)
+    keys = chosen or ("val_bits_per_byte" if has_bits else "val_loss",)
+    figure = Figure(figsize=(7 * len(keys), 5), dpi=100, layout="constrained")
+    for place, key in enumerate(keys, 1):
+        panel, points = figure.add_subplot(1, len(keys), place, xscale="log", yscale="log"), []
+        for seeds in filter(None, finished.values()):
+            own = [(run.size[axis], last) for run in seeds for last in run.curve(key, "steps")[1][-1:] if last > 0]
+            panel.plot(*np.reshape(own, (-1, 2)).T, "o", label=seeds[0].label)
+            points += own
+        x, y = np.reshape(points, (-1, 2)).T
+        if len(set(x)) < 2:
+            raise UserError(f"a power law needs a {key} above 0 for at least two sizes.")
+        exponent, log_factor = np.polyfit(np.log(x), np.log(y), 1)
+        law = f"{key} = {math.exp(log_factor):.4g} x {axis}^{exponent:.4f}"
+        print(law)
+        ends = np.array([x.min(), x.max()])
+        panel.plot(ends, math.exp(log_factor) * ends**exponent, "k--", lw=1, label=law, zorder=1)
+        panel.set(xlabel={"flops": "training FLOPs", "params": "parameters"}[axis], title=f"final {key}")
+        panel.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=ScalarFormatter())
+        panel.grid(alpha=0.25, which="both")
+        panel.legend(frameon=False)
+    return figure
+
+
 def main(argv: list[str]) -> None:
     names, cfg = parse_arguments(PlotSettings, argv, __doc__)
     if not names:
@@ -212,7 +253,11 @@ def main(argv: list[str]) -> None:
     require_extra("matplotlib", "plot")
     out.parent.mkdir(parents=True, exist_ok=True)
     marked = {"pil_kwargs": {"comment": MARK}} if out.suffix.lower() == ".jpg" else {"metadata": {"Creator": MARK}}
-    (draw_sweep(variants, cfg.x, cfg.y) if variants else draw(runs, cfg.x, cfg.y)).savefig(out, **marked)
+    if cfg.x in ("flops", "params"):
+        figure = draw_scaling_law(variants or {run.name: [run] for run in runs}, cfg.x, cfg.y)
+    else:
+        figure = draw_sweep(variants, cfg.x, cfg.y) if variants else draw(runs, cfg.x, cfg.y)
+    figure.savefig(out, **marked)
     say(f"wrote {out}")
 
 

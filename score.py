@@ -27,7 +27,7 @@ from config import CorpusFormat, Quoting
 from nanospark.common.errors import UserError, aligned, run_script, say
 from nanospark.common.model_folder import newest_model
 from nanospark.common.settings import OneOrMore, Settings, parse_arguments, repeatable, setting
-from nanospark.common.storage import expand, record_in
+from nanospark.common.storage import draft_of, expand, publish_file, record_in
 from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.text_readers.files import check_exclude
 from nanospark.text_readers.records import Document, warn_of_markers
@@ -63,15 +63,19 @@ class ScoreSettings(Settings):
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "the device to run on")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "auto is bf16 on a GPU that has it, else fp32")
     cuda_graphs: bool | None = setting(None, "generate answers with a CUDA graph; by default on an NVIDIA GPU")
+    replies: str = setting("", "write each prompt, generated reply and verdict to this JSON Lines file")
     dry_run: bool = setting(False, "only check that the tasks and the corpus can be read; MODEL is not opened")
 
 
 def table(scores: dict[str, dict[str, float]], layouts: dict[str, str]) -> str:
+    counts = ("cut_off", "no_answer", "too_long")
+    formats = dict.fromkeys(("items", *counts), ",") | {"perplexity": ",.1f", "centered": ".3f"}
+
     def cell(found: dict[str, float], name: str) -> str:
-        value = format(found[name], {"items": ",", "perplexity": ",.1f", "centered": ".3f"}.get(name, ".1%"))
+        value = format(found[name], formats.get(name, ".1%"))
         return value + (f" ± {100 * found[f'{name}_stderr']:.1f}" if f"{name}_stderr" in found else "")
 
-    names = ("items", "acc", "acc_norm", "acc_strict", "chance", "centered", "perplexity")
+    names = ("items", "acc", "acc_norm", "acc_strict", "chance", "centered", "perplexity", *counts)
     columns = [name for name in names if any(name in found for found in scores.values())]
     rows = [
         [task, layouts.get(task, ""), *(cell(found, name) if name in found else "" for name in columns)]
@@ -119,7 +123,10 @@ def as_validation_split(batches: Iterator[list[Document]], name: str, tokenizer:
 
 
 def check_folder_fits(folder: DataFolder, tokenizer: Tokenizer, model_name: str) -> None:
-    if not tokenizer.as_read_for(folder.tokenizer).has_ids_of(folder.tokenizer):
+    ours, theirs = tokenizer.as_read_for(folder.tokenizer), folder.tokenizer
+    added = ours.special_tokens - theirs.vocab.keys()  # such as ChatML's; they never occur in text
+    shared = {token: token_id for token, token_id in ours.vocab.items() if token not in added}
+    if (shared, ours.bos_id) != (theirs.vocab, theirs.bos_id):
         raise UserError(f"{folder.path} was encoded with another tokenizer than {model_name}'s. Score the text itself.")
     if folder.is_chat:
         from nanospark.token_files.chat_template import default_template, for_chat
@@ -161,10 +168,21 @@ def score_folder(model: Any, objective_name: str, folder: DataFolder, seq_len: i
 
 def print_task_scores(model: Any, tokenizer: Tokenizer, tasks: list[Any], cfg: ScoreSettings) -> dict[str, Any]:
     """Returns their part of the JSON."""
-    from nanospark.inference.tasks.scores import mean_of, score_task
+    from nanospark.inference.tasks.scores import GENERATED, mean_of, score_replies, score_task
 
     seq_len = cfg.seq_len or model.config.seq_len
-    scores = {task.name: score_task(model, tokenizer, task, seq_len, cfg.cuda_graphs) for task in tasks}
+    scores, replies = {}, []
+    for task in tasks:
+        if task.layout in GENERATED:
+            scores[task.name], records = score_replies(model, tokenizer, task, cfg.cuda_graphs)
+            replies += records
+        else:
+            scores[task.name] = score_task(model, tokenizer, task, seq_len)
+    if cfg.replies:
+        file = expand(cfg.replies)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft_of(file).write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in replies), "utf-8")
+        publish_file(file)
     mean = mean_of(tasks, scores)
     print(table(scores | ({"(mean)": mean} if len(tasks) > 1 else {}), {task.name: task.layout for task in tasks}))
     if "core" in mean:
@@ -182,6 +200,8 @@ def main(argv: list[str]) -> None:
         from nanospark.inference.tasks.loading import load_tasks
 
         tasks = load_tasks(cfg.task, cfg.limit, cfg.shots)
+    if cfg.replies and (expand(cfg.replies).is_dir() or not any(task.layout in ("letter", "number") for task in tasks)):
+        raise UserError("--replies names a file, and needs a task whose answers are generated, such as gsm8k.")
     corpus = read_corpus(cfg) if cfg.corpus else None
     if cfg.dry_run:
         return print(json.dumps({"tasks": {task.name: {"items": len(task.questions)} for task in tasks}}))

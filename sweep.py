@@ -3,31 +3,29 @@
 python sweep.py configs/quickstart.py --seeds=3 --vary muon_lr=0.01,0.02,0.04 --vary qk_norm=False,True
 python sweep.py muon.py lion.py --seeds=3                           whole configs; the first is the baseline
 python sweep.py configs/quickstart.py --seeds=3 --against=HEAD      your uncommitted edit against the last commit
+python sweep.py --corpus=books/ --vary params=1e5,3e5,1e6           a scaling law, for plot.py --x=flops
 
 Every other key goes to train.py. The same command resumes a sweep. The last line of stdout is JSON.
 """
 
-import functools
 import hashlib
-import itertools
+import io
 import json
-import math
 import os
 import queue
 import re
-import shutil
 import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
+from unittest.mock import patch
 
 from config import DATA_KEYS, TOKENIZER_KEYS, Config, load_config, read_given
-from nanospark.common.cli import PACKAGE, ROOT, commit, source_digests
+from nanospark.common.cli import ROOT
 from nanospark.common.errors import (
     AlreadyReported,
     Diverged,
@@ -36,103 +34,85 @@ from nanospark.common.errors import (
     catching_stop_signals,
     run_script,
     say,
+    say_once,
 )
 from nanospark.common.model_folder import WEIGHT_FILES, find_model, weights_digest
-from nanospark.common.settings import read_arguments, repeatable, setting
+from nanospark.common.settings import repeatable, setting
 from nanospark.common.storage import (
-    draft_of,
     locked,
     not_ours,
-    publish_draft,
     read_metrics,
     record_in,
     scalars,
-    start_draft,
     write_json,
 )
 from nanospark.text_readers.default_folders import with_folders
 from nanospark.token_files.data_check import is_made_from
 from nanospark.token_files.data_folder import DataFolder
+from nanospark.training.variants import (
+    AGAINST_HELP,
+    UNDECIDED,
+    VARY_HELP,
+    command_in,
+    compare,
+    freeze_code,
+    named_variants,
+    read_with_configs,
+    without,
+)
 
-OWN_KEYS = ("seeds", "vary", "against", "judge_by", "seed", "out_dir")  # these are not passed on to train.py
-UNDECIDED = "not distinguishable"
-SCRIPTS_IN = ROOT.relative_to(PACKAGE.parent)  # "." in a checkout, and "nanospark" in a wheel
+OWN_KEYS = ("seeds", "vary", "against", "judge_by", "seed", "out_dir", "dry_run")  # these are not passed on to train.py
+SIZES = ("parameters", "flops")
+FORMATS = {"parameters": "{:,.0f}", "flops": "{:.3g}", "mean": "{:.4f}", "difference": "{:+.4f}"}
+FORMATS |= {"interval": "{0[0]:+.4f} to {0[1]:+.4f}", "tokens_per_s": "{:,.0f}"}
 
 
 @dataclass(frozen=True)
 class SweepSettings(Config):
-    MAIN_KEYS = ("seeds", "vary", "against", "budget_minutes")
+    MAIN_KEYS = ("seeds", "vary", "against", "budget_minutes", "dry_run")
 
     seeds: int = setting(3, "number of runs of each variant; their seeds count up from --seed", 1, 1000)
-    vary: tuple[str, ...] = repeatable("KEY=A,B,C: the values to try; repeat the flag to try every combination")
-    against: str = setting("", "a git revision whose code is the baseline, such as HEAD")
+    vary: tuple[str, ...] = repeatable(VARY_HELP)
+    against: str = setting("", AGAINST_HELP)
     judge_by: str = setting("", "compare the accuracy on this one of eval_tasks, or their centered_mean, not the loss")
 
 
-@functools.cache
-def t_quantile(coverage: float, degrees: int) -> float:
-    """The t with P(|T| < t) = coverage. If T = sqrt(degrees) x tan(a), the density of a is cos(a)^(degrees - 1)."""
-    angles = np.linspace(0, math.pi / 2, 200_001)
-    density = np.cos(angles) ** (degrees - 1)
-    cumulative = np.append(0, np.cumsum(density[1:] + density[:-1]))
-    return math.sqrt(degrees) * math.tan(np.interp(coverage * cumulative[-1], cumulative, angles))
+def resolve_variants(commands: dict[str, list[str]], out_dir: Path, is_dry_run: bool) -> dict[str, Config]:
+    """Each variant's settings, including those that a plan would choose. This writes nothing."""
+    settings: dict[str, Config] = {name: load_config(command) for name, command in commands.items()}
+    if not (is_dry_run or any(cfg.plans for cfg in settings.values())):
+        return settings
+    from nanospark.training.resolve import resolve
+
+    vocabulary: list[str] = []  # the first variant prepares the data that the others use
+    for name, command in commands.items():
+        shared = [] if "vocab_size" in read_given(command) else vocabulary
+        # With RANK set we plan for one GPU, which is what each run gets.
+        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()), patch.dict(os.environ, RANK="0"):
+            settings[name] = resolve(read_given([*command, *shared, f"--out_dir={out_dir}", "--dry_run"]))
+        vocabulary = vocabulary or [f"--vocab_size={settings[name].vocab_size}"]
+    return settings
 
 
-def compare(
-    losses: list[float], baseline: list[float], n_comparisons: int, higher_is_better: bool = False
-) -> dict[str, Any]:
-    """A paired t-test. Bonferroni's correction widens the intervals, so that all of them together hold with 95%."""
-    differences = np.subtract(losses, baseline)
-    mean, n = float(differences.mean()), len(differences)
-    if n == 1:
-        return {"difference": mean, "interval": None, "verdict": UNDECIDED}
-    margin = t_quantile(1 - 0.05 / n_comparisons, n - 1) * float(differences.std(ddof=1)) / math.sqrt(n)
-    verdict = UNDECIDED if abs(mean) <= margin else "better" if (mean > 0) == higher_is_better else "worse"
-    return {"difference": mean, "interval": [mean - margin, mean + margin], "verdict": verdict}
+def check_variants_differ(settings: dict[str, Config]) -> None:
+    first_with: dict[str, str] = {}
+    for name, cfg in settings.items():
+        first = first_with.setdefault(repr(cfg.as_dict() | {"params": None, "budget_minutes": None}), name)
+        if first != name:
+            size = f", with {cfg.size['parameters']:,} parameters" if cfg.size else ""
+            raise UserError(f"{first} and {name} resolve to the same settings{size}. Choose values further apart.")
 
 
-def without(argv: list[str], keys: Any) -> list[str]:
-    """The command line without these keys' flags."""
-    kept = [(key, text) for key, text, _ in read_arguments(SweepSettings, argv) if key not in keys]
-    return [f"--{key}={text}" if key else text for key, text in kept]
-
-
-def variants_of(cfg: SweepSettings, argv: list[str]) -> list[list[str]]:
-    """Each variant's flags. The baseline comes first: a key has the config's own value there, if that is listed."""
-    axes = []
-    for text in cfg.vary:
-        key, _, values = text.partition("=")
-        if key in {*DATA_KEYS, *OWN_KEYS, "data_dir"} - {"tokenizer", *TOKENIZER_KEYS} or not values:
-            raise UserError(f"--vary {text} must be KEY=A,B, and must not change the text, the seeds or the folders.")
-        flags = [f"--{key}={value}" for value in re.split(r",(?![^(\[]*[)\]])", values)]  # not the commas in a list
-        parsed = {getattr(load_config([*without(argv, [key]), flag]), key.replace("-", "_")): flag for flag in flags}
-        own = parsed.get(getattr(cfg, key.replace("-", "_")))
-        axes.append(sorted(parsed.values(), key=lambda flag: flag != own))
-    return [list(flags) for flags in itertools.product(*axes)]
-
-
-def freeze_code(out_dir: Path, revision: str) -> Path:
-    """Copy a git revision, or else the code as it is now, so that editing during a sweep does not change its runs."""
-    git, digests = ["git", "-C", str(ROOT)], source_digests()
-    name = hashlib.sha256(json.dumps(digests).encode()).hexdigest()
-    if revision:
-        found = subprocess.run([*git, "rev-parse", "--verify", "-q", f"{revision}^{{commit}}"], capture_output=True)
-        if found.returncode or not (ROOT / ".git").exists():
-            raise UserError(f"--against={revision} is not a revision of a git checkout in {ROOT}.")
-        name = found.stdout.decode().strip()
-    folder = out_dir / ".code" / name[:12]
-    if not folder.exists():
-        start_draft(folder)
-        if revision:
-            archive = subprocess.run([*git, "archive", name], capture_output=True, check=True).stdout
-            subprocess.run(["tar", "-x", "-C", draft_of(folder)], input=archive, check=True)
-        else:
-            for file in digests:
-                (draft_of(folder) / SCRIPTS_IN / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(ROOT / file, draft_of(folder) / SCRIPTS_IN / file)
-            (draft_of(folder) / "nanospark/common/commit.txt").write_text(commit())
-        publish_draft(folder)
-    return folder
+def print_variants(settings: dict[str, Config], sweep: SweepSettings) -> None:
+    table = [["variant", "parameters", "steps", "tokens", "FLOPs", "minutes a run"]]
+    for name, cfg in settings.items():
+        tokens = cfg.max_steps * cfg.batch_size * cfg.window
+        minutes = cfg.timing.of_run(cfg, cfg.max_steps, cfg.data_size.val_tokens) / 60
+        counts = [f"{count:,}" for count in (cfg.size["parameters"], cfg.max_steps, tokens)]
+        table.append([name, *counts, f"{tokens * cfg.size['flops_per_token']:.3g}", f"{minutes:,.1f}"])
+    print(aligned(table))
+    baseline = f", and so would the code of {sweep.against}" if sweep.against else ""
+    print(f"each would run on {sweep.seeds} seed(s){baseline}; nothing was written")
 
 
 def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: set[str]) -> dict[str, Any]:
@@ -150,13 +130,6 @@ def plan_variant(name: str, code: Path, argv: list[str], out_dir: Path, done: se
             raise AlreadyReported()
         done.add(settings)
     argv = [*without(argv, ["data_dir", *DATA_KEYS]), f"--data_dir={prepared.data_dir}"]
-    # A config file of the checkout is part of the code, so each version of the code gets its own copy.
-    copies = {
-        argument: code / SCRIPTS_IN / os.path.relpath(argument, ROOT)
-        for argument in argv
-        if argument.endswith(".py") and ROOT in Path(argument).resolve().parents
-    }
-    argv = [str(copies[a]) if a in copies and copies[a].is_file() else a for a in argv]
     # Other code, settings, text or base weights get other folders, so an old result is never mistaken for a new one.
     folders = list(map(DataFolder, prepared.data_dirs))
     origin: list[Any] = [code.name, sorted(cfg.values_of(given).items())]
@@ -193,10 +166,8 @@ class Launcher:
 
     def run(self, code: Path, argv: list[str], log: Path) -> int:
         gpu = self.gpus.get()
-        env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
-        # So that `import nanospark` finds the frozen copy, and not an installed one.
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), env.get("PYTHONPATH")]))
-        command = [sys.executable, str(code / SCRIPTS_IN / "train.py"), *argv]
+        command, env = command_in(code, "train.py", argv)
+        env |= {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         with log.open("a") as file:
             process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
         self.processes.append(process)
@@ -216,6 +187,8 @@ def train_one(launcher: Launcher, task: str, variant: dict[str, Any], folder: Pa
         argv = [*variant["argv"], f"--seed={seed}", f"--out_dir={folder}"]
         if launcher.run(variant["code"], argv, log) == Diverged.status:
             diverged.touch()
+    for warning in re.findall(r"warning: (.*)", log.read_text(errors="replace") if log.exists() else ""):
+        say_once(f"warning: {variant['name']}: {warning}")
     if not (folder / "final").exists():
         if not launcher.signal:
             say(f"{folder} did not finish: see {log}")
@@ -226,7 +199,8 @@ def train_one(launcher: Launcher, task: str, variant: dict[str, Any], folder: Pa
     metric = "val_bits_per_byte" if last["val_bits_per_byte"] else "val_loss"  # chat and denoising have only a loss
     if task:
         metric, last = f"tasks/{task}", scalars([row for row in rows if "tasks" in row][-1])
-    return {"metric": metric, "loss": last[metric], "tokens_per_s": speed}
+    record = record_in(folder / "final/run.json")  # an older revision's has no sizes
+    return {"metric": metric, "loss": last[metric], "tokens_per_s": speed} | {key: record.get(key) for key in SIZES}
 
 
 def visible_gpus() -> queue.Queue[str]:
@@ -245,37 +219,47 @@ def summarise(
     """A row for each variant, from each of its seeds' results."""
     rows: list[dict[str, Any]] = []
     for name, runs in zip(names, results, strict=True):
-        row: dict[str, Any] = {"name": name} | dict.fromkeys(("mean", "difference", "interval", "tokens_per_s"))
+        row: dict[str, Any] = {"name": name} | dict.fromkeys(FORMATS)
         failure = next((run["failure"] for run in runs if "failure" in run), None)
         if failure:
             rows.append(row | {"verdict": failure})
             continue
         row["losses"] = [run["loss"] for run in runs]
-        row |= {
-            "mean": statistics.mean(row["losses"]),
-            "tokens_per_s": statistics.mean(r["tokens_per_s"] for r in runs),
-        }
+        row["mean"] = statistics.mean(row["losses"])
+        for key in ("tokens_per_s", *SIZES):
+            row[key] = statistics.mean(run[key] for run in runs) if runs[0].get(key) else None
         if rows and "losses" in rows[0]:
             row |= compare(row["losses"], rows[0]["losses"], len(names) - 1, higher_is_better)
         rows.append({"verdict": "no baseline" if rows else "baseline"} | row)
     return rows
 
 
+def print_results(rows: list[dict[str, Any]], metric: str, n_seeds: int) -> None:
+    sizes = [key for key in SIZES if len({f"{row[key]:.3g}" for row in rows if row[key]}) > 1]
+    columns = {key: {"flops": "FLOPs"}.get(key, key) for key in sizes}
+    columns |= {"mean": metric, "difference": "difference", "interval": "95% interval", "tokens_per_s": "tokens/s"}
+    table = [["variant", *columns.values(), "verdict"]]
+    for row in rows:
+        verdict = f"{UNDECIDED} with {n_seeds} seed(s)" if row["verdict"] == UNDECIDED else row["verdict"]
+        cells = ("" if row[key] is None else FORMATS[key].format(row[key]) for key in columns)
+        table.append([row["name"], *cells, verdict])
+    print(aligned(table))
+
+
 def main(argv: list[str]) -> int:
-    load_config([flag for flag in argv if flag in ("-h", "--help", "--version")], __doc__, SweepSettings)
-    files = [text for key, text, _ in read_arguments(SweepSettings, argv) if not key]
-    given = read_given(files[:1] + without(argv, [""]), __doc__, SweepSettings)
+    files, argv, given = read_with_configs(argv, __doc__, SweepSettings)
     cfg = SweepSettings(**given)
-    if cfg.dry_run or cfg.show or not (cfg.vary or cfg.against or len(files) > 1):
-        raise UserError("give several configs, --vary KEY=A,B or --against=REVISION. For --dry_run, use train.py.")
-    argv = without(argv, ("", *OWN_KEYS))
+    if cfg.show or not (cfg.vary or cfg.against or len(files) > 1):
+        raise UserError("give several configs, --vary KEY=A,B or --against=REVISION. For --show, use train.py.")
+    argv = without(argv, OWN_KEYS, SweepSettings)
     out_dir = Path(given.flags.get("out_dir", f"{cfg.out_dir}_sweep")).absolute()
-    varied, commands = [text.partition("=")[0].replace("-", "_") for text in cfg.vary], {}
-    for file in [[name] for name in files] or [[]]:
-        for flags in variants_of(cfg, [*file, *argv]):
-            words = [flag.removeprefix("--") for flag in flags]
-            name = " ".join(file + words if len(files) > 1 else words) or "working tree"
-            commands[name] = [*file, *without(argv, varied), *flags]
+    commands = named_variants(files, cfg.vary, argv)
+    settings = resolve_variants(commands, out_dir, cfg.dry_run)
+    if cfg.dry_run:
+        print_variants(settings, cfg)
+    check_variants_differ(settings)
+    if cfg.dry_run:
+        return 0
     for command in commands.values() if cfg.judge_by else ():
         check_is_scored(cfg.judge_by, load_config(command))
     record = out_dir / "sweep.json"
@@ -304,19 +288,7 @@ def main(argv: list[str]) -> int:
     rows = summarise(list(runs), [results[n :: len(variants)] for n in range(len(variants))], bool(cfg.judge_by))
 
     metric = next((result["metric"] for result in results if "metric" in result), "val_loss")
-    table = [["variant", metric, "difference", "95% interval", "tokens/s", "verdict"]]
-    formats = {
-        "mean": "{:.4f}",
-        "difference": "{:+.4f}",
-        "interval": "{0[0]:+.4f} to {0[1]:+.4f}",
-        "tokens_per_s": "{:,.0f}",
-    }
-    for row in rows:
-        verdict = f"{UNDECIDED} with {cfg.seeds} seed(s)" if row["verdict"] == UNDECIDED else row["verdict"]
-        table.append(
-            [row["name"], *("" if row[k] is None else text.format(row[k]) for k, text in formats.items()), verdict]
-        )
-    print(aligned(table))
+    print_results(rows, metric, cfg.seeds)
     print(json.dumps({"metric": metric, "variants": rows}))
     return int(any(row["verdict"] == "did not finish" for row in rows))
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from data import Dataset, training_batches
+from data import Dataset, training_batches, with_noise
 from model import Llama
 from nanospark.common.errors import diverged
 from nanospark.common.shuffle import hash64
@@ -168,8 +168,10 @@ def train(
                 group["lr"] = group["peak_lr"] * lr_share
 
             micro_batches, counts = next(batches)  # counts["tokens"] is the step's tokens, over all ranks
-            # Only dropout uses torch's RNG. Seeding it from the step means that a checkpoint needs no RNG state.
+            # Only dropout and noise use torch's RNG. It is seeded from the step, so a checkpoint needs no RNG state.
             torch.manual_seed(hash64(cfg.seed, progress.step, rank()).item())
+            if cfg.input_noise:
+                micro_batches = [with_noise(each, cfg.input_noise, data.tokenizer.vocab_size) for each in micro_batches]
             nonzero_counts = {name: max(count, 1) for name, count in counts.items()}  # the step divides by them
             try:
                 sums, grad_norm = run_step(micro_batches, nonzero_counts)

@@ -234,3 +234,18 @@ def test_three_files_alone_run_a_forward_and_a_backward_pass(tmp_path):
     assert done.returncode == 0, done.stderr
     ours = {path.stem for path in (*ROOT.glob("*.py"), *(file.parent for file in ROOT.glob("*/__init__.py")))}
     assert set(done.stdout.split()) & ours == {"model", "moe", "fused"}
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_the_cheap_dropout_is_as_random_as_torchs(rate):
+    torch.manual_seed(0)
+    layer, ones = fused.Dropout(rate), torch.ones(4, 500, 128)
+    output = layer(ones)
+    dropped = (output == 0).flatten(0, 1).float()  # (tokens, channels)
+    assert output.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    assert dropped.mean().item() == pytest.approx(rate, rel=0.03)
+    theirs = (F.dropout(ones, rate) == 0).flatten(0, 1).float()
+    for dim in (0, 1):  # no token or channel is dropped more often than chance allows
+        assert dropped.mean(dim).std().item() == pytest.approx(theirs.mean(dim).std().item(), rel=0.3)
+    assert dropped.T.corrcoef().abs().median() < 1.5 * theirs.T.corrcoef().abs().median()
+    assert layer.eval()(ones).equal(ones)

@@ -11,6 +11,7 @@ import torch
 from helpers import (
     column,
     command,
+    flags,
     fork_with,
     meta_model,
     run,
@@ -24,10 +25,11 @@ from helpers import (
 import model
 import plot
 import sweep
-from config import Config, load_config
+from config import Config
 from generate import load
 from nanospark.common.errors import UserError
 from nanospark.training.estimates import flops_per_token
+from nanospark.training.variants import variants_of
 from optim import parameter_groups
 
 
@@ -56,8 +58,7 @@ def test_about_one_sweep_in_twenty_reports_a_difference_that_is_not_there(n_vari
 
 def test_the_baseline_has_the_configs_own_values():
     def variants(*vary):
-        argv = ["configs/quickstart.py", *(f"--vary={text}" for text in vary)]
-        return sweep.variants_of(load_config(argv, None, sweep.SweepSettings), argv[:1])
+        return variants_of(vary, ["configs/quickstart.py"])
 
     grid = variants("muon_lr=0.01,2e-2,0.04", "betas=(0.8,0.9),(0.7,0.9)")
     assert len(grid) == 6
@@ -196,3 +197,33 @@ def test_whole_configs_are_compared_on_data_that_is_prepared_once_and_sigterm_st
     runs = [json.loads(file.read_text())["config"] for file in tmp_path.glob("sweep/*/seed0/run.json")]
     assert {(each["optimizer"], each["lr"]) for each in runs} == {("adamw", 0.01), ("muon", 0.001)}
     plot.main([str(tmp_path / "sweep"), "--y=grad_norm", f"--out={tmp_path / 'a.png'}"])
+
+
+def test_a_scaling_law_in_two_commands(tmp_path, data_dir, capsys):
+    argv = [*flags(data_dir=data_dir, out_dir=tmp_path / "sweep", max_steps=3, device="cpu"), "--seeds=1"]
+    with pytest.raises(UserError, match=r"params=1000 and params=2000 resolve to the same settings, with [\d,]+ param"):
+        sweep.main([*argv, "--vary=params=1000,2000"])
+    sweep.main([*argv, "--vary=params=4e4,1.2e5", "--dry_run"])
+    planned = [line.split() for line in capsys.readouterr().out.splitlines()[1:3]]
+    assert not list(tmp_path.iterdir())
+
+    assert sweep.main([*argv, "--vary=params=4e4,1.2e5"]) == 0
+    printed = capsys.readouterr()
+    assert "warning: params=4e4: " in printed.err and "validation split has only" in printed.err
+    *table, last = printed.out.splitlines()
+    rows = json.loads(last)["variants"]
+    assert table[0].split()[:3] == ["variant", "parameters", "FLOPs"]
+    for row, dry in zip(rows, planned, strict=True):
+        final = next(tmp_path.glob(f"sweep/{row['name']}-*/seed0/final"))
+        assert row["parameters"] == sum(weight.numel() for weight in load(final)[0].parameters())
+        cfg = Config(**json.loads((final / "run.json").read_text())["config"])
+        counted = flops_per_token(cfg, meta_model(cfg, 320)) * 3 * cfg.batch_size * cfg.seq_len
+        assert row["flops"] == pytest.approx(counted, rel=0.01)
+        assert [dry[1], dry[4]] == [f"{row['parameters']:,}", f"{row['flops']:.3g}"]
+
+    for axis, key in (("flops", "flops"), ("params", "parameters")):
+        plot.main([str(tmp_path / "sweep"), f"--x={axis}", f"--out={tmp_path / 'law.png'}"])
+        fit = scipy.stats.linregress(*np.log([[row[key] for row in rows], [row["mean"] for row in rows]]))
+        assert capsys.readouterr().out == f"val_bits_per_byte = {np.exp(fit.intercept):.4g} x {axis}^{fit.slope:.4f}\n"
+    with pytest.raises(UserError, match="at least two sizes"):
+        plot.main([str(final.parent), "--x=flops", f"--out={tmp_path / 'law.png'}"])

@@ -32,6 +32,7 @@ def repeatable(help: str) -> Any:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     MAIN_KEYS: ClassVar[tuple[str, ...]] = ()  # --help lists these first
+    UNUSED_KEYS: ClassVar[tuple[str, ...]] = ()  # inherited keys that --help leaves out
 
     @classmethod
     def keys(cls) -> dict[str, dataclasses.Field[Any]]:
@@ -197,6 +198,6 @@ def help_text(schema: type[S], usage: str | None) -> str:
     for key, field in schema.keys().items():
         if field.metadata.get("section"):
             lines.append(f"\n{field.metadata['section']}")
-        if key not in schema.MAIN_KEYS:
+        if key not in schema.MAIN_KEYS + schema.UNUSED_KEYS:
             lines.append(line(field))
     return "\n".join(lines)

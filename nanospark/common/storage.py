@@ -131,7 +131,7 @@ def remove_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path, wait: bool) -> Iterator[None]:
+def locked(folder: Path, wait: bool, remedy: str = "choose another --out_dir") -> Iterator[None]:
     """Allow one writer per folder. The OS releases the lock when its process dies, so it never goes stale."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
@@ -139,7 +139,7 @@ def locked(folder: Path, wait: bool) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if not wait:
-                raise UserError(f"another run is writing to {folder}. Stop it, or choose another --out_dir.") from None
+                raise UserError(f"another run is writing to {folder}. Stop it, or {remedy}.") from None
             say(f"waiting for another process that is writing to {folder}")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield

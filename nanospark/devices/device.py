@@ -174,6 +174,15 @@ def cpu_name() -> str:
     return " ".join(line.partition(":")[2].strip() for line in lines if line.startswith(wanted)) or platform.machine()
 
 
+def hardware_name(device: torch.device) -> str:
+    """For a report: `device_name`, and the CPU's model, which also sets the pace of a small step on a GPU."""
+    if sys.platform == "darwin":
+        model = subprocess.run(["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True).stdout
+    else:
+        model = "".join(re.findall(r"model name\s*:(.*)", Path("/proc/cpuinfo").read_text())[:1])
+    return f"{device_name(device)} ({model.strip() or platform.machine()})"
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

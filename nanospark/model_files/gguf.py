@@ -262,6 +262,13 @@ def add_tokenizer(
         writer.add_chat_template([{"name": name, "template": template_prefix + text} for name, text in templates])
 
 
+def needs_new_ollama(writer: gguf.GGUFWriter) -> bool:
+    """Before 0.30, Ollama does not know the qwen35 pre-tokenizer, and gives every Qwen3 that of Qwen2."""
+    field = writer.kv_data[0].get(gguf.Keys.Tokenizer.PRE)
+    name = field.value if field else None
+    return name == "qwen35" or (writer.arch == "qwen3" and name != "qwen2")
+
+
 def add_special_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, n_tokens: int) -> None:
     ids = {role: tokenizer.vocab[token] for role, token in tokenizer.roles.items() if tokenizer.vocab[token] < n_tokens}
     # llama.cpp starts an empty prompt with the BOS, and gives it to a chat template.

@@ -42,10 +42,12 @@ def ollama_template(template: Template) -> str | None:
     return GO_CHATML.replace("DEFAULT_SYSTEM", default)
 
 
-def write_modelfile(gguf: Path, tokenizer: Tokenizer, go_template: str | None) -> None:
+def write_modelfile(gguf: Path, tokenizer: Tokenizer, go_template: str | None, needs_new_ollama: bool) -> None:
     """Write a Modelfile for Ollama beside the GGUF."""
     path, body = gguf.with_suffix(".Modelfile"), f'{MODELFILE_HEADER}FROM "./{gguf.name}"\n'
-    body += f'TEMPLATE """{go_template}"""\n' if go_template else "REQUIRES 0.30.0\n"
+    body += f'TEMPLATE """{go_template}"""\n' if go_template else ""
+    body += "REQUIRES 0.30.0\n" if needs_new_ollama or not go_template else ""
+    body += "PARAMETER repeat_penalty 1\n"  # Ollama's default changes even greedy replies
     for token_id in tokenizer.stop_ids:
         body += f"PARAMETER stop {json.dumps(tokenizer.pipeline.id_to_token(token_id), ensure_ascii=False)}\n"
     draft_of(path).write_text(body, encoding="utf-8")

@@ -54,15 +54,33 @@ class SampledHead(nn.Linear):
         self.columns = torch.where(targets < 0, targets, columns[tokens])
         return self.columns
 
+    def is_replaced(self) -> Tensor:
+        """(N,) True where the target takes the last column."""
+        return self.columns == len(self.candidates) - 1
+
     def with_targets(self, of_candidates: Tensor, of_targets: Tensor) -> Tensor:
         last = len(self.candidates) - 1
-        is_replaced = (self.columns == last)[:, None] & (torch.arange(last + 1, device=self.columns.device) == last)
+        is_replaced = self.is_replaced()[:, None] & (torch.arange(last + 1, device=self.columns.device) == last)
         return torch.where(is_replaced, of_targets[:, None], of_candidates)  # (N, C)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if not self.training:
             return super().forward(hidden)
-        return self.with_targets(hidden @ self.rows[0].T, (hidden * self.rows[1]).sum(dim=-1))
+        candidates, targets = self.rows
+        if torch.compiler.is_compiling():
+            return self.with_targets(hidden @ candidates.T, (hidden * targets).sum(dim=-1))
+        # Unless it is fused, `where` on all the logits takes a fifth of a step. So the last column is made apart.
+        last_rows = torch.where(self.is_replaced()[:, None], targets, candidates[-1])
+        others = hidden @ candidates[:-1].T
+        return torch.cat([others, (hidden * last_rows).sum(dim=-1, keepdim=True).type_as(others)], dim=1)
+
+    def add_log_weights(self, logits: Tensor) -> Tensor:
+        of_candidates, of_targets = self.row_log_weights
+        if torch.compiler.is_compiling():
+            return logits + self.with_targets(of_candidates, of_targets)
+        logits = logits + of_candidates
+        logits.detach()[:, -1] += self.is_replaced() * (of_targets - of_candidates[-1])  # a constant needs no gradient
+        return logits
 
 
 class SampledLlama(Llama):
@@ -77,7 +95,7 @@ class SampledLlama(Llama):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = super().logits(hidden)
-        return logits + self.lm_head.with_targets(*self.lm_head.row_log_weights) if self.training else logits
+        return self.lm_head.add_log_weights(logits) if self.training else logits
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return super().loss(hidden, self.lm_head.look_up(targets))

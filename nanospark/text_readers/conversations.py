@@ -16,6 +16,10 @@ from nanospark.common.errors import UserError, say_once
 Message = dict[str, Any]
 
 CHAT_ONLY = "\0chat"  # stands in for text_field: read conversations, even from records that also have a text column
+WHAT_IS_NEEDED = (
+    'A conversation needs the turns of a user and an assistant, as in {"messages": [{"role": "user", "content": "Hi"}, '
+    '{"role": "assistant", "content": "Hello"}]}. docs/chat.md has the other layouts.'
+)
 
 # The names that data sets use for each thing.
 TURNS = ("messages", "conversations", "conversation", "chat")
@@ -67,10 +71,7 @@ def chat_columns(field: str, columns: Collection[str], where: str) -> list[str]:
 
 
 def no_conversation(where: str) -> UserError:
-    return UserError(
-        f"{where} holds no conversation: that needs messages, a question and an answer column, or whole turns of "
-        "ChatML (see docs/chat.md). For plain text, pass --corpus_format=auto."
-    )
+    return UserError(f"{where} holds no conversation. {WHAT_IS_NEEDED}")
 
 
 def rendered_turns(text: str) -> list[Message]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nanospark.common.errors import UserError, say_once
 from nanospark.common.storage import OUR_NAMES, expand, is_our_model, is_our_output, record_in
+from nanospark.text_readers.chat_exports import NoAssistant, is_export
 from nanospark.text_readers.records import COMPRESSIONS, KINDS, Document, kind_of, naming, open_bytes, read_documents
 from nanospark.text_readers.secrets import HOLDS_SECRETS, holds_secrets
 from nanospark.text_readers.tables import NoTextColumn
@@ -267,13 +268,16 @@ def start_of_text(file: Path) -> str:
 
 
 def reasons_to_skip(files: list[Path]) -> dict[Path, str]:
-    """Binary files, and the files that only describe a data set."""
+    """Binary files, and the files that only describe a data set or an export."""
     state_of = functools.cache(lambda folder: record_in(folder / "state.json"))
+    exports = [file for file in files if file.name.startswith("conversations") and is_export(file, head_of(file))]
     reasons = {}
     for file in files:
         saved = state_of(file.parent).get("_data_files")  # save_to_disk lists its data files; the others are caches
         if file.name in DATA_SET_METADATA or (isinstance(saved, list) and {"filename": file.name} not in saved):
             reasons[file] = "data set metadata"
+        elif file not in exports and file.suffix != ".jsonl" and any(each.parent in file.parents for each in exports):
+            reasons[file] = "part of a chat export"  # such as the account's e-mail address
         elif not kind_of(file) and is_binary(head_of(file)):
             reasons[file] = "binary"
     rest = [file for file in files if file not in reasons and not README.fullmatch(file.name)]
@@ -301,7 +305,7 @@ def not_data_sets(files: list[Path], read: Callable[[Path], Iterator[Document]])
                 continue  # it has a text column
             prose.append(file)
         except UserError as error:
-            if kind_of(file) != "json" and not isinstance(error, NoTextColumn):
+            if isinstance(error, NoAssistant) or (kind_of(file) != "json" and not isinstance(error, NoTextColumn)):
                 continue  # it is broken, and reading it will say so; JSON is checked even when it is read as text
             head = head_of(file)  # count the spaces between words, and the bytes of other alphabets
             if len(re.findall(rb"[a-zA-Z] [a-zA-Z]|[\x80-\xff]", head)) > 0.04 * len(head):

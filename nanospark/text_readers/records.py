@@ -24,6 +24,7 @@ import pyarrow.parquet
 
 from nanospark.common.errors import UserError, first_line, require_extra, say, say_once
 from nanospark.text_readers import conversations
+from nanospark.text_readers.chat_exports import exported_messages
 from nanospark.text_readers.conversations import (
     CHAT_ONLY,
     ChatRecord,
@@ -279,6 +280,9 @@ def make_document(value: Any, where: str) -> Document:
 
 def field_of(row: Any, field: str, where: str) -> Any:
     """The text or the conversation in a JSON value or a data set's row."""
+    exported = exported_messages(row, where) if field in ("text", CHAT_ONLY) else None
+    if exported is not None:
+        return ChatRecord(messages=exported) if exported else None
     columns = chat_columns(field, row if isinstance(row, dict) else (), where)
     if columns:
         return ChatRecord({column: row[column] for column in columns})

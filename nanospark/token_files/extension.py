@@ -118,9 +118,15 @@ def as_characters(base: Tokenizer, texts: list[str]) -> Iterator[str]:
 
 
 def old_pieces(base: Tokenizer, extended: Tokenizer) -> list[list[int]]:
-    """For each new token, the ids that the old tokenizer encodes it as."""
-    tokens = map(extended.pipeline.id_to_token, range(base.vocab_size, extended.vocab_size))
-    return [[piece.id for piece in base.pipeline.model.tokenize(token)] for token in tokens]
+    """For each new token, the ids that the old tokenizer encodes it as.
+
+    A token that ends a turn stands for the EOS instead. From the pieces of its name, a model would learn to say "end".
+    """
+    pieces = []
+    for token_id in range(base.vocab_size, extended.vocab_size):
+        spelled = [piece.id for piece in base.pipeline.model.tokenize(extended.pipeline.id_to_token(token_id))]
+        pieces.append([base.eos_id] if token_id in extended.stop_ids else spelled)
+    return pieces
 
 
 def extend_pieces(base: Tokenizer, texts: list[str], n_tokens: int, min_frequency: int) -> Tokenizer:

@@ -35,7 +35,8 @@ from optim import trainable
 
 OPTIMIZER_KEYS = {"optimizer", "lr", "lr_scale", "lr_width", "embedding_lr", "betas", "weight_decay", "grad_clip"}
 OPTIMIZER_KEYS |= {"muon_lr", "muon_momentum", "muon_weight_decay", "muon_bf16"}
-INHERITED_KEYS = OPTIMIZER_KEYS | {"seq_len", "batch_size", "pack", "shift_windows", "dropout", "sampled_softmax"}
+INHERITED_KEYS = OPTIMIZER_KEYS | {"seq_len", "batch_size", "pack", "shift_windows", "dropout", "input_noise"}
+INHERITED_KEYS |= {"sampled_softmax"}
 INHERITED_KEYS |= {"schedule", "warmup_fraction", "cooldown_fraction", "log_every", "eval_every", "eval_tokens"}
 RATE_KEYS = ("lr", "embedding_lr", "muon_lr")
 
@@ -107,7 +108,7 @@ def earlier_recipe(cfg: Config, given: Given, folder: Path) -> dict[str, Any]:
     has_own_recipe = cfg.lora_rank or (given.keys() - given.flags.keys()) & OPTIMIZER_KEYS
     if not earlier or has_own_recipe or earlier.get("lora_rank") or trains_on_conversations(cfg):
         return {}
-    unsupported = {"dropout", "sampled_softmax"} if cfg.device == "xla" else set()
+    unsupported = {"dropout", "input_noise", "sampled_softmax"} if cfg.device == "xla" else set()
     return {key: earlier[key] for key in sorted(INHERITED_KEYS & earlier.keys() - given.keys() - unsupported)}
 
 

@@ -3,7 +3,9 @@
 import itertools
 import os
 import signal
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
@@ -18,13 +20,16 @@ from nanospark.devices.device import synchronize
 from nanospark.devices.distributed import sum_over_ranks, world_size
 
 POLL_SECONDS, MOST_STEPS_PER_POLL = 1, 100  # how often several ranks tell each other about signals and the time
-CATCH_UP = 10  # after a stall, the schedule moves at most this many times as fast, so that it still cools down
+STALL_SHARE, STALL_SECONDS = 0.25, 45  # a stall is a delay of this share of the training that is left, or this long
+N_TIMINGS = 5
+WAITS = {"start": "starting and compiling", "step": "a step", "evaluation": "an evaluation", "save": "saving"}
+WAITS |= {"tasks": "scoring tasks and sampling"}
 
 
 class Times(NamedTuple):
     seconds: float = 0.0  # of training, without evaluating and saving
     seconds_left: float | None = None  # of the budget, if the clock ends this run
-    task_seconds: float = 0.0  # what eval_tasks and the sample last took, which a budget keeps back for the end
+    task_seconds: float = 0.0  # what eval_tasks and the sample take, which a budget keeps back for the end
 
 
 @dataclass
@@ -97,7 +102,6 @@ class Clock:
         self.stop_reason, self.exit_status, self.save_is_due = "", 0, False  # what the ranks have agreed on
         self.steps_per_poll = self.steps_until_poll = 1
         self.torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self.pauses: dict[str, list[float]] = {"evaluation": [], "save": [], "tasks": [start.times.task_seconds]}
         follows_budget = cfg.budget and (start.step == 0 or start.times.seconds_left is not None)
         self.countdown = Countdown(cfg, start, started) if follows_budget else None
 
@@ -147,7 +151,7 @@ class Clock:
     def times(self) -> Times:
         if not self.countdown:
             return Times(self.seconds)
-        return Times(self.seconds, self.countdown.seconds_left, self.pauses["tasks"][-1])
+        return Times(self.seconds, self.countdown.seconds_left, self.countdown.usual("tasks"))
 
     @contextmanager
     def paused(self, reason: str) -> Iterator[None]:
@@ -155,7 +159,8 @@ class Clock:
         self.count_seconds()
         yield
         now = time.monotonic()
-        self.pauses[reason].append(now - self.counted_until)
+        if self.countdown:
+            self.countdown.charge(reason, now - self.counted_until)
         self.counted_until = now
         if reason == "save":
             self.saved_at = now
@@ -175,7 +180,7 @@ class Clock:
             self.signal = signal.SIGTERM  # torchrun was killed, and its orphans would keep out_dir locked
         mine = [
             now - self.polled_at,
-            self.countdown.time_share(now, self.pauses) if self.countdown else 0,
+            self.countdown.time_share(now, self.steps_per_poll) if self.countdown else 0,
             0 < cfg.save_every_minutes * 60 < now - self.saved_at,
             cfg.max_minutes is not None and now - self.started > cfg.max_minutes * 60,
             *(self.signal == number for number in STOP_SIGNALS),
@@ -195,33 +200,68 @@ class Clock:
 
 
 class Countdown:
-    """For budget_minutes: the share done is that of the time for training, or of the epoch limit if that is larger."""
+    """For budget_minutes: the share done is that of the time for training, or of the epoch limit if that is larger.
+
+    Everything is charged what it takes, except for a stall: a wait that is so much longer than usual that it would
+    spoil the run. That is charged only its usual time, and the run ends late. "Usual" is the median of the plan's
+    estimate and the last few timings, so one slow timing does not change it.
+    """
 
     def __init__(self, cfg: Config, start: Progress, started: float) -> None:
-        self.cfg = cfg
-        self.deadline = started + cfg.budget.seconds
-        self.seconds_left = start.times.seconds_left
+        self.cfg, self.budget = cfg, cfg.budget
+        self.is_resumed = start.times.seconds_left is not None
+        self.seconds_left = self.budget.seconds if start.times.seconds_left is None else start.times.seconds_left
+        self.charged_until = started + self.budget.seconds_preparing
+        self.timings = {kind: deque([seconds], N_TIMINGS) for kind, seconds in self.budget.estimates.items()}
+        self.timings["tasks"] = deque(filter(None, [start.times.task_seconds]), N_TIMINGS)  # the plan has no estimate
         self.done = self.share = start.done
-        self.first: tuple[float, float] | None = None  # the time and the share after this command's first step
+        self.first: tuple[float, float] | None = None  # the seconds left and the share after this command's first step
 
-    def time_share(self, now: float, pauses: dict[str, list[float]]) -> float:
-        """On this rank's clock. It starts after the first step, which compiles."""
-        if not self.first:
-            if self.seconds_left is not None:  # starting again is free, or it could use up the cool-down
-                self.deadline = now + self.seconds_left
-            self.first = now, self.done + 1 / self.cfg.max_steps
-        self.seconds_left = self.deadline - now
-        start, share = self.first
-        training_ends = self.deadline - self.cfg.budget.seconds_to_finish(pauses)
-        return share + (1 - share) * (now - start) / max(training_ends - start, 1e-3)
+    def usual(self, kind: str) -> float:
+        return statistics.median_low(self.timings[kind] or [0])
+
+    def training_seconds_left(self) -> float:
+        return self.seconds_left - sum(count * self.usual(kind) for kind, count in self.budget.ending.items())
+
+    def charge(self, kind: str, seconds: float, count: int = 1) -> None:
+        usual = count * self.usual(kind) if self.timings[kind] else seconds
+        is_stall = seconds - usual > min(STALL_SECONDS, STALL_SHARE * max(self.training_seconds_left(), 0))
+        if is_stall and seconds - usual > 2:
+            say(
+                f"warning: {WAITS[kind]} took {seconds:.0f} s, and not {usual:.0f}. Was the machine busy or asleep? "
+                "The budget does not count the difference, so this run will end late."
+            )
+        self.timings[kind].append(seconds / count)
+        self.seconds_left -= usual if is_stall else seconds
+        self.charged_until += seconds
+
+    def time_share(self, now: float, n_steps: int) -> float:
+        """On this rank's clock, after `n_steps` more steps. It starts after the first step, which compiles."""
+        if self.first:
+            self.charge("step", now - self.charged_until, n_steps)
+        else:
+            if not self.is_resumed:  # starting again is free, or it could use up the cool-down
+                self.charge("start", now - self.charged_until)
+            self.charged_until, self.first = now, (self.seconds_left, self.done + 1 / self.cfg.max_steps)
+        seconds_at_first, share = self.first
+        used = seconds_at_first - self.seconds_left
+        planned = (1 - share) * self.cfg.max_steps * self.budget.estimates["step"]
+        # Even if the last evaluation and the tasks turn out to need all the time, we train for a while.
+        return share + (1 - share) * used / max(used + self.training_seconds_left(), planned / 4, 1e-3)
 
     def share_done(self, step: int, time_share: float | None) -> float:
         """Between two polls there is no `time_share`, and the schedule goes on at its mean pace."""
-        budget = self.cfg.budget
         pace = self.done / max(step - 1, 1) or 1
         self.share = self.share + pace if time_share is None else time_share
-        if step == budget.most_steps > self.cfg.max_steps:
-            say(budget.why_it_ends_early)
-        by_time = min(self.share, self.done + CATCH_UP * pace)
-        self.done = min(1, max(self.done, by_time, step / budget.most_steps))
+        if step == self.budget.most_steps > self.cfg.max_steps:
+            say(self.budget.why_it_ends_early)
+        self.done = min(1, max(self.done, self.share, step / self.budget.most_steps))
+        if self.done == 1 and step < self.cfg.max_steps / 2:
+            say(f"warning: this run got only {step:,} of its {self.cfg.max_steps:,} planned steps, {self.cause()}.")
         return self.done
+
+    def cause(self) -> str:
+        slowdown = self.usual("step") / self.budget.estimates["step"]
+        if slowdown > 1.5:
+            return f"since a step took {slowdown:.1f} times as long as planned. The machine may be busy"
+        return "since starting, evaluating and saving took much of the budget. Give it more minutes"

@@ -239,8 +239,11 @@ class Timing(NamedTuple):
     evaluated_token: float
     save: float
 
+    def of_step(self, cfg: Config) -> float:
+        return self.step + cfg.batch_size * cfg.window * self.token
+
     def of_run(self, cfg: Config, n_steps: int, val_tokens: list[int]) -> float:
-        training = n_steps * (self.step + cfg.batch_size * cfg.window * self.token)
+        training = n_steps * self.of_step(cfg)
         n_saves = 2 + ((n_steps - 1) // cfg.eval_every if cfg.eval_every else 0)
         n_saves += n_steps // cfg.save_every if cfg.save_every else 0
         n_saves += int(training / 60 / cfg.save_every_minutes) if cfg.save_every_minutes else 0
@@ -257,11 +260,12 @@ def estimate_timing(cfg: Config, model: Any, device: torch.device, peak_flops: f
     config, flops = model.config, rough_flops_per_token(cfg, model)
     speed = 1 if cfg.compile else eager_speed(device.type)
     flops_per_second = peak_flops * expected_mfu(config.dim, device.type) * speed
-    evaluated = 0.4 * (flops + 6 * n_skipped_logits(cfg, config) * config.dim)  # a forward pass, with the full softmax
+    # A forward pass, with the full softmax. The logits that a step skips are one large matmul, which is efficient.
+    evaluated = 0.4 * flops / flops_per_second + 2 * n_skipped_logits(cfg, config) * config.dim / (0.6 * peak_flops)
     step = config.n_layers * GPU_SECONDS_PER_LAYER / speed if device.type == "cuda" else 0
     save = 0.1 + checkpoint_bytes(cfg, model) / DISK_BYTES_PER_SECOND
     start = START_SECONDS + (COMPILE_SECONDS if cfg.compile else 0)
-    return Timing(start, step, flops / flops_per_second, evaluated / flops_per_second, save)
+    return Timing(start, step, flops / flops_per_second, evaluated, save)
 
 
 def compiling_validation_pays(cfg: Config) -> bool:

@@ -7,7 +7,6 @@ steps is an estimate, and the clock in clock.py ends the run.
 import ast
 import bisect
 import math
-import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -91,17 +90,11 @@ class Budget(NamedTuple):
     """What the clock needs to end a run on time."""
 
     seconds: float  # from the command's start
+    seconds_preparing: float  # which the budget does not count
     most_steps: int  # the limit on epochs
     why_it_ends_early: str
-    ending: dict[str, tuple[float, float]]  # for each kind of pause: how many follow the last step, and their estimate
-    exit_seconds: float
-
-    def seconds_to_finish(self, pauses: dict[str, list[float]]) -> float:
-        """After the last step. `pauses` has the seconds that each evaluation, save and scoring of tasks took so far."""
-        seconds = self.exit_seconds + pauses["tasks"][-1]
-        for kind, (count, estimate) in self.ending.items():
-            seconds += count * statistics.median(pauses[kind] or [estimate])
-        return seconds
+    estimates: dict[str, float]  # the seconds that each kind of work should take
+    ending: dict[str, float]  # how many times each of those follows the last step
 
 
 def budget_for(cfg: Config, given: Given, device: torch.device, seconds_preparing: float) -> Budget | None:
@@ -114,9 +107,11 @@ def budget_for(cfg: Config, given: Given, device: torch.device, seconds_preparin
     whole = sum(cfg.data_size.val_tokens)
     sample = sum(min(n_tokens, cfg.eval_tokens or whole) for n_tokens in cfg.data_size.val_tokens)
     n_samples = whole / sample + 1 if sample < whole else 1
-    ending = {"evaluation": (n_samples, sample * cfg.timing.evaluated_token), "save": (2, cfg.timing.save)}
-    seconds = 60 * cfg.budget_minutes + seconds_preparing
-    return Budget(seconds, most_steps, finishes_early(epochs), ending, EXIT_SECONDS.get(device.type, 1))
+    timing = cfg.timing
+    estimates = {"start": timing.start, "step": timing.of_step(cfg), "evaluation": sample * timing.evaluated_token}
+    estimates |= {"save": timing.save, "exit": EXIT_SECONDS.get(device.type, 1)}
+    ending = {"evaluation": n_samples, "save": 2, "tasks": 1, "exit": 1}
+    return Budget(60 * cfg.budget_minutes, seconds_preparing, most_steps, finishes_early(epochs), estimates, ending)
 
 
 class Planner:
@@ -200,12 +195,17 @@ class Planner:
         return self.compiled_or_not(keys_with, shape)
 
     def compiled_or_not(self, keys_with: Callable[[Keys], Keys], fixed: Keys) -> Keys:
+        """Compiling speeds up only the steps, and not the start, the evaluations or the saves."""
         eager = keys_with(fixed | {"compile": False})
-        return eager if self.seconds_of(eager) < rules.worth_compiling(self.device.type) else keys_with(fixed)
+        cfg = self.config(eager)
+        seconds = cfg.max_steps * self.timing_of(eager).of_step(cfg)
+        return eager if seconds < rules.worth_compiling(self.device.type) else keys_with(fixed)
 
     def recipe_for(self, fixed: Keys) -> Recipe:
         keys, val_tokens = fixed | self.given, min(self.val_tokens)
-        return lambda tokens: rules.recipe(keys, tokens, self.n_tokens, val_tokens, self.n_ranks) | fixed
+        return lambda tokens: (
+            rules.recipe(keys, tokens, self.n_tokens, val_tokens, self.n_ranks, self.device.type) | fixed
+        )
 
     def max_tokens(self) -> float:
         if self.cfg.epochs:
@@ -256,7 +256,7 @@ def length_is_given(given: Keys) -> bool:
 
 def most_epochs(cfg: Config) -> int:
     """Only a planned model gets the regularisation that many epochs need."""
-    return rules.MOST_EPOCHS if cfg.plans_model else MANY_EPOCHS
+    return rules.most_epochs(cfg.data_size.train_tokens) if cfg.plans_model else MANY_EPOCHS
 
 
 def finishes_early(epochs: int) -> str:

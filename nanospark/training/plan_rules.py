@@ -20,10 +20,9 @@ PRINTED_KEYS = {
     "model": ("dim", "n_layers", "n_heads", "ffn_dim", "tie_embeddings"),
     "length": ("max_steps", "batch_size", "seq_len", "compile"),
     "optimizer": ("optimizer", "muon_lr", "lr", "embedding_lr", "weight_decay"),
-    "loss": ("sampled_softmax", "dropout"),
+    "loss": ("sampled_softmax", "dropout", "input_noise"),
 }
 DATA_MARGIN = 1.2  # of a streamed data set, we prepare this many times the tokens that the plan expects to read
-MOST_EPOCHS = 32  # a guess: 20 epochs still gained in our runs, and 32 gained little more
 WIDTHS = (32, 64, 96, 128, 192, *range(256, 2048, 128), *range(2048, 8193, 256))
 
 
@@ -45,7 +44,7 @@ def rounded(x: float) -> float:
 
 
 def worth_compiling(device_type: str) -> float:
-    """The seconds of an eager run, above which compiling saves more than it costs. We allow for a slow compiler."""
+    """The seconds of eager steps, above which compiling saves more than it costs. We allow for a slow compiler."""
     return 1.2 * COMPILE_SECONDS / (1 - eager_speed(device_type))
 
 
@@ -57,9 +56,27 @@ def flops_for(params: float) -> float:
     return 6 * params * tokens_for(params)
 
 
+def most_epochs(corpus_tokens: float) -> int:
+    """Measured: 100,000 tokens gain nothing from more than 32 epochs, and 400,000 still do."""
+    return round(interpolate(corpus_tokens, {1.5e5: 32, 3e5: 48}))
+
+
+def regularisation(keys: Keys, tokens: float, corpus_tokens: float, device_type: str) -> Keys:
+    """For a run that repeats its text. A model that is small beside its text needs less.
+
+    That rule and the noise are measured only on CPUs: on English, Turkish and Korean, at 32 epochs.
+    """
+    rate = float(np.interp(tokens / corpus_tokens, [8, 20, 32], [0, 0.1, 0.15]))
+    if device_type != "cpu":
+        return {"dropout": round(rate, 2)}
+    block_params = keys["n_layers"] * keys["dim"] * (4 * keys["dim"] + 3 * keys["ffn_dim"])
+    rate *= interpolate(block_params / corpus_tokens, {1: 0.55, 2.5: 1})
+    return {"dropout": round(rate, 2), "input_noise": round(rate * 2 / 3, 2)}
+
+
 def has_enough_tokens(block_params: int, tokens: float, has_time_left: bool) -> bool:
     """Whether a run is long enough for blocks of that size. With time left, a larger model costs it no tokens."""
-    per_parameter = 4 if has_time_left else interpolate(tokens, {1e6: 4, 1e7: 8, 1e9: 12})  # measured, nanochat
+    per_parameter = 4 if has_time_left else interpolate(tokens, {1e6: 5.5, 1e7: 8, 1e9: 12})  # measured, nanochat
     return tokens >= block_params * per_parameter
 
 
@@ -67,7 +84,8 @@ def data_keys(flops: float, corpus_tokens: float | None, device_type: str) -> Ke
     """`corpus_tokens` is None for a streamed data set."""
     tokens = tokens_for(math.sqrt(flops / flops_for(1)))
     by_compute = interpolate(flops, {3e12: 4096, 3e13: 8192, 1e18: 32768})  # measured, nanochat
-    by_compute *= 2 if device_type == "cpu" else 1  # measured: the sampled softmax makes a larger vocabulary cheap
+    if device_type == "cpu":  # measured: the sampled softmax makes a larger vocabulary cheap
+        by_compute = interpolate(flops, {3e12: 8192, 6e12: 16384, 3e13: 16384, 1e18: 65536})
     by_text = interpolate(corpus_tokens or math.inf, {3e4: 512, 3e5: 1450, 1e7: 16384, 1e9: 32768})  # the same
     held_out = interpolate(tokens, {1e6: 5e4, 1e10: 5e6})  # enough to tell checkpoints apart, and quick to score
     return {
@@ -97,13 +115,13 @@ def n_candidates(shape: Keys, vocab_size: int, device_type: str) -> int:
     return count if device_type == "cpu" and vocab_size >= 4 * count else 0
 
 
-def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_ranks: int) -> Keys:
+def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_ranks: int, device_type: str) -> Keys:
     """Every key but the shape and max_steps, for a run of `tokens`. `keys` has the shape and the user's keys."""
     seq_len = power_of_two(interpolate(tokens, {1e6: 64, 3e6: 128, 1e9: 2048}))  # measured, nanochat
     seq_len = min(seq_len, power_of_two(2 * keys["dim"]))  # or attention would be most of a narrow model's time
     seq_len = keys.get("seq_len", max(2, min(seq_len, val_tokens - 1, int(corpus_tokens) - 1)))
     # Tokens per step: measured up to 4e6, and nanochat's at 1.3e9. Past each of those, it grows as tokens^0.38.
-    batch = interpolate(tokens, {4e5: 512, 2e6: 4096, 4e6: 4096, 4e7: 9800, 1.3e9: 2**19, 1.3e12: 7.2e6})
+    batch = interpolate(tokens, {2e5: 512, 6e5: 2048, 3e6: 4096, 4e6: 4096, 4e7: 9800, 1.3e9: 2**19, 1.3e12: 7.2e6})
     batch_size = keys.get("batch_size", n_ranks * power_of_two(batch / seq_len / n_ranks))
     steps = keys.get("max_steps", max(1, tokens / batch_size / seq_len))
 
@@ -139,7 +157,7 @@ def recipe(keys: Keys, tokens: float, corpus_tokens: float, val_tokens: int, n_r
         "betas": (by_length(0.6, 0.8) if is_muon else 0.9, 0.95),
         "muon_weight_decay": decay,
         "weight_decay": min(decay, 0.3) if epochs > 2 else 0.0,
-        "dropout": round(float(np.interp(epochs, [8, 20, 32], [0, 0.1, 0.15])), 2),  # measured at 20 epochs
+        **regularisation(keys, tokens, corpus_tokens, device_type),
         "shift_windows": True,
         "schedule": "wsd",
         "warmup_fraction": 0.02 if is_muon else 0.1,

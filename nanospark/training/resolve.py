@@ -31,8 +31,10 @@ from nanospark.training.estimates import (
     DataSize,
     check_memory,
     compiling_validation_pays,
+    count_parameters,
     estimate_timing,
     flops_per_token,
+    rough_flops_per_token,
     vocab_size_without_download,
     with_micro_batch,
 )
@@ -105,6 +107,7 @@ def settle(given: Given, device: torch.device, n_ranks: int, limits: dict[str, A
     return replace(
         cfg,
         model_config=objective_for(cfg).model_config(cfg, cfg.data_size.vocab_size),
+        size={"parameters": count_parameters(model)[0], "flops_per_token": rough_flops_per_token(cfg, model)},
         precision=precision,
         cuda_graphs=uses_graphs(cfg, device, holds_conversations(cfg.data_dirs)),
         asked=cfg.values_of(("precision", "cuda_graphs")),

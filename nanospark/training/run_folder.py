@@ -56,8 +56,8 @@ from nanospark.common.storage import (
     write_file,
     write_json,
 )
-from nanospark.devices.device import xla
-from nanospark.devices.distributed import on_rank0, rank, sum_over_ranks
+from nanospark.devices.device import hardware_name, xla
+from nanospark.devices.distributed import on_rank0, rank, sum_over_ranks, world_size
 from nanospark.model_files.forks import check_same_code
 from nanospark.model_files.hf_config import read_model_config
 from nanospark.model_files.models import stored_weights
@@ -79,6 +79,7 @@ class RunFolder:
         self.cfg, self.objective, self.data = cfg, objective, data
         self.path = Path(cfg.out_dir)
         self.final, self.adapter, self.metrics = (self.path / name for name in ("final", "adapter", "metrics.jsonl"))
+        self.hardware = f"{world_size()} x {hardware_name(device)}"
         # A resume on the same kind of device keeps the precision: see choose_precision.
         self.route = {"device": device.type, "asked": cfg.as_dict()["precision"], "precision": cfg.precision}
 
@@ -335,7 +336,7 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"identity": self.identity, "route": self.route, "config": self.cfg.as_dict()}
-        record["base_weights"] = self.base_weights
+        record |= self.cfg.size | {"hardware": self.hardware, "base_weights": self.base_weights}
         record["data"] = [
             {"corpus": corpus_name(folder.meta, self.cfg), "tokens": folder.meta["train"]["tokens"]}
             for folder in self.data.folders
@@ -379,6 +380,7 @@ class RunFolder:
             self.base.publish_adapter(model, self.adapter, self.splits)
             self.base.inheritance.pass_on(draft)
         record = self.record() | {"config": without_local_paths(cfg.as_dict())}  # people upload final/
+        record["flops"] = progress.tokens * cfg.size["flops_per_token"]
         write_json(draft / "run.json", record | {"progress": progress.as_stored(), "final_step": step})
         write_model_card(draft, cfg, self.data, of_weights, self.objective.tuning_note)
         publish_with_checksums(self.final)

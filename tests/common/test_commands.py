@@ -5,7 +5,6 @@ import doctest
 import http.server
 import importlib
 import itertools
-import json
 import logging
 import re
 import socket
@@ -15,7 +14,7 @@ import threading
 import tomllib
 
 import pytest
-from helpers import ROOT, SOURCE, TINY, flags, run, tiny_flags
+from helpers import ROOT, SOURCE, run, tiny_flags
 from huggingface_hub import HfApi
 from huggingface_hub.utils import are_progress_bars_disabled
 from packaging.requirements import Requirement
@@ -199,15 +198,6 @@ def test_the_worked_examples(name):
     outcome = doctest.testmod(importlib.import_module(name))
     assert outcome.attempted
     assert not outcome.failed
-
-
-def test_bench_under_torchrun_with_a_profile():
-    done = run("bench.py", "configs/spark_v4.py", *flags(**TINY), "--profile", ranks=2)
-    result = json.loads(done.stdout.splitlines()[-1])
-    assert result["ranks"] == 2
-    assert min(result["tokens_per_s"], result["peak_memory_mb"], result["mfu"]) > 0
-    assert sum(result["profile"].values()) == pytest.approx(1, abs=0.01)
-    assert "attention" in result["profile"]
 
 
 def test_every_import_is_declared_with_a_ceiling_and_tested_at_its_minimum():

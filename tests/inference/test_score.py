@@ -73,9 +73,8 @@ def test_every_figure_equals_lm_evals(finished_run, tmp_path, files, has_bos, ca
     monkeypatch.setattr(likelihood, "MAX_TREE_TOKENS", 40)
     monkeypatch.setattr(likelihood, "chunk_tokens", lambda *_: 7)
     for task in load_tasks(map(str, files)):
-        figures = {
-            key: value for key, value in ours["tasks"][task.name].items() if key not in ("items", "chance", "centered")
-        }
+        only_ours = ("items", "chance", "centered", "too_long")
+        figures = {key: value for key, value in ours["tasks"][task.name].items() if key not in only_ours}
         assert figures == pytest.approx({key: theirs[task.name][key] for key in figures}, rel=1e-4)
         trees = likelihood.grow_trees(task, tokenizer, model.config.seq_len)
         found = likelihood.log_likelihoods(model, task, trees)[0]

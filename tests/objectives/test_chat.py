@@ -183,6 +183,18 @@ def test_a_lora_run_that_started_without_the_end_of_turn_row_resumes(tmp_path, c
     assert head[end].equal(head[end - 1])
 
 
+def test_a_base_without_chatml_learns_to_stop_in_a_few_steps(tmp_path, finished_run, capsys):
+    turns = [[{"role": "user", "content": f"No {n}?"}, {"role": "assistant", "content": "The cat."}] for n in range(99)]
+    keys = flags(corpus=write_chats(tmp_path / "c.jsonl", turns), data_dir=tmp_path / "data", out_dir=tmp_path / "run")
+    train.main(["configs/chat.py", *keys, *flags(init_from=finished_run, seq_len=128, max_steps=24, compile=False)])
+    weights, tokenizer = load_model(tmp_path / "run/base")
+    rows = weights.embed_tokens.weight[[tokenizer.vocab["<|im_end|>"], tokenizer.eos_id]]
+    assert rows[0].equal(rows[1])
+    capsys.readouterr()
+    sample.main([str(tmp_path / "run"), "--chat", "--prompt=No 7?", "--temperature=0", "--max_new_tokens=30"])
+    assert "cut short" not in capsys.readouterr().err
+
+
 def test_a_plan_counts_the_rows_that_are_trained(tmp_path, finished_run):
     def chat(n):
         return [{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "moon " * (1 + 300 * (n % 2))}]
@@ -214,11 +226,12 @@ def test_so_does_llama_cpp(chatting, tmp_path):
         assert done.stdout.strip().removesuffix(" [end of text]") == answer, done.stderr
 
 
-def test_the_modelfile_is_written_and_an_edited_one_is_kept(chatting, tmp_path):
+def test_the_modelfile_is_written_and_an_edited_one_is_kept(chatting, tmp_path, capsys):
     for _ in range(2):
         export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])
     text = (tmp_path / "chat.Modelfile").read_text()
-    assert 'FROM "./chat.gguf"' in text
+    assert 'FROM "./chat.gguf"' in text and "repeat_penalty 1\n" in text
+    assert "REQUIRES 0.30" in text and "needs Ollama 0.30" in capsys.readouterr().err  # for our default tokenizer
     assert 'PARAMETER stop "<|im_end|>"' in text
     (tmp_path / "chat.Modelfile").write_text(text + "PARAMETER top_k 1\n")
     export.main([str(chatting), f"--gguf={tmp_path / 'chat.gguf'}"])

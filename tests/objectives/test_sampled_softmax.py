@@ -23,7 +23,9 @@ def test_tokens_are_drawn_as_often_as_their_weights_assume():
     torch.testing.assert_close(drawn / 2000, (-candidates.draw(0)["log_weights"]).exp(), atol=0.04, rtol=0)
 
 
-def test_the_loss_and_its_gradients_equal_a_masked_full_softmax_and_follow_a_forks_logits(monkeypatch):
+@pytest.mark.parametrize("is_compiling", [False, True])
+def test_the_loss_and_its_gradients_equal_a_masked_full_softmax_and_follow_a_forks_logits(monkeypatch, is_compiling):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)  # each has its own lines
     logits = Llama.logits
     monkeypatch.setattr(Llama, "logits", lambda *arguments: 0.1 * torch.tanh(logits(*arguments) / 0.1))
     (model, candidates), (inputs, targets) = model_with(16), torch.randint(64, (2, 3, 20))
@@ -63,7 +65,9 @@ def test_a_run_says_so_validates_on_the_full_softmax_and_does_not_depend_on_micr
     assert_same_run(whole, split, 1e-4)
 
 
-@pytest.mark.parametrize("key", [{"sampled_softmax": 64}, {"dropout": 0.2}, {"shift_windows": True}])
+@pytest.mark.parametrize(
+    "key", [{"sampled_softmax": 64}, {"dropout": 0.2}, {"input_noise": 0.2}, {"shift_windows": True}]
+)
 def test_the_keys_of_a_plan_act_and_resume_exactly(tmp_path, data_dir, key):
     settings = dict(batch_size=64, max_steps=8)  # more than one epoch
     for stop in (5, None):

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 import runpy
 from types import SimpleNamespace
 
@@ -111,8 +112,8 @@ def test_a_plan_by_size(monkeypatch, params):
 def test_little_text_gets_the_same_regularised_epochs_however_long_the_budget(monkeypatch, capsys):
     short, long = (planner(monkeypatch, n_tokens=40_000, budget_minutes=minutes).plan() for minutes in (5, 600))
     assert short.as_dict() | {"budget_minutes": 600} == long.as_dict()
-    assert tokens_of(long) / 40_000 == pytest.approx(plan_rules.MOST_EPOCHS, rel=0.01)
-    assert long.dropout > 0
+    assert tokens_of(long) / 40_000 == pytest.approx(32, rel=0.01)
+    assert long.dropout > 0 < long.input_noise
     assert long.muon_weight_decay > 0 < long.weight_decay
     assert "will finish early: after" in capsys.readouterr().err
 
@@ -158,14 +159,46 @@ def test_a_run_keeps_its_budget_and_cools_down_when_the_speed_changes(tmp_path, 
     assert "already finished" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("stall", "seconds"), [(15, 60), (100, 123)])
-def test_a_stall_neither_ends_a_run_early_nor_skips_its_cool_down(tmp_path, data_dir, clock, stall, seconds):
-    steps = iter([0.2] * 100 + [stall])
+@pytest.mark.parametrize(("at_step", "stall", "seconds"), [(100, 5, 60), (100, 60, 120), (260, 5, 65), (0, 117, 171)])
+def test_a_stall_neither_ends_a_run_early_nor_skips_its_cool_down(
+    tmp_path, data_dir, clock, capsys, at_step, stall, seconds
+):
+    steps = iter([0.2] * at_step + [stall])
     clock.step_seconds = lambda: next(steps, 0.2)
     train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=0))
     assert clock.now == pytest.approx(seconds, rel=0.05)
-    assert column(tmp_path, "step")[-1] > 105
-    assert column(tmp_path, "lr")[-1] < 0.15 * max(column(tmp_path, "lr"))
+    assert column(tmp_path, "step")[-1] > 250
+    assert column(tmp_path, "lr")[-1] < 0.02 * max(column(tmp_path, "lr"))
+    assert (f"took {stall} s, and not" in capsys.readouterr().err) == (seconds > 60)
+
+
+def test_one_slow_evaluation_costs_no_more_than_itself(tmp_path, data_dir, clock, monkeypatch):
+    delays, real = iter([8]), train.evaluate
+
+    def evaluate(*arguments):
+        clock.now += next(delays, 0)
+        return real(*arguments)
+
+    clock.step_seconds = lambda: 0.2
+    monkeypatch.setattr(train, "evaluate", evaluate)
+    train.main(flags(**SMALL, data_dir=data_dir, budget_minutes=1, out_dir=tmp_path, eval_every=30, eval_tokens=128))
+    assert clock.now == pytest.approx(60, rel=0.05)
+    assert column(tmp_path, "step")[-1] * 0.2 > 60 - 8 - 3
+
+
+def test_a_run_that_gets_few_of_its_steps_says_why(tmp_path, data_dir, clock, capsys):
+    for step_seconds, is_few in ((0.5, True), (0.001, False)):
+        clock.step_seconds = lambda seconds=step_seconds: seconds
+        keys = SMALL | {"batch_size": 64, "out_dir": tmp_path / str(is_few)}
+        train.main(flags(**keys, data_dir=data_dir, budget_minutes=0.3))
+        assert bool(re.search(r"got only \d+ of its .* a step took [\d.]+ times", capsys.readouterr().err)) == is_few
+
+
+def test_a_plan_compiles_only_for_enough_steps_however_long_it_evaluates(monkeypatch):
+    for max_steps, compiles in ((5, False), (5000, True)):
+        made = planner(monkeypatch, budget_minutes=60, max_steps=max_steps, dim=256, batch_size=16)
+        made.val_tokens = [10**7]
+        assert made.config(made.draft()).compile == compiles
 
 
 @pytest.mark.parametrize("from_older_release", [False, True])

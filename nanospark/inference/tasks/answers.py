@@ -1,24 +1,24 @@
-"""Let a model write its answers to a task, greedily and in batches, and compare their final number or letter.
+"""Let a model write its replies to a task, greedily and in batches. Prompts are those of lm-eval."""
 
-Prompts and stop strings are those of lm-eval's gsm8k and mmlu_generative.
-"""
-
-import re
-import string
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from model import Llama
 from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.inference.decoding import generate, text_stream
-from nanospark.inference.tasks.questions import Question, Task, last_number
+from nanospark.inference.tasks.judging import end_of_reply
+from nanospark.inference.tasks.questions import Task
 
 MAX_NEW_TOKENS = 256
-STOPS = {"number": ("Question:", "</s>", "<|im_end|>"), "letter": ("\n", "</s>")}
 MAX_ROWS, CACHE_BYTES = 256, 2**32  # of a batch, and of its KV cache
+
+
+class Reply(NamedTuple):
+    prompt: list[int]
+    text: str
+    is_cut_off: bool  # by MAX_NEW_TOKENS
 
 
 def prompts_of(task: Task, tokenizer: Tokenizer) -> list[list[int]]:
@@ -36,14 +36,14 @@ def prompts_of(task: Task, tokenizer: Tokenizer) -> list[list[int]]:
     return prompts
 
 
-def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: bool | None = None) -> list[str]:
+def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: bool | None = None) -> list[Reply]:
     prompts, config = prompts_of(task, tokenizer), model.config
     if tokenizer.chat_template:
         from nanospark.token_files.chat_template import for_chat
 
         tokenizer = for_chat(tokenizer)  # so that it stops at the end of a turn
     token_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * model.norm.weight.element_size()
-    pending, answers = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), dict[int, str]()
+    pending, answers = sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), dict[int, Reply]()
     with tqdm(total=len(prompts), desc=task.name, unit=" answers", leave=False, delay=2) as bar:
         while pending:  # prompts of a similar length go together, so that little is padding
             longest = min(len(prompts[pending[0]]), config.seq_len)
@@ -51,45 +51,27 @@ def write_answers(model: Llama, tokenizer: Tokenizer, task: Task, cuda_graphs: b
             if longest + MAX_NEW_TOKENS > config.seq_len:  # each row that fills the context restarts the whole batch
                 batch = [index for index in batch if len(prompts[index]) >= longest]  # so let all fill it at once
             pending = pending[len(batch) :]
-            texts = write_batch(model, tokenizer, [prompts[index] for index in batch], STOPS[task.layout], cuda_graphs)
-            answers |= dict(zip(batch, texts, strict=True))
+            answers |= write_batch(model, tokenizer, task, {index: prompts[index] for index in batch}, cuda_graphs)
             bar.update(len(batch))
     return [answers[index] for index in range(len(prompts))]
 
 
 def write_batch(
-    model: Llama, tokenizer: Tokenizer, prompts: list[list[int]], stops: Sequence[str], cuda_graphs: bool | None
-) -> list[str]:
+    model: Llama, tokenizer: Tokenizer, task: Task, by_index: dict[int, list[int]], cuda_graphs: bool | None
+) -> dict[int, Reply]:
+    """`by_index` has the prompts, by the numbers of their questions."""
+    prompts, questions = list(by_index.values()), [task.questions[index] for index in by_index]
     streams, texts = [text_stream(tokenizer, ids) for ids in prompts], [""] * len(prompts)
-    stop = re.compile("|".join(map(re.escape, stops)))
+    n_tokens = [0] * len(prompts)  # of each reply that has not stopped
 
     def add_and_check(row: int, token: int) -> bool:
-        texts[row], *rest = stop.split(texts[row] + streams[row](token))
-        return bool(rest)
+        text = texts[row] + streams[row](token)
+        end = end_of_reply(text, task, questions[row], is_chat=bool(tokenizer.chat_template))
+        texts[row] = text[:end]
+        n_tokens[row] += end is None
+        return end is not None
 
     options: dict[str, Any] = {"should_stop": add_and_check, "temperature": 0, "cuda_graphs": cuda_graphs}
     deque(generate(model, tokenizer, prompts, MAX_NEW_TOKENS, **options), maxlen=0)
-    return texts
-
-
-def final_letter(answer: str, letters: list[str]) -> str | None:
-    """The last letter that stands alone, unless the answer quotes a line of the listing.
-
-    >>> [final_letter(answer, ["A", "B"]) for answer in ("A cat, so B.", "B. A cat", " b", "Both")]
-    ['B', 'B', 'B', None]
-    """
-    quoted = re.match(rf"\W*([{''.join(letters)}])([.:)] |\W*$)", answer, re.IGNORECASE)
-    if quoted:
-        return quoted[1].upper()
-    return next((word for word in reversed(re.findall(r"\w+", answer)) if word in letters), None)
-
-
-def judge(question: Question, answer: str) -> dict[str, bool]:
-    """acc_strict also demands lm-eval's format: a number after ####, or the letter and nothing else."""
-    right = question.choices[question.gold]
-    if len(question.choices) > 1:
-        is_bare = answer.strip().translate(str.maketrans("", "", string.punctuation)).upper() == right
-        return {"acc": final_letter(answer, question.choices) == right, "acc_strict": is_bare}
-    marked = re.search(r"#### (-?[0-9.,]+)", answer)
-    found = {"acc": answer, "acc_strict": marked[1] if marked else ""}
-    return {metric: last_number(text) == last_number(right) for metric, text in found.items()}
+    replies = (Reply(prompts[row], texts[row], n_tokens[row] == MAX_NEW_TOKENS) for row in range(len(prompts)))
+    return dict(zip(by_index, replies, strict=True))

@@ -74,22 +74,29 @@ def lm_eval_split(task: Task, index: int, tokenizer: Tokenizer) -> list[tuple[li
     return [(first + context if has_bos or not context else context, targets) for context, targets in pairs]
 
 
-def sequences_of(task: Task, index: int, tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[list[int], int, int]]:
-    """Yield (ids, how many at their end are scored, choice number). A long context is truncated on the left."""
+def sequences_of(
+    task: Task, index: int, tokenizer: Tokenizer, seq_len: int, too_long: set[int] | None = None
+) -> Iterator[tuple[list[int], int, int]]:
+    """Yield (ids, how many at their end are scored, choice number).
+
+    A long context is truncated on the left, and then `index` is added to `too_long`.
+    """
     # CORE counts the last target towards the context length, though it is never an input.
     split, seq_len = (lm_eval_split, seq_len) if task.core_chance is None else (core_split, max(1, seq_len - 1))
     for number, (context, targets) in enumerate(split(task, index, tokenizer)):
+        if too_long is not None and len(context) + len(targets) > seq_len + 1:
+            too_long.add(index)
         # lm-eval refuses a continuation longer than the context. We score it half a context at a time.
         stride = seq_len if len(targets) <= seq_len else max(1, seq_len // 2)
         for start in range(0, len(targets), stride):
             yield (context + targets[: start + stride])[-seq_len - 1 :], min(stride, len(targets) - start), number
 
 
-def grow_trees(task: Task, tokenizer: Tokenizer, seq_len: int) -> list[Tree]:
+def grow_trees(task: Task, tokenizer: Tokenizer, seq_len: int, too_long: set[int] | None = None) -> list[Tree]:
     trees, first = [], 0
     for index, question in enumerate(task.questions):
         trees.append(Tree())
-        sequences = sequences_of(task, index, tokenizer, seq_len)
+        sequences = sequences_of(task, index, tokenizer, seq_len, too_long)
         for ids, n_targets, number in sorted(sequences, key=lambda sequence: sequence[0][:-1]):
             if len(trees[-1].tokens) > MAX_TREE_TOKENS and trees[-1].n_shared(ids) < len(ids) // 2:
                 trees.append(Tree())

@@ -132,4 +132,4 @@ def task_from_hub(name: str, limit: int | None) -> Task:
                 except (KeyError, ValueError) as error:
                     raise UserError(f"{data_set}: row {number} is not laid out as expected, at {error}.") from None
 
-    return make_task(name, rows())
+    return make_task(name, rows())._replace(follows_lm_eval=True)

@@ -31,6 +31,7 @@ LAYOUTS = {
 }
 EXACT = ("last word", "continuation")  # greedy decoding must give the only choice
 GENERATED = ("letter", "number")  # the model writes an answer
+MAX_TEXT_ANSWER = 100  # characters; no model repeats a longer answer word for word
 Row = dict[str, Any]
 
 
@@ -49,6 +50,7 @@ class Task(NamedTuple):
     n_shots: int = 0
     delimiter: str = " "  # between a context and its choice
     core_chance: float | None = None  # only CORE's tasks have one, and they are scored by its rules
+    follows_lm_eval: bool = False  # a named benchmark's generated answers are cut and judged as lm-eval does it
 
     def examples(self, index: int) -> list[tuple[str, str]]:
         """The solved questions that come before this one: others of the task, drawn as CORE draws them."""
@@ -60,16 +62,6 @@ class Task(NamedTuple):
         """Each context of this question, after its examples."""
         before = "".join(f"{context}{self.delimiter}{choice}\n\n" for context, choice in self.examples(index))
         return [self.questions[index].system + before + context for context in self.questions[index].contexts]
-
-
-def last_number(text: str) -> str | None:
-    """As lm-eval's flexible-extract finds it in an answer to GSM8K.
-
-    >>> last_number("3 hats cost $1,200."), last_number("None")
-    ('1200', None)
-    """
-    found = re.findall(r"-?[$0-9.,]{2,}|-?[0-9]+", text)
-    return re.sub("[,$]", "", found[-1]).removesuffix(".") if found else None
 
 
 def make_task(name: str, rows: Iterable[tuple[str, Any]]) -> Task:
@@ -139,8 +131,8 @@ def make_question(layout: str, row: Row, where: str) -> Question:
     question, system = text(row["question"], "question"), text(row.get("system") or "", "system", may_be_empty=True)
     if layout == "number":
         answer = str(row["answer"])
-        if not re.search("[0-9]", last_number(answer) or ""):
-            raise UserError(f"{where}: the answer must end in a number, and it ends in {answer[-40:]!r}.")
+        if len(answer) > MAX_TEXT_ANSWER and not re.search("[0-9]", answer):
+            raise UserError(f"{where}: the answer must be short or end in a number, and it ends in {answer[-40:]!r}.")
         return Question(where, [question], [text(answer, "answer")], 0, system)
     choices, gold = options("choices", "answer", string.ascii_uppercase)
     letters = list(string.ascii_uppercase[: len(choices)])

@@ -11,13 +11,15 @@ from nanospark.common.errors import UserError
 from nanospark.common.settings import OneOrMore
 from nanospark.common.tokenizer_files import Tokenizer
 from nanospark.inference.decoding import is_denoiser
-from nanospark.inference.tasks.answers import judge, write_answers
+from nanospark.inference.tasks.answers import write_answers
+from nanospark.inference.tasks.judging import judge
 from nanospark.inference.tasks.likelihood import grow_trees, lm_eval_split, log_likelihoods, verdicts
 from nanospark.inference.tasks.loading import load_tasks
 from nanospark.inference.tasks.questions import EXACT, GENERATED, Task
 
 Scores = dict[str, float]
 ACCURACIES = ("acc", "acc_norm", "acc_strict")
+COUNTS = ("cut_off", "no_answer", "too_long")  # of replies, and of prompts that did not fit the context
 
 
 def check_tasks(tasks: list[Task], objective: str, tokenizer: Tokenizer | None = None) -> None:
@@ -30,6 +32,21 @@ def check_tasks(tasks: list[Task], objective: str, tokenizer: Tokenizer | None =
                 lm_eval_split(task._replace(n_shots=0), index, tokenizer)
 
 
+def score_replies(
+    model: Any, tokenizer: Tokenizer, task: Task, cuda_graphs: bool | None = None
+) -> tuple[Scores, list[dict[str, Any]]]:
+    """For a task whose answers are generated: its scores, and a record of each reply."""
+    records = []
+    for question, reply in zip(task.questions, write_answers(model, tokenizer, task, cuda_graphs), strict=True):
+        answer, hits = judge(task, question, reply.text, reply.is_cut_off)
+        record = {"task": task.name, "prompt": tokenizer.pipeline.decode(reply.prompt, skip_special_tokens=False)}
+        record |= {"reply": reply.text, "answer": answer, "gold": question.choices[question.gold], **hits}
+        record |= {"cut_off": reply.is_cut_off, "no_answer": answer is None and not reply.is_cut_off}
+        records.append(record | {"too_long": len(reply.prompt) > model.config.seq_len})
+    scores = summarise(task, {metric: [each[metric] for each in records] for metric in ("acc", "acc_strict")})
+    return scores | {name: sum(each[name] for each in records) for name in COUNTS}, records
+
+
 def score_task(model: Any, tokenizer: Tokenizer, task: Task, seq_len: int, cuda_graphs: bool | None = None) -> Scores:
     if is_denoiser(model):
         from nanospark.inference.tasks.denoisers import pseudo_log_likelihoods
@@ -38,10 +55,10 @@ def score_task(model: Any, tokenizer: Tokenizer, task: Task, seq_len: int, cuda_
         likelihoods = pseudo_log_likelihoods(model, tokenizer, cfg, task)
         return summarise(task, verdicts(task, likelihoods, []))
     if task.layout in GENERATED:
-        judged = list(map(judge, task.questions, write_answers(model, tokenizer, task, cuda_graphs)))
-        return summarise(task, {metric: [each[metric] for each in judged] for metric in judged[0]})
-    likelihoods, is_greedy = log_likelihoods(model, task, grow_trees(task, tokenizer, seq_len))
-    scores = summarise(task, verdicts(task, likelihoods, is_greedy))
+        return score_replies(model, tokenizer, task, cuda_graphs)[0]
+    too_long: set[int] = set()
+    likelihoods, is_greedy = log_likelihoods(model, task, grow_trees(task, tokenizer, seq_len, too_long))
+    scores = summarise(task, verdicts(task, likelihoods, is_greedy)) | ({"too_long": len(too_long)} if too_long else {})
     if task.layout in EXACT and task.core_chance is None:  # of the whole continuation, not of its tokens
         scores["perplexity"] = math.exp(min(-float(np.mean(likelihoods)), 700))
     return scores
