@@ -41,6 +41,7 @@ DEFAULTS = {"CORPUS": "HuggingFaceFW/fineweb-edu:sample-100BT", "CHATS": "Huggin
 # For each input: its data folder, and the run that trains on it.
 FOLDERS = {"CORPUS": ("data/text", "base"), "CHATS": ("data/chats", "chat")}
 RECORD = ".stages/record.json"
+OWN_ANSWERS = "nanospark/inference/own_answers.py"
 Variables = dict[str, str]
 
 
@@ -165,7 +166,9 @@ class Stages:
             return str(self.done[name]["stdout"])
         say(f"== {name}")
         command = [sys.executable, str(ROOT / script), *command[1:]]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, encoding="utf-8")
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stdin": subprocess.DEVNULL, "encoding": "utf-8"}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # for a script in the package
+        self.process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, **pipes)
         if self.signal:  # it arrived between two stages
             self.process.terminate()
         stdout = self.process.communicate()[0]
@@ -209,6 +212,11 @@ def make_models(stages: Stages, variables: Variables, start: str) -> dict[str, A
     origin = [f"--init_from={start}"] if start else ['--special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"]']
     tasks = [f"--task={variables['TASKS']}"] if "TASKS" in variables else []
 
+    if can_chat and "CORPUS" in inputs:  # its own answers are mixed with the documents, so that it goes on chatting
+        answers = folder / "own_answers.jsonl"
+        n_answers = stages.run("answer some questions", OWN_ANSWERS, start, answers, writes=answers)
+        flags["CORPUS"] += [f"--keep_corpus={answers}"] * (int(n_answers) >= 10)  # a weak model may end too few
+
     for name in inputs:  # with ChatML's tokens in the vocabulary from the start, all models read the same data
         own = origin if name == "CORPUS" or start else [f"--tokenizer={data['CORPUS']}"]
         own = [*own, f"--budget_minutes={variables['MINUTES']}"] if name == "CORPUS" else own
@@ -222,7 +230,8 @@ def make_models(stages: Stages, variables: Variables, start: str) -> dict[str, A
         found: dict[str, Any] = {"model": str(name), "replies": {}, "scores": {}}
         for question in QUESTIONS:
             asked = [name, f"--prompt={question}", *options]
-            found["replies"][question] = stages.run(f"ask, {when}: {question}", "sample.py", *asked, reads=name)
+            reply = stages.run(f"ask, {when}: {question}", "sample.py", *asked, reads=name)
+            found["replies"][question] = reply if chats else reply.removeprefix(question)
         for each in (each for each in inputs if chats or each == "CORPUS"):
             scored = [name, f"--corpus={data[each]}", f"--limit={variables['LIMIT']}", *tasks * (each == inputs[0])]
             found["scores"][each] = stages.run(f"score, {when}: {each}", "score.py", *scored, reads=name)

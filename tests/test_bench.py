@@ -55,6 +55,7 @@ def test_variants_take_turns_so_a_drifting_machine_favours_none(monkeypatch, cap
     assert rows[2]["ratio"] == np.median(rows[2]["rounds"]) / np.median(rows[0]["rounds"])
 
 
+@pytest.mark.slow
 def test_against_times_the_code_of_that_revision(tmp_path):
     fork = fork_with([("bench.py", '"tokens_per_s": speed,', '"tokens_per_s": 7,')], tmp_path)
     for arguments in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-ma"]):

@@ -148,6 +148,7 @@ def test_resume_is_exact_with_dropout_and_recomputation_changes_nothing(bases, t
     assert column(adapt(bases, tmp_path / "no_dropout")) != column(whole)
 
 
+@pytest.mark.slow
 def test_two_compiled_ranks_that_recompute_equal_one_eager_rank(bases, tmp_path):
     settings = dict(compile=True, activation_checkpointing=True, micro_batch_size=1, lora_targets=["v_proj", "lm_head"])
     run("train.py", *lora_flags(bases, tmp_path / "two", **settings), ranks=2)

@@ -34,7 +34,7 @@ def make(tmp_path, monkeypatch):
         commands = []
 
         def popen(command, **options):
-            script, arguments = Path(command[1]).stem, command[2:]
+            script, arguments = ".".join(Path(command[1]).relative_to(ROOT).with_suffix("").parts), command[2:]
             commands.append(" ".join([script, *arguments]))
             if script == "train" and "--dry_run" not in arguments:
                 arguments = [each for each in arguments if "seq_len" not in each] + ["--max_steps=2", "--seq_len=48"]
@@ -55,6 +55,11 @@ def make(tmp_path, monkeypatch):
         return commands
 
     return run
+
+
+def answer_well(argv):
+    Path(argv[1]).write_text("\n".join(CHATS))
+    print(len(CHATS))
 
 
 def scripts(commands):
@@ -102,7 +107,11 @@ def test_from_a_pretrained_model_with_either_input(make, finished_run, monkeypat
     assert "--init_from=my out/chat" in str(make(BASE="both/chat", CHATS="chats.jsonl"))
 
     monkeypatch.setattr("nanospark.training.dry_run.total_memory", lambda *_: 10**8)
-    assert "--lora_rank=16" in str(make(BASE="both/chat", CORPUS="my text", OUT="text"))
+    monkeypatch.setattr("sample.main", lambda _: print("Hello! How are you?"))  # it starts like the question
+    monkeypatch.setattr("nanospark.inference.own_answers.main", answer_well)
+    training = next(each for each in make(BASE="both/chat", CORPUS="my text", OUT="text") if "--lora_rank=16" in each)
+    assert "--keep_corpus=text/own_answers.jsonl" in training
+    assert Path("text/report.md").read_text().count("Hello! How are you?") == 2
     assert "LoRA" in Path("text/report.md").read_text() and Path("text/chat.Modelfile").exists()
 
 

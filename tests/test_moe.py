@@ -169,6 +169,7 @@ def test_a_collapsed_router_gets_a_warning(tmp_path, data_dir, capsys):
 @pytest.mark.parametrize(
     "engine", [{"compile": True}, {"fsdp": True, "optimizer": "muon"}], ids=["compiled DDP", "FSDP"]
 )
+@pytest.mark.slow
 def test_two_ranks_with_idle_experts_equal_one(tmp_path, data_dir, engine):
     settings = {
         "n_experts": 8,

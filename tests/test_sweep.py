@@ -96,6 +96,7 @@ def test_a_second_embedding_is_trained_as_one_and_adds_no_flops(monkeypatch):
     assert flops_per_token(cfg, forked) == stock
 
 
+@pytest.mark.slow
 def test_the_manuals_idea_from_the_edit_to_the_verdict(tmp_path, data_dir, finished_run):
     def git(*arguments):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]

@@ -42,7 +42,7 @@ def write_report(
     """`before` and `after` have a model's replies and scores. `data` and `runs` have the folders of each input."""
     parts = ["# A chat model", "## Questions", f"Before is `{before['model']}`, and after is `{after['model']}`."]
     for question in QUESTIONS:
-        old, new = (code_block(each["replies"][question].removeprefix(question)) for each in (before, after))
+        old, new = (code_block(each["replies"][question]) for each in (before, after))
         parts += [f"**{question}**", "Before:", old, "After:", new]
 
     losses = [(name, *(loss_in(each["scores"].get(name)) for each in (before, after))) for name in data]

@@ -20,7 +20,7 @@ from nanospark.devices.device import synchronize
 from nanospark.devices.distributed import sum_over_ranks, world_size
 
 POLL_SECONDS, MOST_STEPS_PER_POLL = 1, 100  # how often several ranks tell each other about signals and the time
-STALL_SHARE, STALL_SECONDS = 0.25, 45  # a stall is a delay of this share of the training that is left, or this long
+LONGEST_DELAY = 45  # seconds; any longer one is a stall
 N_TIMINGS = 5
 WAITS = {"start": "starting and compiling", "step": "a step", "evaluation": "an evaluation", "save": "saving"}
 WAITS |= {"tasks": "scoring tasks and sampling"}
@@ -225,7 +225,9 @@ class Countdown:
 
     def charge(self, kind: str, seconds: float, count: int = 1) -> None:
         usual = count * self.usual(kind) if self.timings[kind] else seconds
-        is_stall = seconds - usual > min(STALL_SECONDS, STALL_SHARE * max(self.training_seconds_left(), 0))
+        # The budget absorbs a short delay. Near the end, any delay is large beside what is left, hence the twentieth.
+        absorbed = min(LONGEST_DELAY, max(self.training_seconds_left() / 4, self.budget.seconds / 20))
+        is_stall = seconds - usual > absorbed and self.done < 1
         if is_stall and seconds - usual > 2:
             say(
                 f"warning: {WAITS[kind]} took {seconds:.0f} s, and not {usual:.0f}. Was the machine busy or asleep? "

@@ -18,6 +18,7 @@ import train
 from config import load_config, read_given
 from fused import attention_per_sequence, packed_mask
 from nanospark.common.errors import UserError
+from nanospark.inference import own_answers
 from nanospark.inference.talk import Chat
 from nanospark.model_files.models import load_model
 from nanospark.model_files.weights import fill, read_tensors
@@ -212,6 +213,18 @@ def test_sample_and_transformers_give_the_taught_answer_and_stop(chatting, capsy
         assert capsys.readouterr().out == answer + "\n"
         turns = pipeline([{"role": "user", "content": question}], do_sample=False)[0]["generated_text"]
         assert turns[-1]["content"] == answer
+
+
+def test_own_answers_are_those_that_end(chatting, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(own_answers, "REQUESTS", ("{}",))
+    monkeypatch.setattr(own_answers, "TOPICS", tuple(ANSWERS))
+    own_answers.main([str(chatting), str(tmp_path / "own.jsonl")])
+    records = [json.loads(line)["messages"] for line in (tmp_path / "own.jsonl").read_text().splitlines()]
+    assert {question["content"]: answer["content"] for question, answer in records} == ANSWERS
+
+    monkeypatch.setattr(own_answers, "MAX_NEW_TOKENS", 1)
+    own_answers.main([str(chatting), str(tmp_path / "own.jsonl")])
+    assert capsys.readouterr().out.split() == [str(len(ANSWERS)), "0"]
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")

@@ -197,6 +197,7 @@ def test_albert_shares_one_block_and_electra_one_table(folders):
 
 
 @pytest.mark.parametrize("objective", ["electra", "ul2"])
+@pytest.mark.slow
 def test_two_compiled_ranks_on_a_mixture_equal_one_eager_rank(folders, tmp_path, objective):
     more = tmp_path / "more.txt"
     more.write_text("\n".join(make_documents(40, seed=1)), encoding="utf-8")

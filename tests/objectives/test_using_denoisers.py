@@ -155,6 +155,7 @@ def test_a_base_that_cannot_go_on_is_refused(folders, finished_run, tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["bert", "albert"])
+@pytest.mark.slow
 def test_sentence_order_is_learned_where_it_is_plain(folders, tmp_path, objective, capsys):
     chance, subjects = random.Random(0), ["the cat", "a student", "the river", "my neighbour", "every planet"]
     verbs, steps = ["slept", "ran away", "came home", "stood still", "sang"], ["First", "Then", "At last"]

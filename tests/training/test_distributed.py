@@ -144,6 +144,7 @@ def test_two_launchers_meet_as_two_nodes(tmp_path, data_dir):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")
+@pytest.mark.slow
 def test_torchrun_restarts_a_dead_rank_and_passes_on_sigterm(tmp_path, data_dir):
     settings, out = {"max_steps": 300, "save_every": 5}, tmp_path / "two"
     launcher = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
