@@ -32,7 +32,7 @@ from nanospark.devices.busy_cpu import share_cpu_when_busy
 
 # How many times faster a matmul must be before we switch. bf16 needs more, because it adds casts and rounding.
 ONEDNN_MARGIN, BF16_MARGIN = 1.3, 1.5
-TIMED_DIMS = (128, 256, 512)  # a narrower model spends too little time in matmuls for the choice to matter
+TIMED_DIMS = (64, 128, 256, 512)  # a narrower model spends too little time in matmuls for the choice to matter
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense 16-bit TFLOP/s with fp32 sums, from the data sheets. The first entry whose words are all in the name wins.
 PEAK_TFLOPS = {

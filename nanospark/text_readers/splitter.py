@@ -131,7 +131,7 @@ class Splitter:
 
     def may_have_trained_on(self, other: "Splitter", hashes: np.ndarray) -> bool:
         """`hashes` are marks of the text that `other` splits. Only for small corpora can they rule it out."""
-        can_tell = self.is_small and other.is_small and not self.is_chat and len(hashes) >= 16
+        can_tell = self.is_small and other.is_small and len(hashes) >= 16
         return self.is_chat == other.is_chat and (not can_tell or Sketch(self.trained).share_of(hashes) > 0.01)
 
     def candidates(self, documents: list[Document], marks: Marks, max_draw: float) -> Candidates:
