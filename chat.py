@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Config
-from nanospark.common.cli import ROOT
+from nanospark.common.cli import ROOT, env_importing_from
 from nanospark.common.errors import (
     STARTED,
     AlreadyReported,
@@ -167,8 +167,7 @@ class Stages:
         say(f"== {name}")
         command = [sys.executable, str(ROOT / script), *command[1:]]
         pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stdin": subprocess.DEVNULL, "encoding": "utf-8"}
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # for a script in the package
-        self.process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, **pipes)
+        self.process = subprocess.Popen(command, env=env_importing_from(ROOT), **pipes)  # for a script in the package
         if self.signal:  # it arrived between two stages
             self.process.terminate()
         stdout = self.process.communicate()[0]

@@ -68,14 +68,15 @@ class ScoreSettings(Settings):
 
 
 def table(scores: dict[str, dict[str, float]], layouts: dict[str, str]) -> str:
-    counts = ("cut_off", "no_answer", "too_long")
-    formats = dict.fromkeys(("items", *counts), ",") | {"perplexity": ",.1f", "centered": ".3f"}
+    from nanospark.inference.tasks.scores import COUNTS
+
+    formats = dict.fromkeys(("items", *COUNTS), ",") | {"perplexity": ",.1f", "centered": ".3f"}
 
     def cell(found: dict[str, float], name: str) -> str:
         value = format(found[name], formats.get(name, ".1%"))
         return value + (f" ± {100 * found[f'{name}_stderr']:.1f}" if f"{name}_stderr" in found else "")
 
-    names = ("items", "acc", "acc_norm", "acc_strict", "chance", "centered", "perplexity", *counts)
+    names = ("items", "acc", "acc_norm", "acc_strict", "chance", "centered", "perplexity", *COUNTS)
     columns = [name for name in names if any(name in found for found in scores.values())]
     rows = [
         [task, layouts.get(task, ""), *(cell(found, name) if name in found else "" for name in columns)]

@@ -69,3 +69,8 @@ def uncommitted_diff() -> bytes:
 
 def describe_version() -> str:
     return f"nanospark {VERSION}, commit {commit()}"
+
+
+def env_importing_from(code: Path) -> dict[str, str]:
+    """For a subprocess whose `import nanospark` must find the copy in this folder, and not an installed one."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))}

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from config import DATA_KEYS, TOKENIZER_KEYS, Config, Given, load_config, read_given
-from nanospark.common.cli import PACKAGE, ROOT, commit, source_digests
+from nanospark.common.cli import PACKAGE, ROOT, commit, env_importing_from, source_digests
 from nanospark.common.errors import UserError
 from nanospark.common.settings import read_arguments
 from nanospark.common.storage import draft_of, publish_draft, start_draft
@@ -99,9 +99,7 @@ def command_in(code: Path, script: str, argv: list[str]) -> tuple[list[str], dic
         copy = code / SCRIPTS_IN / os.path.relpath(argument, ROOT)
         return str(copy) if is_config and copy.is_file() else argument
 
-    # So that `import nanospark` finds the frozen copy, and not an installed one.
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))}
-    return [sys.executable, str(code / SCRIPTS_IN / script), *map(own_copy, argv)], env
+    return [sys.executable, str(code / SCRIPTS_IN / script), *map(own_copy, argv)], env_importing_from(code)
 
 
 @functools.cache
